@@ -1,0 +1,69 @@
+from collections.abc import AsyncGenerator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Self, Unpack
+
+import grpc
+
+from demask.channels import CHANNEL_OPTIONS, DEFAULT_ADDRESS
+from demask.errors import translating_errors
+from demask.replies import Event, Reply
+from demask.requests import Options, Prompt, build, generate_request, tokenize_request
+from demask.v1 import inference_pb2 as pb
+from demask.v1.inference_pb2_grpc import InferenceStub
+
+if TYPE_CHECKING:
+    from demask.v1.inference_pb2_grpc import InferenceAsyncStub
+
+
+class AsyncClient:
+    """`Client` for asyncio. It belongs to the event loop of its first call. Cancelling a task cancels its work."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._address = address
+
+    @cached_property
+    def _channel(self) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS)
+
+    @cached_property
+    def _stub(self) -> "InferenceAsyncStub":
+        return InferenceStub(self._channel)
+
+    async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Reply:
+        with translating_errors():
+            return Reply.from_message(await self._stub.Generate(generate_request(prompt, options), timeout=timeout))
+
+    async def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Event, None]:
+        call = self._stub.GenerateStream(generate_request(prompt, options), timeout=timeout)
+        try:
+            with translating_errors():
+                async for message in call:
+                    yield Event.from_message(message)
+        finally:
+            call.cancel()
+
+    async def tokenize(self, prompt: Prompt, *, timeout: float | None = None) -> list[int]:
+        with translating_errors():
+            return list((await self._stub.Tokenize(tokenize_request(prompt), timeout=timeout)).token_ids)
+
+    async def detokenize(
+        self, token_ids: Sequence[int], *, keep_control_tokens: bool = False, timeout: float | None = None
+    ) -> str:
+        request = build(pb.DetokenizeRequest, token_ids=token_ids, keep_control_tokens=keep_control_tokens)
+        with translating_errors():
+            return (await self._stub.Detokenize(request, timeout=timeout)).text
+
+    async def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
+        with translating_errors():
+            return (await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout)).model
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

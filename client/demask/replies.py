@@ -1,0 +1,62 @@
+"""From response messages to Python values."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from demask.v1 import inference_pb2 as pb
+
+FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A whole answer."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # "stop" or "length"
+    usage: pb.Usage
+    stats: pb.Stats
+    seed: int
+    request_id: str
+
+    @classmethod
+    def from_message(cls, message: pb.GenerateResponse) -> "Reply":
+        return cls(**_content(message), **_ending(message.ending))
+
+
+@dataclass(frozen=True)
+class Event:
+    """One event of a stream. `text` and `token_ids` are what it adds, so joining those of all events gives the answer.
+
+    A draft adds nothing. Nor does the last event, which alone has `finish_reason` and the fields after it.
+    """
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    draft: pb.Draft | None = None
+    finish_reason: str | None = None
+    usage: pb.Usage | None = None
+    stats: pb.Stats | None = None
+    seed: int | None = None
+    request_id: str | None = None
+
+    @classmethod
+    def from_message(cls, message: pb.GenerateStreamResponse) -> "Event":
+        if message.HasField("draft"):
+            return cls(draft=message.draft)
+        return cls(**_ending(message.ending)) if message.HasField("ending") else cls(**_content(message.commit))
+
+
+def _content(message: pb.Commit | pb.GenerateResponse) -> dict[str, Any]:
+    return {"text": message.text, "token_ids": list(message.token_ids)}
+
+
+def _ending(ending: pb.Ending) -> dict[str, Any]:
+    return {
+        "finish_reason": FINISH_REASONS[ending.finish_reason],
+        "usage": ending.usage,
+        "stats": ending.stats,
+        "seed": ending.seed,
+        "request_id": ending.request_id,
+    }

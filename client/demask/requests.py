@@ -1,0 +1,72 @@
+"""From Python values to request messages."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, TypeVar
+
+from google.protobuf.message import Message
+
+from demask.errors import invalid
+from demask.v1 import inference_pb2 as pb
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+"""Raw text, token ids, or chat messages of the form {"role": ..., "content": ...}."""
+
+M = TypeVar("M", bound=Message)
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `generate` and `stream`, documented in inference.proto. None means the model's default."""
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    include_stop: bool | None
+    ignore_eos: bool | None
+    drafts: bool | None
+    temperature: float | None
+    seed: int | None
+    block_length: int | None
+    rule: str | None
+    threshold: float | None
+    steps: int | None
+    early_stop: bool | None
+
+
+def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
+    if unknown := sorted(options.keys() - Options.__annotations__.keys()):
+        raise invalid(f"{unknown[0]} is not a supported setting; these are: {', '.join(Options.__annotations__)}")
+    fields: dict[str, Any] = {**options, **_prompt_field(prompt)}
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    decoding = {name: fields.pop(name) for name in options if name in pb.Decoding.DESCRIPTOR.fields_by_name}
+    return build(pb.GenerateRequest, **fields, decoding=build(pb.Decoding, **decoding))
+
+
+def tokenize_request(prompt: Prompt) -> pb.TokenizeRequest:
+    field = _prompt_field(prompt)
+    if "token_ids" in field:
+        raise invalid("prompt must be text or chat messages")
+    return build(pb.TokenizeRequest, **field)
+
+
+def _prompt_field(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    items: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if not isinstance(items, Sequence) or isinstance(items, bytes):
+        raise invalid(f"prompt must be text, a list of token ids or a list of messages, not {type(prompt).__name__}")
+    if items and all(isinstance(item, Mapping) for item in items):
+        return {"chat": pb.Chat(messages=[build(pb.Message, **item) for item in items])}
+    return {"token_ids": build(pb.TokenIds, ids=items)}
+
+
+def build(kind: type[M], /, **fields: Any) -> M:
+    """Makes a message. Unlike protobuf's own errors, ours name the field."""
+    message = kind()
+    for name, value in fields.items():
+        try:
+            message.MergeFrom(kind(**{name: value}))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise invalid(f"{name} cannot be {reprlib.repr(value)}: {error}") from None
+    return message

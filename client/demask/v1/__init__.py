@@ -1,0 +1,1 @@
+"""Stubs generated from protos/demask/v1 by `make protos`."""
