@@ -1,0 +1,71 @@
+"""What makes a generation valid for a model. Each error is INVALID_ARGUMENT and names the field and its limit."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+
+from demask.errors import invalid
+from demask.v1 import inference_pb2 as pb
+from demask.v1 import shard_pb2
+from demask_common.options import spec_of
+from demask_common.settings import Settings
+
+SPECS = {declared.name: spec_of(declared) for declared in fields(Settings)}
+
+
+def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
+    """The given settings over the model's defaults. One that would have no effect is refused."""
+    resolved = pb.Decoding()
+    resolved.MergeFrom(model.defaults)
+    resolved.MergeFrom(given)
+    _check_values(resolved, model)
+    rule_settings = next((rule.settings for rule in model.rules if rule.name == resolved.rule), ())
+    for field, _ in given.ListFields():
+        if field.name not in model.settings and field.name not in rule_settings:
+            readers = [rule.name for rule in model.rules if field.name in rule.settings]
+            if readers:
+                raise invalid(f"{field.name} does not apply to rule {resolved.rule!r}, only to: {', '.join(readers)}")
+            raise invalid(f"{field.name} does not apply to this model, which uses the {model.loop} loop")
+    return resolved
+
+
+def _check_values(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
+    for field, value in decoding.ListFields():
+        if complaint := SPECS[field.name].complaint(value):
+            raise invalid(f"{field.name} {complaint}")
+    rules = [rule.name for rule in model.rules]
+    if rules and decoding.rule not in rules:
+        raise invalid(f"rule {decoding.rule!r:.40} does not run in the {model.loop} loop; these do: {', '.join(rules)}")
+
+
+def check_token_ids(field: str, token_ids: Sequence[int], model: pb.ModelInfo) -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token_id < model.vocab_size:
+            raise invalid(f"{field} holds {token_id}, outside the vocabulary of 0 to {model.vocab_size - 1}")
+
+
+def room_for_answer(prompt_length: int, block_length: int, model: pb.ModelInfo) -> int:
+    unusable = model.context_length % block_length if model.whole_blocks else 0
+    return model.context_length - unusable - prompt_length
+
+
+def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
+    """Shards check too, because one bad id would crash a GPU kernel and every request in it."""
+    _check_values(request.decoding, model)
+    prompt, block_length = list(request.prompt_ids), request.decoding.block_length or Settings.block_length
+    if not prompt:
+        raise invalid("prompt is empty; it needs at least 1 token")
+    check_token_ids("prompt token_ids", prompt, model)
+    check_token_ids("stop_token_ids", request.stop_token_ids, model)
+    if model.HasField("mask_id") and model.mask_id in prompt:
+        raise invalid(f"prompt token_ids holds the mask id {model.mask_id} at index {prompt.index(model.mask_id)}")
+
+    limit = f"the context length is {model.context_length}"
+    if (usable := room_for_answer(0, block_length, model)) < model.context_length:
+        limit += f", or {usable} in whole blocks of block_length {block_length}"
+    if len(prompt) >= usable:
+        raise invalid(f"prompt is too long: its {len(prompt)} tokens leave no room for an answer; {limit}")
+    if not 1 <= request.max_tokens <= usable - len(prompt):
+        raise invalid(
+            f"max_tokens must be from 1 to {usable - len(prompt)}, not {request.max_tokens}: "
+            f"the prompt has {len(prompt)} tokens and {limit}"
+        )

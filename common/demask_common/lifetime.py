@@ -1,0 +1,39 @@
+"""When a server stops. SIGTERM lets requests finish first; SIGINT, or a second signal, does not."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+
+class Lifetime:
+    def __init__(self) -> None:
+        self.stopping = asyncio.Event()
+        self._hurrying = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, lambda: self.stop(drain=not self.stopping.is_set()))
+        loop.add_signal_handler(signal.SIGINT, self.stop)
+
+    def stop(self, drain: bool = False) -> None:
+        self.stopping.set()
+        if not drain:
+            self._hurrying.set()
+
+    async def drain(self, busy: Callable[[], bool], timeout: float) -> None:
+        """Waits until the server is idle, the timeout passes, or someone is in a hurry."""
+        deadline = asyncio.get_running_loop().time() + timeout
+        while busy() and not self._hurrying.is_set() and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+
+async def first_of(*awaitables: Awaitable[Any]) -> None:
+    """Waits for the first to end, raises its error if it has one, and cancels the rest."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()

@@ -1,0 +1,30 @@
+import enum
+from collections.abc import Collection
+
+
+class Finish(enum.Enum):
+    STOP = enum.auto()
+    LENGTH = enum.auto()
+
+
+class Answer:
+    """Cuts a loop's finished tokens at `max_tokens` or just after the first stop id."""
+
+    def __init__(self, max_tokens: int, stop_ids: Collection[int]) -> None:
+        self.room = max_tokens
+        self.finish: Finish | None = None
+        self._stop_ids = stop_ids
+
+    def extend(self, token_ids: list[int]) -> list[int]:
+        """Returns those of the tokens that belong to the answer."""
+        if self.finish:
+            return []
+        kept = token_ids[: self.room]
+        for index, token_id in enumerate(kept):
+            if token_id in self._stop_ids:
+                self.finish = Finish.STOP
+                return kept[: index + 1]
+        self.room -= len(kept)
+        if self.room == 0:
+            self.finish = Finish.LENGTH
+        return kept

@@ -1,0 +1,6 @@
+"""A new loop is one file here and one entry in LOOPS."""
+
+from demask_shard.decoding.loops.block_diffusion import BlockDiffusion
+from demask_shard.decoding.loops.loop import Loop
+
+LOOPS: dict[str, type[Loop]] = {"block_diffusion": BlockDiffusion}

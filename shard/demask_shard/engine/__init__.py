@@ -1,0 +1,1 @@
+"""Runs many requests through one model, a step at a time."""

@@ -1,0 +1,91 @@
+"""From options to a warm engine."""
+
+import logging
+
+import torch
+
+from demask_common.errors import StartupError
+from demask_common.settings import MAX_BLOCK_LENGTH
+from demask_shard.decoding.loops import LOOPS
+from demask_shard.decoding.loops.loop import Loop
+from demask_shard.engine.engine import Engine
+from demask_shard.engine.graphs import GraphRunner
+from demask_shard.engine.limits import Limits
+from demask_shard.engine.memory import spare_bytes, warm_up
+from demask_shard.engine.options import EngineOptions
+from demask_shard.engine.pages import pages_for
+from demask_shard.engine.runner import Runner
+from demask_shard.kernels import kernels_for
+from demask_shard.kernels.batch import PAGE_SIZE
+from demask_shard.models.checkpoint import Checkpoint
+from demask_shard.models.sources import RandomSource, SafetensorsSource
+from demask_shard.models.transformer import Transformer
+from demask_shard.models.weights import WeightLoader
+
+log = logging.getLogger(__name__)
+
+
+def build_engine(checkpoint: Checkpoint, mask_id: int | None, options: EngineOptions) -> Engine:
+    if (options.context_length or 0) > checkpoint.config.max_positions:
+        raise StartupError(
+            f"--context-length {options.context_length} exceeds the model's {checkpoint.config.max_positions} positions"
+        )
+    loop = LOOPS[checkpoint.family.loop]
+    try:
+        model = load_model(checkpoint, mask_id, options)
+        limits = _fit_limits(model, loop, options)
+        cache = model.new_cache(limits.total_pages * PAGE_SIZE, loop.smooths)
+        if model.device.type == "cuda" and options.cuda_graphs:
+            log.info("compiling kernels and capturing CUDA graphs")
+            runner: Runner = GraphRunner(model, cache, limits)
+        else:
+            runner = Runner(model, cache)
+        # On a GPU the largest step proves that everything fits; a CPU would take long over it and prove nothing.
+        warm_up(runner, _largest_step(loop, limits.context_length, limits.token_budget) if cache.kv.is_cuda else 1)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"{checkpoint.name} does not fit in the GPU's free memory: free some, "
+            "or lower --step-tokens, --kv-tokens or --gpu-memory-fraction"
+        ) from None
+    return Engine(runner, loop, mask_id, limits)
+
+
+def load_model(checkpoint: Checkpoint, mask_id: int | None, options: EngineOptions) -> Transformer:
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise StartupError("--device cuda: PyTorch sees no CUDA device")
+    device = torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
+    default_dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = default_dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+    log.info("loading %s (%s) on %s in %s", checkpoint.name, checkpoint.family.name, device, str(dtype).split(".")[1])
+    is_random = options.load_format == "random"
+    source = RandomSource(checkpoint, mask_id, device) if is_random else SafetensorsSource(checkpoint)
+    weights = WeightLoader(checkpoint.config, source, device, dtype).load(mask_id)
+    return Transformer(checkpoint.config, weights, kernels_for(device), mask_id)
+
+
+def _largest_step(loop: type[Loop], context_length: int, token_budget: int) -> int:
+    return max(token_budget, loop.longest_segment(context_length, MAX_BLOCK_LENGTH))
+
+
+def _fit_limits(model: Transformer, loop: type[Loop], options: EngineOptions) -> Limits:
+    context_length = options.context_length or model.config.max_positions
+    budget = options.step_tokens or (8192 if model.device.type == "cuda" else 1024)
+    spare = spare_bytes(model, _largest_step(loop, context_length, budget), loop.smooths, options.gpu_memory_fraction)
+    page_bytes = model.cache_bytes_per_slot(loop.smooths) * PAGE_SIZE
+    affordable = max(0, spare // page_bytes)
+    pages = min(affordable, options.max_running * pages_for(context_length))
+    if options.kv_tokens:
+        pages = pages_for(options.kv_tokens)
+    if not 0 < pages <= affordable:
+        raise StartupError(
+            f"free memory holds a KV cache of {affordable * PAGE_SIZE} positions, which is too few: "
+            "lower --kv-tokens or --step-tokens, or on a GPU raise --gpu-memory-fraction"
+        )
+
+    positions = pages * PAGE_SIZE
+    if positions < context_length:
+        if options.context_length:
+            raise StartupError(f"--context-length {context_length} exceeds the KV cache's {positions} positions")
+        log.warning("the KV cache limits requests to %d of the model's %d positions", positions, context_length)
+    log.info("KV cache: %d positions in %.2f GiB", positions, pages * page_bytes / 2**30)
+    return Limits(min(context_length, positions), options.max_running, options.max_waiting, budget, pages)

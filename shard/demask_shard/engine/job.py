@@ -1,0 +1,47 @@
+"""One request's life in the engine."""
+
+import time
+from dataclasses import replace
+
+from demask_shard.decoding.answer import Answer
+from demask_shard.decoding.loops.loop import Loop
+from demask_shard.decoding.segment import Predictions, Segment
+from demask_shard.engine.messages import Request, Stats, Update
+
+
+class Job:
+    def __init__(self, request: Request, loop: Loop) -> None:
+        self.request, self.loop = request, loop
+        self.pages: list[int] = []
+        self._answer = Answer(request.max_tokens, request.stop_ids)
+        self._stats = Stats()
+        self._phase_began = time.monotonic()  # of queueing, then of prefill, then of decoding
+
+    def admit(self, pages: list[int]) -> None:
+        self.pages = pages
+        self._stats.queue_seconds = self._next_phase(time.monotonic())
+
+    def advance(self, segment: Segment, predictions: Predictions, began: float, experts: float) -> Update | None:
+        """Takes the result of a step that began at `began`. Returns an update if the caller has anything to see."""
+        answer, stats = self._answer, self._stats
+        token_ids = answer.extend(self.loop.advance(segment, predictions))
+        stats.forwards += 1
+        if not segment.rows:
+            return None
+
+        if stats.steps == 0:
+            stats.prefill_seconds = self._next_phase(began)
+        stats.steps += 1
+        stats.decode_seconds = time.monotonic() - self._phase_began
+        stats.experts_touched += (experts - stats.experts_touched) / stats.steps
+
+        finish = answer.finish if self.request.settings.early_stop or self.loop.finished else None
+        draft_ids = self.loop.draft()[: answer.room] if self.request.drafts and not answer.finish else []
+        if token_ids or draft_ids or finish:
+            return Update(self.request.key, token_ids, draft_ids, replace(stats), finish)
+        return None
+
+    def _next_phase(self, now: float) -> float:
+        """Returns how long the phase that ends now took."""
+        elapsed, self._phase_began = now - self._phase_began, now
+        return elapsed

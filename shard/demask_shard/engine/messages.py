@@ -1,0 +1,59 @@
+"""What goes into the engine and what comes out. None of it needs torch."""
+
+import enum
+from dataclasses import dataclass, field
+
+from demask_common.settings import Settings
+from demask_shard.decoding.answer import Finish
+
+
+@dataclass(frozen=True)
+class Request:
+    key: int  # unique among the requests of one engine
+    prompt: list[int]
+    max_tokens: int
+    settings: Settings
+    stop_ids: frozenset[int] = frozenset()
+    drafts: bool = False
+
+
+class Failure(enum.Enum):
+    QUEUE_FULL = enum.auto()
+    NOT_FINITE = enum.auto()  # the logits held NaN or infinity
+
+
+@dataclass
+class Stats:
+    """The fields of the Stats message, which documents them."""
+
+    steps: int = 0
+    forwards: int = 0
+    queue_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    experts_touched: float = 0.0
+
+
+@dataclass
+class Update:
+    """Progress on one request."""
+
+    key: int
+    token_ids: list[int] = field(default_factory=list)
+    draft_ids: list[int] = field(default_factory=list)
+    stats: Stats = field(default_factory=Stats)
+    finish: Finish | None = None
+    failure: Failure | None = None
+
+    @property
+    def last(self) -> bool:
+        return bool(self.finish or self.failure)
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int = 0
+    waiting: int = 0
+    free_pages: int = 0
+    total_pages: int = 0
+    forwards: int = 0

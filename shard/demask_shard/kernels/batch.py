@@ -1,0 +1,51 @@
+"""The tensors that describe one step to the model. All are int32 or float32."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+PAGE_SIZE = 32  # positions per KV page; a position's *slot* is page * PAGE_SIZE + position % PAGE_SIZE
+NO_SLOT = -1
+NO_MIX = -1.0
+
+
+class TokenBatch(NamedTuple):
+    """The inputs of one forward: T tokens from any number of requests, end to end."""
+
+    token_ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    slots: Tensor  # [T] where the token's KV goes; NO_SLOT marks padding, which touches no page and no expert
+    horizons: Tensor  # [T] the token attends to its request's positions below this
+    mix: Tensor  # [T] the token's share in a blend with the mask, or NO_MIX
+    smoothing: Tensor  # [T] how much of the vector kept in the token's slot is added to its input
+    tiles: Tensor  # [tiles, 3] runs of one request's tokens: first token, count, where its pages start in `pages`
+    pages: Tensor  # the requests' page tables, end to end
+
+
+class RowBatch(NamedTuple):
+    """The R tokens of a forward that need a prediction."""
+
+    tokens: Tensor  # [R] index into the TokenBatch
+    temperatures: Tensor  # [R]
+    noise_keys: Tensor  # [R, 2]
+    keep_slots: Tensor  # [R] the slot that keeps the row's expected embedding, or NO_SLOT
+    bias_spans: Tensor  # [R, 2] the row's first entry in `biases`, and how many it has
+    biases: Tensor  # [entries, 2] float32 token id, and the amount added to its logit
+
+    def piece(self, start: int, stop: int) -> "RowBatch":
+        return RowBatch._make([*(column[start:stop] for column in self[:-1]), self.biases])
+
+
+class Summary(NamedTuple):
+    """All that decoding needs of one row of logits. On the device it is a float32 row with these columns."""
+
+    log_norm: float  # logsumexp of the raw logits, the mask's included
+    greedy_id: float  # argmax of the raw logits; neither it nor the candidate is ever the mask
+    greedy_logit: float
+    biased_log_norm: float  # logsumexp after the row's biases
+    candidate_id: float  # argmax of the scores: biased logit + temperature * Gumbel noise
+    candidate_score: float
+    candidate_logit: float  # biased
+
+
+SUMMARY_WIDTH = len(Summary._fields)

@@ -1,0 +1,25 @@
+"""The Triton kernels. Each function has the meaning and the signature of its twin in `reference`.
+
+No launch depends on a tensor's contents, so all of them can be captured in CUDA graphs. Tensors are contiguous.
+"""
+
+from demask_shard.kernels.cuda.attention import attend, tile_tokens
+from demask_shard.kernels.cuda.dense import add_rms_norm, blend_inputs, gated_silu, linear_float32
+from demask_shard.kernels.cuda.experts import run_experts
+from demask_shard.kernels.cuda.head import merge_summaries, summarize_logits
+from demask_shard.kernels.cuda.rotary import rotate_and_store
+from demask_shard.kernels.cuda.router import route
+
+__all__ = [
+    "add_rms_norm",
+    "attend",
+    "blend_inputs",
+    "gated_silu",
+    "linear_float32",
+    "merge_summaries",
+    "rotate_and_store",
+    "route",
+    "run_experts",
+    "summarize_logits",
+    "tile_tokens",
+]

@@ -1,0 +1,81 @@
+"""Expert routing. Each token appends itself to its experts' lists, so no sort is needed."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from demask_shard.kernels.routing import Routing, RoutingRule
+
+
+def route(logits: Tensor, bias: Tensor, rule: RoutingRule, slots: Tensor, counts: Tensor) -> Routing:
+    tokens, experts = logits.shape
+    choices = rule.top_k + rule.num_shared
+    group_size = experts // rule.groups
+    weights = logits.new_empty(tokens, choices)
+    pairs = torch.empty(len(counts), tokens, dtype=torch.int32, device=logits.device)
+    _route[(tokens,)](
+        logits, bias, slots, weights, pairs, counts, rule.scale,
+        GROUPS=rule.groups, GROUP_SIZE=group_size, TOP_GROUPS=rule.top_groups, TOP_K=rule.top_k, CHOICES=choices,
+        SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, FIRST_HELD=rule.held.start, HELD=len(rule.held),
+        PADDED_GROUPS=triton.next_power_of_2(rule.groups), PADDED_SIZE=triton.next_power_of_2(group_size),
+        PADDED_CHOICES=triton.next_power_of_2(choices), num_warps=1,
+    )  # fmt: skip
+    return Routing(weights, pairs, counts)
+
+
+@triton.jit
+def _route(
+    logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, weights: tl.tensor, pairs: tl.tensor, counts: tl.tensor,
+    scale: float, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
+    CHOICES: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, FIRST_HELD: tl.constexpr,
+    HELD: tl.constexpr, PADDED_GROUPS: tl.constexpr, PADDED_SIZE: tl.constexpr, PADDED_CHOICES: tl.constexpr,
+) -> None:  # fmt: skip
+    token, tokens = tl.program_id(0), tl.num_programs(0)
+    choice = tl.arange(0, PADDED_CHOICES)  # those past TOP_K are the shared experts
+    pair = token * CHOICES + choice
+    if tl.load(slots + token) < 0:
+        tl.store(weights + pair, 0.0, choice < CHOICES)
+        return
+
+    group, member = tl.arange(0, PADDED_GROUPS)[:, None], tl.arange(0, PADDED_SIZE)[None, :]
+    real = (group < GROUPS) & (member < GROUP_SIZE)
+    expert = tl.where(real, group * GROUP_SIZE + member, GROUPS * GROUP_SIZE)
+    logit = tl.load(logits + token * GROUPS * GROUP_SIZE + expert, real, -float("inf"))
+    if SIGMOID:
+        score = tl.sigmoid(logit)
+    else:
+        score = tl.exp(logit - tl.max(logit))
+        score /= tl.sum(score)
+
+    # A NaN token must still choose distinct, real experts. Its weights stay NaN, so its request fails later.
+    appeal = score + tl.load(bias + expert, real, 0.0)
+    appeal = tl.where(real, tl.where(appeal == appeal, appeal, 0.0), -float("inf"))
+    if TOP_GROUPS < GROUPS:
+        appeal = tl.where(_best_groups(appeal, group, member, TOP_GROUPS), appeal, -float("inf"))
+
+    chosen = HELD + choice - TOP_K
+    weight = tl.zeros([PADDED_CHOICES], tl.float32)
+    for k in tl.static_range(TOP_K):
+        best = tl.min(tl.where(appeal == tl.max(appeal), expert, GROUPS * GROUP_SIZE))
+        chosen = tl.where(choice == k, best - FIRST_HELD, chosen)
+        weight = tl.where(choice == k, tl.sum(tl.where(expert == best, score, 0.0)), weight)
+        appeal = tl.where(expert == best, -float("inf"), appeal)
+    if NORMALIZE:
+        weight /= tl.sum(weight) + 1e-20
+    weight = tl.where(choice < TOP_K, weight * scale, 1.0)
+
+    here = tl.where(choice < TOP_K, (chosen >= 0) & (chosen < HELD), choice < CHOICES)
+    tl.store(weights + pair, tl.where(here, weight, 0.0), choice < CHOICES)
+    place = tl.atomic_add(counts + chosen, 1, here, sem="relaxed")
+    tl.store(pairs + chosen * tokens + place, pair, here)
+
+
+@triton.jit
+def _best_groups(appeal: tl.tensor, group: tl.tensor, member: tl.tensor, TOP_GROUPS: tl.constexpr) -> tl.tensor:
+    """Marks, as [groups, 1], the groups whose two best experts add up to the most."""
+    first, first_at = tl.max(appeal, 1, return_indices=True, keep_dims=True)
+    score = first + tl.max(tl.where(member == first_at, -float("inf"), appeal), 1, keep_dims=True)
+    rival_score, rival = tl.trans(score), tl.trans(group)
+    ahead = (rival_score > score) | ((rival_score == score) & (rival < group))
+    return tl.sum(ahead.to(tl.int32), 1, keep_dims=True) < TOP_GROUPS

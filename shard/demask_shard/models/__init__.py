@@ -1,0 +1,1 @@
+"""One transformer, the families that configure it, and the loading of checkpoints."""

@@ -1,0 +1,18 @@
+"""The supported kinds of checkpoint. A new family is one file here and one entry in FAMILIES."""
+
+from demask_common.errors import StartupError
+from demask_shard.models.config import ConfigReader
+from demask_shard.models.families import llada2
+from demask_shard.models.families.family import Family
+
+FAMILIES = [llada2.FAMILY]
+
+
+def find_family(config: ConfigReader) -> Family:
+    for family in FAMILIES:
+        if family.recognizes(config):
+            return family
+    raise StartupError(
+        f"config.json: this model (model_type {config.get('model_type', str)!r}) is not supported; "
+        f"the families are {', '.join(family.name for family in FAMILIES)}"
+    )

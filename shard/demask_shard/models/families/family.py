@@ -1,0 +1,27 @@
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from demask_shard.models.config import ConfigReader, ModelConfig
+from demask_shard.models.layout import Layout
+
+
+class KnownToken(NamedTuple):
+    """A control token that a family's files do not always name."""
+
+    spelling: str
+    published_id: int | None = None  # trusted only where the vocabulary has the published size
+
+
+@dataclass(frozen=True)
+class Family:
+    """All that sets one kind of checkpoint apart."""
+
+    name: str
+    recognizes: Callable[[ConfigReader], bool]
+    read_config: Callable[[ConfigReader], ModelConfig]
+    layout: Callable[[ModelConfig, Container[str]], Layout]  # is given the checkpoint's tensor names
+    loop: str
+    mask: KnownToken | None  # None if the family has no mask
+    stops: tuple[KnownToken, ...]
+    published_vocab_size: int | None = None

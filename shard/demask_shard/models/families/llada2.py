@@ -1,0 +1,105 @@
+"""LLaDA2.0, LLaDA2.1 and DMax: block-causal, with sigmoid routing over groups of experts and a shared expert."""
+
+from collections.abc import Container
+
+from demask_shard.models.config import ConfigReader, ModelConfig, MoeConfig
+from demask_shard.models.families.family import Family, KnownToken
+from demask_shard.models.layout import AttentionLayout, FfnLayout, LayerLayout, Layout, MoeLayout, Stored
+
+
+def read_config(config: ConfigReader) -> ModelConfig:
+    config.refuse("use_sliding_window", "norm_head", "expert_capacity", "use_qkv_bias")
+    config.expect("use_bias", False, default=True)
+    config.expect("norm_topk_prob", True)
+    config.expect("score_function", "sigmoid")
+    config.expect("hidden_act", "silu")
+    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    head_dim = config.count("head_dim", hidden_size // heads)
+    top_k = config.count("num_experts_per_tok", 2)
+    return ModelConfig(
+        vocab_size=config.count("vocab_size"),
+        hidden_size=hidden_size,
+        num_layers=config.count("num_hidden_layers"),
+        num_heads=heads,
+        num_kv_heads=config.count("num_key_value_heads"),
+        head_dim=head_dim,
+        rotary_dim=int(head_dim * config.get("partial_rotary_factor", float, 0.5)),
+        rope_theta=config.get("rope_theta", float, 10000.0),
+        norm_eps=config.get("rms_norm_eps", float, 1e-5),
+        qk_norm=config.get("use_qk_norm", bool, True),
+        ffn_size=config.count("intermediate_size"),
+        max_positions=config.count("max_position_embeddings", 16384),
+        tied_head=config.get("tie_word_embeddings", bool, False),
+        moe=MoeConfig(
+            num_experts=config.count("num_experts", 16),
+            top_k=top_k,
+            expert_size=config.count("moe_intermediate_size"),
+            sigmoid=True,
+            first_layer=config.count("first_k_dense_replace", 0, least=0),
+            num_shared=config.count("num_shared_experts", 0, least=0),
+            groups=config.count("n_group", 8),
+            top_groups=config.count("topk_group", 4),
+            normalize=top_k > 1,
+            scale=config.get("routed_scaling_factor", float, 2.5),
+        ),
+    )
+
+
+def layout(config: ModelConfig, names: Container[str]) -> Layout:
+    layers = []
+    for layer in range(config.num_layers):
+        prefix, moe = f"model.layers.{layer}", config.moe_of(layer)
+        layers.append(
+            LayerLayout(
+                Stored.whole(f"{prefix}.input_layernorm.weight", config.hidden_size),
+                _attention(f"{prefix}.attention", config),
+                Stored.whole(f"{prefix}.post_attention_layernorm.weight", config.hidden_size),
+                _experts(f"{prefix}.mlp", config.hidden_size, moe, names)
+                if moe
+                else FfnLayout.under(f"{prefix}.mlp", config.hidden_size, config.ffn_size),
+            )
+        )
+    return Layout.around(layers, config, "model.word_embeddings.weight", "model.norm.weight", "lm_head.weight")
+
+
+def _attention(prefix: str, config: ModelConfig) -> AttentionLayout:
+    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    fused = Stored.whole(f"{prefix}.query_key_value.weight", queries + 2 * keys, config.hidden_size)
+    norms = (
+        Stored.whole(f"{prefix}.query_layernorm.weight", config.head_dim),
+        Stored.whole(f"{prefix}.key_layernorm.weight", config.head_dim),
+    )
+    output = Stored.whole(f"{prefix}.dense.weight", config.hidden_size, queries)
+    return AttentionLayout(
+        fused[:queries], fused[queries:-keys], fused[-keys:], output, norms if config.qk_norm else None
+    )
+
+
+def _experts(prefix: str, hidden_size: int, moe: MoeConfig, names: Container[str]) -> MoeLayout:
+    count, width = moe.num_experts, moe.expert_size
+    if f"{prefix}.experts.gate_proj" in names:  # merged by dFactory
+        gate = Stored.whole(f"{prefix}.experts.gate_proj", count, width, hidden_size)
+        up = Stored.whole(f"{prefix}.experts.up_proj", count, width, hidden_size)
+        down = Stored.whole(f"{prefix}.experts.down_proj", count, hidden_size, width)
+        experts = tuple(FfnLayout(gate[expert], up[expert], down[expert]) for expert in range(count))
+    else:
+        experts = tuple(FfnLayout.under(f"{prefix}.experts.{expert}", hidden_size, width) for expert in range(count))
+    shared = FfnLayout.under(f"{prefix}.shared_experts", hidden_size, width * moe.num_shared)
+    return MoeLayout(
+        Stored.whole(f"{prefix}.gate.weight", count, hidden_size),
+        experts,
+        Stored.whole(f"{prefix}.gate.expert_bias", count),
+        shared if moe.num_shared else None,
+    )
+
+
+FAMILY = Family(
+    name="llada2",
+    recognizes=lambda config: config.get("model_type", str) in ("llada2_moe", "llada2_moe_veomni"),
+    read_config=read_config,
+    layout=layout,
+    loop="block_diffusion",
+    mask=KnownToken("<|mask|>", 156895),
+    stops=(KnownToken("<|endoftext|>", 156892), KnownToken("<|role_end|>", 156900)),
+    published_vocab_size=157184,
+)

@@ -1,0 +1,100 @@
+"""Where a checkpoint keeps each weight of the transformer. A weight of shape [out, in] maps x to x·Wᵀ."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from demask_shard.models.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a checkpoint, or a rectangular part of one."""
+
+    name: str
+    full_shape: tuple[int, ...]
+    index: tuple[int | range, ...]  # one entry per axis; an int drops its axis
+
+    @classmethod
+    def whole(cls, name: str, *shape: int) -> "Stored":
+        return cls(name, shape, tuple(range(size) for size in shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis) for axis in self.index if isinstance(axis, range))
+
+    @property
+    def slices(self) -> tuple[int | slice, ...]:
+        return tuple(slice(axis.start, axis.stop) if isinstance(axis, range) else axis for axis in self.index)
+
+    def __getitem__(self, key: int | slice | tuple[int | slice, ...]) -> "Stored":
+        """Narrows it as a tensor would be."""
+        keys = iter(key if isinstance(key, tuple) else (key,))
+        index = tuple(axis[next(keys, slice(None))] if isinstance(axis, range) else axis for axis in self.index)
+        return replace(self, index=index)
+
+
+class FfnLayout(NamedTuple):
+    gate: Stored
+    up: Stored
+    down: Stored
+
+    @classmethod
+    def under(cls, prefix: str, hidden_size: int, width: int) -> "FfnLayout":
+        """The usual names."""
+        return cls(
+            Stored.whole(f"{prefix}.gate_proj.weight", width, hidden_size),
+            Stored.whole(f"{prefix}.up_proj.weight", width, hidden_size),
+            Stored.whole(f"{prefix}.down_proj.weight", hidden_size, width),
+        )
+
+    def channels(self, part: slice) -> "FfnLayout":
+        """The feed-forward made of some hidden channels. The outputs of all such parts add up to the whole's."""
+        return FfnLayout(self.gate[part], self.up[part], self.down[:, part])
+
+
+class MoeLayout(NamedTuple):
+    router: Stored
+    experts: tuple[FfnLayout, ...]
+    bias: Stored | None = None
+    shared: FfnLayout | None = None
+
+
+class AttentionLayout(NamedTuple):
+    query: Stored
+    key: Stored
+    value: Stored
+    output: Stored
+    qk_norm: tuple[Stored, Stored] | None
+
+
+class LayerLayout(NamedTuple):
+    attention_norm: Stored
+    attention: AttentionLayout
+    mlp_norm: Stored
+    mlp: FfnLayout | MoeLayout
+
+
+class Layout(NamedTuple):
+    embedding: Stored
+    layers: tuple[LayerLayout, ...]
+    final_norm: Stored
+    head: Stored
+
+    @classmethod
+    def around(cls, layers: list[LayerLayout], config: ModelConfig, embedding: str, norm: str, head: str) -> "Layout":
+        table = Stored.whole(embedding, config.vocab_size, config.hidden_size)
+        head_table = table if config.tied_head else replace(table, name=head)
+        return cls(table, tuple(layers), Stored.whole(norm, config.hidden_size), head_table)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor that the checkpoint must hold."""
+        return {stored.name: stored.full_shape for stored in _leaves(self)}
+
+
+def _leaves(node: object) -> Iterator[Stored]:
+    if isinstance(node, Stored):
+        yield node
+    elif isinstance(node, tuple):
+        for child in node:
+            yield from _leaves(child)

@@ -1,0 +1,91 @@
+"""The transformer that every family shares."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from demask_shard.kernels import Kernels
+from demask_shard.kernels.batch import RowBatch, TokenBatch
+from demask_shard.models.config import ModelConfig
+from demask_shard.models.weights import Ffn, Layer, Moe, Weights
+
+MAX_LOGITS = 80 << 20  # held at once, as float32; 512 rows of LLaDA2's vocabulary
+
+
+class Cache(NamedTuple):
+    """What the model remembers between steps, by slot."""
+
+    kv: Tensor  # [layers, 2, slots, K, d]
+    kept: Tensor | None  # [slots + 1, D] expected embeddings, for smoothing; the last row takes writes to NO_SLOT
+
+
+class Transformer:
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels, mask_id: int | None) -> None:
+        self.config, self.weights, self.kernels = config, weights, kernels
+        self.device, self.dtype = weights.embedding.device, weights.embedding.dtype
+        self.tile_tokens = kernels.tile_tokens(config.num_heads // config.num_kv_heads)
+        self._mask_id = -1 if mask_id is None else mask_id
+        self._rotary = _rotary_table(config).to(self.device)
+        held = max((len(layer.mlp.down) for layer in weights.layers if isinstance(layer.mlp, Moe)), default=0)
+        # [layers, held experts] how many tokens each expert took in the last forward
+        self.expert_load = torch.zeros(config.num_layers, held, dtype=torch.int32, device=self.device)
+
+    def forward(self, batch: TokenBatch, cache: Cache) -> Tensor:
+        """Writes the batch's KV to the cache, and returns its normalised final states, [T, D]."""
+        weights, norm, eps = self.weights, self.kernels.add_rms_norm, self.config.norm_eps
+        self.expert_load.zero_()
+        embedded = F.embedding(batch.token_ids, weights.embedding)
+        update = self.kernels.blend_inputs(embedded, weights.mask_embedding, cache.kept, batch)
+        residual = torch.zeros_like(update)
+        for layer, kv, load in zip(weights.layers, cache.kv, self.expert_load, strict=True):
+            update = self._attention(norm(update, residual, layer.attention_norm, eps), layer, kv, batch)
+            update = self._mlp(norm(update, residual, layer.mlp_norm, eps), layer.mlp, load, batch)
+        return norm(update, residual, weights.final_norm, eps)
+
+    def _attention(self, x: Tensor, layer: Layer, kv: Tensor, batch: TokenBatch) -> Tensor:
+        qkv = F.linear(x, layer.qkv).unflatten(1, (-1, self.config.head_dim))
+        queries = self.kernels.rotate_and_store(qkv, layer.qk_norm, self.config.norm_eps, self._rotary, kv, batch)
+        return F.linear(self.kernels.attend(queries, kv, batch).flatten(1), layer.attention_output)
+
+    def _mlp(self, x: Tensor, mlp: Ffn | Moe, load: Tensor, batch: TokenBatch) -> Tensor:
+        if isinstance(mlp, Ffn):
+            return F.linear(self.kernels.gated_silu(F.linear(x, mlp.gate_up)), mlp.down)
+        routing = self.kernels.route(self.kernels.linear_float32(x, mlp.router), mlp.bias, mlp.rule, batch.slots, load)
+        return self.kernels.run_experts(x, mlp.gate_up, mlp.down, routing)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.kernels.linear_float32(states, self.weights.head)
+
+    def predict(self, states: Tensor, rows: RowBatch, kept: Tensor | None) -> Tensor:
+        """One Summary per row. Given `kept`, also stores there each row's expected embedding, softmax · E."""
+        piece_rows = max(64, MAX_LOGITS // len(self.weights.head) // 64 * 64)
+        pieces = (rows.piece(start, start + piece_rows) for start in range(0, len(rows.tokens), piece_rows))
+        return torch.cat([self._predict_piece(states, piece, kept) for piece in pieces])
+
+    def _predict_piece(self, states: Tensor, rows: RowBatch, kept: Tensor | None) -> Tensor:
+        logits = self.logits(states.index_select(0, rows.tokens))
+        summaries = self.kernels.summarize_logits(logits, rows, 0, self._mask_id)
+        if kept is not None:
+            probabilities = logits.sub_(summaries[:, :1]).exp_().to(self.dtype)
+            kept[rows.keep_slots] = probabilities @ self.weights.embedding
+        return summaries
+
+    def new_cache(self, slots: int, smoothing: bool) -> Cache:
+        kv = self.weights.embedding.new_empty(self._kv_shape(slots))
+        return Cache(kv, kv.new_empty(slots + 1, self.config.hidden_size) if smoothing else None)
+
+    def cache_bytes_per_slot(self, smoothing: bool) -> int:
+        return (math.prod(self._kv_shape(1)) + smoothing * self.config.hidden_size) * self.dtype.itemsize
+
+    def _kv_shape(self, slots: int) -> tuple[int, ...]:
+        return (self.config.num_layers, 2, slots, self.config.num_kv_heads, self.config.head_dim)
+
+
+def _rotary_table(config: ModelConfig) -> Tensor:
+    """[positions, 2, pairs] cosines and sines, rounded in float32 as the models' own code rounds them."""
+    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, config.rotary_dim, 2).float() / config.rotary_dim)
+    angles = torch.outer(torch.arange(config.max_positions).float(), frequencies)
+    return torch.stack([angles.cos(), angles.sin()], dim=1)

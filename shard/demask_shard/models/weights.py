@@ -1,0 +1,116 @@
+"""The transformer's weights as the kernels want them, and their assembly from a source."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from demask_shard.kernels.routing import RoutingRule
+from demask_shard.models.config import ModelConfig, MoeConfig
+from demask_shard.models.layout import FfnLayout, LayerLayout, MoeLayout, Stored
+from demask_shard.models.sources import WeightSource
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Ffn:
+    gate_up: Tensor  # [2I, D]
+    down: Tensor  # [D, I]
+
+
+@dataclass(frozen=True)
+class Moe:
+    rule: RoutingRule
+    router: Tensor  # [E, D]
+    bias: Tensor  # [E] float32
+    gate_up: Tensor  # [held, 2I, D]
+    down: Tensor  # [held, D, I]
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor  # [D]
+    qkv: Tensor  # [(H + 2K) * d, D]
+    qk_norm: Tensor | None  # [2, d]
+    attention_output: Tensor  # [D, H * d]
+    mlp_norm: Tensor  # [D]
+    mlp: Ffn | Moe
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: Tensor  # [V, D]
+    mask_embedding: Tensor  # [D]
+    layers: list[Layer]
+    final_norm: Tensor  # [D]
+    head: Tensor  # [V, D]
+
+
+@dataclass(frozen=True)
+class WeightLoader:
+    config: ModelConfig
+    source: WeightSource
+    device: torch.device
+    dtype: torch.dtype
+
+    def load(self, mask_id: int | None) -> Weights:
+        layout = self.source.layout
+        layers, reported = [], time.monotonic()
+        for number, layer in enumerate(layout.layers, start=1):
+            layers.append(self._layer(layer))
+            if number == len(layout.layers) or time.monotonic() - reported > PROGRESS_SECONDS:
+                log.info("loading weights: layer %d of %d", number, len(layout.layers))
+                reported = time.monotonic()
+        embedding = self._read(layout.embedding)
+        head = embedding if self.config.tied_head else self._read(layout.head)
+        mask_embedding = self._read(layout.embedding[mask_id or 0])  # unused where there is no mask
+        return Weights(embedding, mask_embedding, layers, self._read(layout.final_norm), head)
+
+    def _layer(self, layer: LayerLayout) -> Layer:
+        attention, mlp = layer.attention, layer.mlp
+        if isinstance(mlp, MoeLayout):
+            assert self.config.moe
+            loaded_mlp: Ffn | Moe = self._moe(mlp, self.config.moe)
+        else:
+            loaded_mlp = Ffn(self._read(mlp.gate, mlp.up), self._read(mlp.down))
+        return Layer(
+            self._read(layer.attention_norm),
+            self._read(attention.query, attention.key, attention.value),
+            self._read(*attention.qk_norm).view(2, -1) if attention.qk_norm else None,
+            self._read(attention.output),
+            self._read(layer.mlp_norm),
+            loaded_mlp,
+        )
+
+    def _moe(self, layout: MoeLayout, moe: MoeConfig) -> Moe:
+        experts: list[FfnLayout] = list(layout.experts)
+        if shared := layout.shared:
+            size = moe.expert_size
+            experts += [shared.channels(slice(n * size, (n + 1) * size)) for n in range(moe.num_shared)]
+        held = range(moe.num_experts)
+        rule = RoutingRule(
+            moe.top_k, moe.sigmoid, moe.groups, moe.top_groups, moe.normalize, moe.scale, len(experts) - len(held), held
+        )
+        bias = self.source.read(layout.bias) if layout.bias else torch.zeros(moe.num_experts)
+        gate_up = self._read(*(matrix for expert in experts for matrix in (expert.gate, expert.up)))
+        down = self._read(*(expert.down for expert in experts))
+        return Moe(
+            rule,
+            self._read(layout.router),
+            bias.to(self.device, torch.float32, copy=True),
+            gate_up.unflatten(0, (len(experts), -1)),
+            down.unflatten(0, (len(experts), -1)),
+        )
+
+    def _read(self, *parts: Stored) -> Tensor:
+        """The parts, joined along their first axis."""
+        lengths = [part.shape[0] for part in parts]
+        joined = torch.empty(sum(lengths), *parts[0].shape[1:], dtype=self.dtype, device=self.device)
+        for target, part in zip(joined.split(lengths), parts, strict=True):
+            target.copy_(self.source.read(part))
+        return joined

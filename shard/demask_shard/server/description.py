@@ -1,0 +1,62 @@
+"""What a shard tells routers about its model."""
+
+import hashlib
+import logging
+from dataclasses import asdict
+
+from demask.errors import DemaskError
+from demask.v1 import inference_pb2 as pb
+from demask_common.checks import resolve_decoding
+from demask_common.errors import StartupError
+from demask_shard.decoding.loops import LOOPS
+from demask_shard.decoding.presets import choose_preset
+from demask_shard.decoding.rules import RULES
+from demask_shard.models.checkpoint import Checkpoint
+from demask_shard.models.vocabulary import Vocabulary
+from demask_shard.server.options import ShardConfig
+
+log = logging.getLogger(__name__)
+
+
+def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig) -> pb.ModelInfo:
+    """Everything but the context length, which depends on memory. Bad options are refused before weights load."""
+    family, options = checkpoint.family, config.options
+    loop = LOOPS[family.loop]
+    mask_id, stop_ids = vocabulary.control_ids(options.mask_id, options.stop_id)
+    preset = choose_preset(options.preset, family.name, checkpoint.name)
+    readable = {*loop.reads, *(setting for rule in loop.rules for setting in RULES[rule].reads)}
+    defaults = {name: value for name, value in asdict(preset.settings).items() if name in readable - {"seed"}}
+    model = pb.ModelInfo(
+        name=checkpoint.name,
+        family=family.name,
+        loop=family.loop,
+        vocab_size=checkpoint.config.vocab_size,
+        mask_id=mask_id,
+        stop_token_ids=stop_ids,
+        has_tokenizer=vocabulary.has_tokenizer,
+        has_chat_template=vocabulary.has_tokenizer and vocabulary.chat_template is not None,
+        preset=preset.name,
+        defaults=pb.Decoding(**defaults),
+        default_max_tokens=options.default_max_tokens or loop.default_max_tokens,
+        settings=loop.reads,
+        rules=[pb.RuleInfo(name=rule, settings=RULES[rule].reads) for rule in loop.rules],
+        whole_blocks=loop.whole_blocks,
+    )
+    try:
+        model.defaults.CopyFrom(resolve_decoding(pb.Decoding(**config.defaults), model))
+    except DemaskError as error:
+        raise StartupError(error.message) from None
+    return model
+
+
+def log_description(model: pb.ModelInfo) -> None:
+    in_use = {*model.settings, *(name for r in model.rules if r.name == model.defaults.rule for name in r.settings)}
+    settings = [f"{field.name} {value!r}" for field, value in model.defaults.ListFields() if field.name in in_use]
+    log.info("preset %s; defaults: %s", model.preset, ", ".join(settings))
+    if not model.has_tokenizer:
+        log.warning("%s has no tokenizer: it serves token ids only", model.name)
+
+
+def fingerprint(checkpoint: Checkpoint, model: pb.ModelInfo, tokenizer_files: dict[str, bytes]) -> str:
+    parts = (checkpoint.config, model.mask_id, list(model.stop_token_ids), sorted(tokenizer_files.items()))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

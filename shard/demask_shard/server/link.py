@@ -1,0 +1,75 @@
+"""Messages between the front process and its own rank 0, over a socket pair that nothing else can reach."""
+
+import asyncio
+import pickle
+import select
+import socket
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from demask.v1 import shard_pb2
+from demask_shard.engine.messages import Load, Update
+
+LENGTH = struct.Struct("!I")
+
+
+@dataclass(frozen=True)
+class Cancel:
+    key: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    description: shard_pb2.DescribeResponse
+    tokenizer_files: dict[str, bytes]
+    load: Load
+
+
+@dataclass(frozen=True)
+class Report:
+    """Sent after every step."""
+
+    updates: list[Update]
+    load: Load
+
+
+def encode(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return LENGTH.pack(len(body)) + body
+
+
+async def receive_async(reader: asyncio.StreamReader) -> Any:
+    """Raises EOFError once the other end has gone."""
+    try:
+        (size,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+        return pickle.loads(await reader.readexactly(size))
+    except ConnectionError:
+        raise EOFError from None
+
+
+class BlockingLink:
+    """The rank's end."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+
+    def send(self, message: object) -> None:
+        self._socket.sendall(encode(message))
+
+    def has_message(self, timeout: float | None = 0) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        return bool(poller.poll(None if timeout is None else timeout * 1000))
+
+    def receive(self) -> Any:
+        (size,) = LENGTH.unpack(self._read(LENGTH.size))
+        return pickle.loads(self._read(size))
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (piece := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
+                raise EOFError
+            data += piece
+        return data

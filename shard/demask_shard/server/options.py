@@ -1,0 +1,21 @@
+from dataclasses import dataclass, field
+from typing import Any
+
+from demask_common.logs import LogOptions
+from demask_common.options import option
+from demask_shard.engine.options import EngineOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardOptions(EngineOptions):
+    preset: str | None = option(None, "Recommended settings to start from. Default: by the model's name.")
+    default_max_tokens: int | None = option(None, "The answer's limit when a request gives none.", low=1, high=2**30)
+
+
+@dataclass(frozen=True)
+class ShardConfig:
+    """All that a shard is told."""
+
+    options: ShardOptions
+    logs: LogOptions = field(default_factory=LogOptions)
+    defaults: dict[str, Any] = field(default_factory=dict)  # the operator's changes to the preset's settings

@@ -1,0 +1,96 @@
+"""The Shard service."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+
+import grpc
+
+from demask.errors import DemaskError
+from demask.v1 import inference_pb2, shard_pb2_grpc
+from demask.v1 import shard_pb2 as pb
+from demask_common.checks import check_generation
+from demask_common.listener import Context, reporting_errors
+from demask_common.settings import Settings
+from demask_shard.decoding.answer import Finish
+from demask_shard.engine.messages import Failure, Request, Update
+from demask_shard.server.engine_process import EngineProcess
+from demask_shard.server.link import Ready
+
+log = logging.getLogger(__name__)
+
+FILE_PIECE_BYTES = 1 << 20
+LOAD_REPORT_SECONDS = 0.1
+FINISH_REASONS = {
+    None: inference_pb2.FINISH_REASON_UNSPECIFIED,
+    Finish.STOP: inference_pb2.FINISH_REASON_STOP,
+    Finish.LENGTH: inference_pb2.FINISH_REASON_LENGTH,
+}
+FAILURES = {
+    Failure.QUEUE_FULL: (grpc.StatusCode.RESOURCE_EXHAUSTED, "the shard's queue is full (--max-waiting); retry later"),
+    Failure.NOT_FINITE: (grpc.StatusCode.INTERNAL, "the model's logits for this request held NaN or infinity"),
+}
+
+
+class ShardService(shard_pb2_grpc.ShardServicer):
+    def __init__(self, engine: EngineProcess) -> None:
+        self.loaded: Ready | None = None
+        self.draining = False
+        self.open_calls = 0
+        self._engine = engine
+        self._keys = itertools.count()
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
+        async with reporting_errors(context):
+            return self._serving().description
+
+    async def FetchTokenizer(
+        self, request: pb.FetchTokenizerRequest, context: Context
+    ) -> AsyncIterator[pb.FetchTokenizerResponse]:
+        async with reporting_errors(context):
+            for name, data in self._serving().tokenizer_files.items():
+                for start in range(0, len(data), FILE_PIECE_BYTES):
+                    yield pb.FetchTokenizerResponse(name=name, data=data[start : start + FILE_PIECE_BYTES])
+
+    async def WatchLoad(self, request: pb.WatchLoadRequest, context: Context) -> AsyncIterator[pb.WatchLoadResponse]:
+        while True:
+            yield pb.WatchLoadResponse(ready=bool(self.loaded) and not self.draining, **vars(self._engine.load))
+            await asyncio.sleep(LOAD_REPORT_SECONDS)
+
+    async def Generate(self, request: pb.ShardGenerateRequest, context: Context) -> None:  # type: ignore[override]
+        # Writing to the context, where the others yield, makes sure that a cancellation runs the clean-up at once.
+        async with reporting_errors(context):
+            check_generation(request, self._serving().description.model)
+            log.debug("request %r: %d prompt tokens", request.request_id, len(request.prompt_ids))
+            self.open_calls += 1
+            try:
+                async with aclosing(self._engine.generate(self._engine_request(request))) as updates:
+                    async for update in updates:
+                        await context.write(_response(update))
+            finally:
+                self.open_calls -= 1
+
+    def _serving(self) -> Ready:
+        if self.loaded is None or self.draining:
+            raise DemaskError(grpc.StatusCode.UNAVAILABLE, f"the shard is {'draining' if self.draining else 'loading'}")
+        return self.loaded
+
+    def _engine_request(self, request: pb.ShardGenerateRequest) -> Request:
+        settings = Settings(**{field.name: value for field, value in request.decoding.ListFields()})
+        stop_ids = frozenset(request.stop_token_ids)
+        return Request(
+            next(self._keys), list(request.prompt_ids), request.max_tokens, settings, stop_ids, request.drafts
+        )
+
+
+def _response(update: Update) -> pb.ShardGenerateResponse:
+    if update.failure:
+        raise DemaskError(*FAILURES[update.failure])
+    return pb.ShardGenerateResponse(
+        token_ids=update.token_ids,
+        draft_ids=update.draft_ids,
+        finish_reason=FINISH_REASONS[update.finish],
+        stats=inference_pb2.Stats(**vars(update.stats)),
+    )
