@@ -1,0 +1,1 @@
+"""Measurements for docs/performance.md. Run each as `python -m benchmarks.NAME`."""

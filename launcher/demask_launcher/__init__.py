@@ -1,0 +1,1 @@
+"""The `demask` command. It imports lazily, so that a router needs no torch."""

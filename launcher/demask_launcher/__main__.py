@@ -1,0 +1,3 @@
+from demask_launcher.cli import main
+
+main(prog_name="demask")

@@ -1,0 +1,79 @@
+"""Servers as child processes that cannot outlive their parent."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO, Any
+
+from demask_launcher.flags import to_arguments
+
+READY_LINE = "demask {role} ready on "  # then the address; all that a server writes to standard output
+LIFELINE = "_DEMASK_LIFELINE"  # set in a child whose standard input is a pipe that only its parent holds
+STOP_SECONDS = 10
+
+
+class Child:
+    """`demask COMMAND FLAGS...`, in a session of its own so that only its parent decides when it stops."""
+
+    def __init__(
+        self,
+        command: str,
+        flags: Mapping[str, Any],
+        environment: Mapping[str, str] | None = None,
+        stderr: IO[Any] | int | None = None,
+    ) -> None:
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("DEMASK_")}
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "demask_launcher", command, *to_arguments(flags)],
+            env={**inherited, **(environment or {}), LIFELINE: "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            text=True,
+            start_new_session=True,
+        )
+
+    def wait_ready(self) -> str | None:
+        """Returns its address, or None if it exited first."""
+        assert self.process.stdout
+        with self.process.stdout as output:
+            line: str = output.readline()
+        return line.split()[-1] if line else None
+
+    def stop(self) -> None:
+        """Ends it without draining, and waits."""
+        assert self.process.stdin
+        self.process.stdin.close()
+        try:
+            self.process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+def exit_with_parent() -> None:
+    """In a Child, acts as on Ctrl-C once the parent closes the pipe, which even SIGKILL makes it do."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    if os.environ.pop(LIFELINE, None):
+        signal.signal(signal.SIGINT, lambda *_: sys.exit(0))  # until the server installs its own handler
+        threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def serving(**flags: Any) -> Iterator[str]:
+    """Runs `demask serve` on a free port, and gives its address once it is ready."""
+    child = Child("serve", {"port": 0, **flags})
+    try:
+        if (address := child.wait_ready()) is None:
+            raise SystemExit(1)  # the server has said why
+        yield address
+    finally:
+        child.stop()

@@ -1,0 +1,26 @@
+from typing import Any
+
+import click
+
+from demask import DemaskError
+from demask_common.errors import FatalError
+from demask_launcher.commands.bench import bench
+from demask_launcher.commands.generate import generate
+from demask_launcher.commands.servers import router, serve, shard
+
+
+class Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except (FatalError, DemaskError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=Commands, commands=[serve, shard, router, generate, bench])
+@click.version_option(package_name="demask")
+def main() -> None:
+    """Serve diffusion language models over gRPC.
+
+    Every flag is also an environment variable: --max-running is DEMASK_MAX_RUNNING.
+    """

@@ -1,0 +1,46 @@
+"""`demask bench`."""
+
+import asyncio
+import json
+from typing import Any
+
+import click
+
+from demask import AsyncClient
+from demask.channels import DEFAULT_ADDRESS
+from demask_common.settings import Settings
+from demask_launcher.flags import collect, flag, flags, given
+from demask_launcher.load import Workload, measure
+
+
+@click.command()
+@flag("address", default=DEFAULT_ADDRESS, show_default=True, metavar="HOST:PORT", help="The router.")
+@flag("json", is_flag=True, help="Print JSON and not a table.")
+@flags(Workload)
+@flags(Settings, unset=True)
+def bench(address: str, **values: Any) -> None:
+    """Measure a running router with random prompts."""
+
+    async def run() -> dict[str, Any]:
+        async with AsyncClient(address) as client:
+            return await measure(client, collect(Workload, values), given(Settings, values))
+
+    result = asyncio.run(run())
+    click.echo(json.dumps(result, indent=2) if values["json"] else _table(result))
+
+
+def _table(result: dict[str, Any]) -> str:
+    def spread(name: str) -> str:
+        return "  ".join(f"{percentile} {value:,.1f}" for percentile, value in result[name].items())
+
+    rows = {
+        "model": result["model"],
+        "workload": "{requests} requests of {prompt_tokens} + {max_tokens} tokens, {runs} runs".format(**result),
+        "tokens/s": f"{result['tokens_per_second']:,.0f}",
+        "first block, ms": spread("first_block_ms"),
+        "latency, ms": spread("latency_ms"),
+        "ms per step": f"{result['ms_per_step']:.2f}",
+        "tokens per step": f"{result['tokens_per_step']:.2f}",
+        "experts per layer": f"{result['experts_touched']:.1f}",
+    }
+    return "\n".join(f"{name:<19}{value}" for name, value in rows.items())

@@ -1,0 +1,54 @@
+"""Shows an answer as it is written."""
+
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from demask import Client, Event, Prompt
+from demask.v1 import inference_pb2 as pb
+
+MASK = "░"
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not steer the terminal
+
+
+def show_answer(client: Client, prompt: Prompt, **options: Any) -> None:
+    if sys.stdout.isatty():
+        _show_live(client.stream(prompt, drafts=True, **options))
+        return
+    for event in client.stream(prompt, **options):
+        print(event.text, end="", flush=True)
+    print()
+
+
+def _show_live(events: Iterable[Event]) -> None:
+    console = Console(highlight=False)
+    line = ""  # finished lines leave the live region, which could not scroll
+    try:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            for event in events:
+                *finished, line = (line + _printable(event.text)).split("\n")
+                live.update(Text(line) + _draft(event.draft) if event.draft else Text(line))
+                for text in finished:
+                    console.print(Text(text), soft_wrap=True)
+                live.refresh()
+    finally:
+        console.print(Text(line), soft_wrap=True)
+    if event.usage and event.stats:
+        tokens, steps = event.usage.completion_tokens, event.stats.steps
+        seconds = event.stats.prefill_seconds + event.stats.decode_seconds
+        summary = f"{tokens} tokens in {steps} steps ({tokens / steps:.1f} per step), {seconds:.2f} s"
+        console.print(summary + (", cut at max_tokens" if event.finish_reason == "length" else ""), style="dim")
+
+
+def _draft(draft: pb.Draft) -> Text:
+    positions = zip(draft.pieces, draft.masked, strict=True)
+    return Text.assemble(*((MASK, "dim") if masked else (_printable(piece), "cyan") for piece, masked in positions))
+
+
+def _printable(text: str) -> str:
+    return CONTROL_CHARACTERS.sub("", text)

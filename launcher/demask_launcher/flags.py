@@ -1,0 +1,71 @@
+"""Flags and DEMASK_* environment variables from option dataclasses, and back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import Field, fields
+from typing import Any, TypeVar, get_args, get_origin
+
+import click
+
+from demask_common.options import spec_of
+
+T = TypeVar("T")
+Command = Callable[..., Any]
+
+
+def flag(name: str, *, switch: bool = False, **details: Any) -> Callable[[Command], Command]:
+    spelling = name.replace("_", "-")
+    declaration = f"--{spelling}/--no-{spelling}" if switch else f"--{spelling}"
+    return click.option(declaration, name, envvar=f"DEMASK_{name.upper()}", **details)
+
+
+def flags(*kinds: Any, unset: bool = False, **defaults: Any) -> Callable[[Command], Command]:
+    """Adds a flag for each field. With `unset`, one that is not given arrives as None and not as its default."""
+
+    def decorate(command: Command) -> Command:
+        for declared in reversed([declared for kind in kinds for declared in fields(kind)]):
+            command = _flag_for(declared, None if unset else defaults.get(declared.name, declared.default))(command)
+        return command
+
+    return decorate
+
+
+def _flag_for(declared: Field[Any], default: Any) -> Callable[[Command], Command]:
+    spec, repeatable = spec_of(declared), get_origin(declared.type) is tuple
+    kind = (get_args(declared.type) or [declared.type])[0]
+
+    def check(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
+        for item in value if repeatable else [value]:
+            if item is not None and (complaint := spec.complaint(item)):
+                raise click.BadParameter(complaint)
+        return value
+
+    return flag(
+        declared.name,
+        switch=kind is bool,
+        type=click.Choice(spec.choices) if spec.choices else kind,
+        multiple=repeatable,
+        default=default,
+        show_default=default not in (None, ()),
+        help=spec.help,
+        callback=check,
+    )
+
+
+def given(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that belong to an option dataclass and are set."""
+    return {declared.name: values[declared.name] for declared in fields(kind) if values[declared.name] is not None}
+
+
+def collect(kind: type[T], values: Mapping[str, Any]) -> T:
+    return kind(**given(kind, values))
+
+
+def to_arguments(values: Mapping[str, Any]) -> list[str]:
+    arguments = []
+    for name, value in values.items():
+        spelling = name.replace("_", "-")
+        if isinstance(value, bool):
+            arguments.append(f"--{spelling}" if value else f"--no-{spelling}")
+        elif value is not None:
+            arguments += [f"--{spelling}={item}" for item in (value if isinstance(value, tuple) else [value])]
+    return arguments

@@ -1,0 +1,72 @@
+"""An answer's text, released only once it can no longer change or turn out to be part of a stop string."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from demask_router.tokenizer import ModelTokenizer
+
+
+class Detokenizer:
+    """The result does not depend on how the tokens are grouped into calls."""
+
+    def __init__(self, tokenizer: ModelTokenizer | None, stops: Sequence[str], include_stop: bool) -> None:
+        self.stopped = False
+        self._tokenizer, self._stops, self._include_stop = tokenizer, stops, include_stop
+        self._stream = DecodeStream(skip_special_tokens=False)
+        self._undecoded: list[int] = []  # the ids of an unfinished character
+        self._held = ""
+        self._released_length = 0
+        self._held_starts: deque[int] = deque()  # where each held token's text starts in the whole answer
+
+    def push(self, token_ids: Sequence[int], last: bool = False) -> tuple[str, int]:
+        """Returns the text that is now safe to send, and how many more tokens go with it."""
+        tokenizer = self._tokenizer
+        if tokenizer is None:
+            return "", len(token_ids)
+        for token_id in token_ids:
+            self._held_starts.append(self._released_length + len(self._held))
+            if tokenizer.has_text(token_id):
+                self._undecoded.append(token_id)
+                if (piece := self._stream.step(tokenizer.backend, token_id)) is not None:
+                    self._undecoded.clear()
+                    self._held += piece
+                    if self._stops and (cut := self._find_stop(len(piece))) is not None:
+                        return self._release(cut)
+        if last:
+            piece = tokenizer.decode(self._undecoded)
+            self._held += piece
+            if (cut := self._find_stop(len(piece))) is not None:
+                return self._release(cut)
+        if last or not self._stops:
+            return self._release(len(self._held), all_tokens=True)
+        return self._release(len(self._held) - self._possible_stop_length())
+
+    def _find_stop(self, new_length: int) -> int | None:
+        """Where the held text must be cut, if its newest characters complete a stop. The first to end wins."""
+        old_length = len(self._held) - new_length
+        starts = ((self._held.find(stop, max(0, old_length - len(stop) + 1)), len(stop)) for stop in self._stops)
+        matches = [(start + length, start) for start, length in starts if start >= 0]
+        if not matches:
+            return None
+        self.stopped = True
+        end, start = min(matches)
+        return end if self._include_stop else start
+
+    def _possible_stop_length(self) -> int:
+        """The length of the longest end of the held text that begins a stop."""
+        for length in range(min(len(self._held), max(map(len, self._stops))), 0, -1):
+            tail = self._held[-length:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                return length
+        return 0
+
+    def _release(self, length: int, all_tokens: bool = False) -> tuple[str, int]:
+        text, self._held = self._held[:length], self._held[length:]
+        self._released_length += length
+        count = 0
+        while self._held_starts and (all_tokens or self._held_starts[0] < self._released_length):
+            self._held_starts.popleft()
+            count += 1
+        return text, count

@@ -1,0 +1,95 @@
+"""Text to ids and back, such that a user's text can never become a control token."""
+
+import contextlib
+import json
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+
+from tokenizers import AddedToken, Tokenizer
+
+from demask.errors import DemaskError
+from demask.v1 import inference_pb2 as pb
+from demask_router.chat_template import ChatTemplate
+
+PROBES = [("user",), ("system", "user", "assistant", "user")]  # chats that show which tokens a template uses
+
+
+class ModelTokenizer:
+    """Control tokens are those flagged special, the mask, the stop ids, and the added tokens that frame a chat.
+
+    Spellings that must stay text are swapped for placeholders while the template runs and the real control tokens are
+    found. They are then put back and encoded by a tokenizer that knows no control tokens.
+    """
+
+    def __init__(self, files: Mapping[str, bytes], model: pb.ModelInfo) -> None:
+        self.backend = Tokenizer.from_buffer(files["tokenizer.json"])
+        named_tokens = json.loads(files["tokenizer_config.json"])
+        source = named_tokens.pop("chat_template")
+        self._template = ChatTemplate(source, named_tokens) if source is not None else None
+
+        added = self.backend.get_added_tokens_decoder()
+        mask_ids = [model.mask_id] if model.HasField("mask_id") else []
+        self._hidden = {i for i, token in added.items() if token.special or i in (*mask_ids, *model.stop_token_ids)}
+        frame = self._chat_frame()
+        framing = {i for i, token in added.items() if token.content.strip() and token.content in frame}
+        self._control_ids = {added[i].content: i for i in self._hidden | framing}
+        self._any_control = _one_of(self._control_ids)
+        self._mask = _one_of(added[i].content for i in mask_ids if i in added)
+
+        self._literal = Tokenizer.from_buffer(files["tokenizer.json"])
+        self._literal.add_special_tokens([AddedToken(spelling, normalized=False) for spelling in self._control_ids])
+        self._literal.encode_special_tokens = True
+        self._fence = f"\ue000{secrets.randbits(96)}\ue001"  # around a placeholder; no caller can know it
+
+    def encode_text(self, text: str) -> list[int]:
+        """In raw text, spellings are control tokens, except the mask's."""
+        return self._encode(self._protect(text, self._mask))
+
+    def encode_chat(self, messages: Iterable[pb.Message]) -> list[int]:
+        assert self._template
+        turns = [{"role": turn.role, "content": self._protect(turn.content, self._any_control)} for turn in messages]
+        return self._encode(self._template.render(turns))
+
+    def has_text(self, token_id: int) -> bool:
+        """Special tokens have none, and nor have ids past the tokenizer's end."""
+        return token_id not in self._hidden and self.backend.id_to_token(token_id) is not None
+
+    def decode(self, token_ids: Sequence[int], keep_control_tokens: bool = False) -> str:
+        shown = [token_id for token_id in token_ids if keep_control_tokens or token_id not in self._hidden]
+        text: str = self.backend.decode(shown, skip_special_tokens=False)
+        return text
+
+    def _chat_frame(self) -> str:
+        frame = ""
+        for roles in PROBES:
+            with contextlib.suppress(DemaskError):  # some templates refuse a system turn
+                turns = [{"role": role, "content": ""} for role in roles]
+                frame += self._template.render(turns) if self._template else ""
+        return frame
+
+    def _protect(self, text: str, spellings: re.Pattern[str]) -> str:
+        return spellings.sub(lambda match: f"{self._fence}{self._control_ids[match[0]]}{self._fence}", text)
+
+    def _encode(self, text: str) -> list[int]:
+        if self._fence not in text:
+            return _ids(self.backend, text)
+        token_ids = []
+        for index, piece in enumerate(self._any_control.split(text)):
+            token_ids += [self._control_ids[piece]] if index % 2 else _ids(self._literal, self._restore(piece))
+        return token_ids
+
+    def _restore(self, text: str) -> str:
+        parts = text.split(self._fence)
+        parts[1::2] = [self.backend.id_to_token(int(token_id)) or "" for token_id in parts[1::2]]
+        return "".join(parts)
+
+
+def _one_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    alternatives = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    return re.compile(f"({alternatives or '(?!)'})")
+
+
+def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    token_ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids  # releases the GIL
+    return token_ids

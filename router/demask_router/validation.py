@@ -1,0 +1,91 @@
+"""From a caller's request to one that a shard can run."""
+
+import asyncio
+import secrets
+
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from demask.errors import invalid
+from demask.v1 import inference_pb2 as pb
+from demask.v1 import shard_pb2
+from demask_common.checks import check_generation, resolve_decoding, room_for_answer
+from demask_router.model import Model
+
+ROLES = ("system", "user", "assistant", "tool")  # templates drop other roles without a word
+MAX_STOPS = 16
+MAX_STOP_CHARACTERS = 256
+MAX_STOP_IDS = 256
+CHARACTERS_PER_POSITION = 32  # far above any real text's; a prompt beyond it is refused without being tokenized
+
+
+async def prepare(request: pb.GenerateRequest, model: Model, request_id: str) -> shard_pb2.ShardGenerateRequest:
+    info = model.info
+    _refuse_unknown_fields(request)
+    _refuse_unknown_fields(request.decoding)
+    _check_stops(request, model)
+    decoding = resolve_decoding(request.decoding, info)
+    if not decoding.HasField("seed"):
+        decoding.seed = secrets.randbits(53)  # what JSON numbers hold exactly
+
+    prompt = request.token_ids.ids if request.HasField("token_ids") else await encode_prompt(request, model)
+    room = room_for_answer(len(prompt), decoding.block_length, info)
+    prepared = shard_pb2.ShardGenerateRequest(
+        request_id=request_id,
+        prompt_ids=prompt,
+        max_tokens=request.max_tokens if request.HasField("max_tokens") else min(info.default_max_tokens, room),
+        decoding=decoding,
+        stop_token_ids=[*request.stop_token_ids, *([] if request.ignore_eos else info.stop_token_ids)],
+        drafts=request.drafts,
+    )
+    check_generation(prepared, info)
+    return prepared
+
+
+async def encode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest, model: Model) -> list[int]:
+    if request.HasField("text"):
+        tokenizer = model.tokenizer_for("a text prompt")
+        _check_size(len(request.text), model)
+        return await asyncio.to_thread(tokenizer.encode_text, request.text)
+    if not request.HasField("chat"):
+        raise invalid("prompt is missing: set chat, text or token_ids")
+
+    tokenizer, messages = model.tokenizer_for("a chat prompt"), request.chat.messages
+    if not model.info.has_chat_template:
+        raise invalid(f"a chat prompt needs a chat template, and {model.info.name} has none: send raw text")
+    if not 1 <= len(messages) <= model.info.context_length:
+        raise invalid(f"a chat prompt needs from 1 to {model.info.context_length} messages, not {len(messages)}")
+    for index, message in enumerate(messages):
+        _refuse_unknown_fields(message)
+        if message.role not in ROLES:
+            raise invalid(f"messages[{index}].role must be one of {', '.join(ROLES)}, not {message.role!r:.40}")
+    if not (characters := sum(len(message.content) for message in messages)):
+        raise invalid("prompt is empty: the content of the messages needs at least 1 character")
+    _check_size(characters, model)
+    return await asyncio.to_thread(tokenizer.encode_chat, messages)
+
+
+def _check_size(characters: int, model: Model) -> None:
+    context_length = model.info.context_length
+    if characters > context_length * CHARACTERS_PER_POSITION:
+        raise invalid(
+            f"prompt is too long: it has {characters} characters, and the context length of {context_length} tokens "
+            f"allows at most {context_length * CHARACTERS_PER_POSITION}"
+        )
+
+
+def _check_stops(request: pb.GenerateRequest, model: Model) -> None:
+    if len(request.stop_token_ids) > MAX_STOP_IDS:
+        raise invalid(f"stop_token_ids has {len(request.stop_token_ids)} ids; the limit is {MAX_STOP_IDS}")
+    if len(request.stop) > MAX_STOPS:
+        raise invalid(f"stop has {len(request.stop)} strings; the limit is {MAX_STOPS}")
+    for index, stop in enumerate(request.stop):
+        model.tokenizer_for("stop")
+        if not 1 <= len(stop) <= MAX_STOP_CHARACTERS:
+            raise invalid(f"stop[{index}] must have from 1 to {MAX_STOP_CHARACTERS} characters, not {len(stop)}")
+
+
+def _refuse_unknown_fields(message: Message) -> None:
+    """A newer client's setting must not be dropped in silence."""
+    if len(unknown := UnknownFieldSet(message)):
+        raise invalid(f"field {unknown[0].field_number} of {message.DESCRIPTOR.name} is not supported by this server")
