@@ -1,0 +1,16 @@
+import asyncio
+
+import pytest
+
+from demo.evaluate import score
+from tests.support.servers import Stack
+
+pytestmark = pytest.mark.gpu
+
+
+def test_bfloat16_on_the_gpu_is_within_a_point_of_float32_on_the_cpu(demo):
+    with Stack(device="cuda", kv_tokens=65536) as stack:
+        on_gpu = asyncio.run(score(stack.address))
+    assert on_gpu.accuracy == pytest.approx(asyncio.run(score(demo.address)).accuracy, abs=0.01)
+    assert on_gpu.accuracy >= 0.95
+    assert on_gpu.tokens_per_step >= 3

@@ -1,0 +1,39 @@
+"""The tiny checkpoints in float32, on the Triton kernels with CUDA graphs."""
+
+import pytest
+
+from demask_shard.engine.messages import Failure
+from tests.support.checkpoints import poisoned_checkpoint, random_prompt, reference_flags
+from tests.support.engines import largest_logit_error, make_engine, request, run
+from tests.support.servers import Stack
+from tests.support.traces import assert_traces_hold, load_traces
+
+pytestmark = pytest.mark.gpu
+SMALL = {"device": "cuda", "dtype": "float32", "kv_tokens": 8192, "step_tokens": 1024}
+
+
+@pytest.mark.parametrize("name", ["llada2", "llada2_merged"])
+def test_logits_match_the_authors_code(name):
+    assert largest_logit_error(name, "cuda") < 1e-3
+
+
+@pytest.mark.parametrize("family", ["llada2"])
+def test_traces_come_back_token_for_token(family):
+    with Stack(**reference_flags(family, **SMALL)) as stack:
+        assert "capturing CUDA graphs" in stack.shard.log
+        assert_traces_hold(stack, load_traces(family))
+
+
+def test_sampled_tokens_equal_the_cpus_across_graph_sizes_and_beyond_them():
+    requests = [request(random_prompt(9 * seed), 40, temperature=1.0, seed=seed) for seed in range(1, 9)]
+    requests.append(request(random_prompt(170), 150, block_length=160, rule="fixed", steps=2))
+    assert run(make_engine(**SMALL | {"step_tokens": 256}), requests, stagger=3) == run(make_engine(), requests)
+
+
+def test_nan_harms_neither_neighbours_nor_the_next_user_of_its_pages(tmp_path):
+    engine = make_engine(poisoned_checkpoint(tmp_path, 505), **SMALL)
+    healthy, poisoned = request(random_prompt(3), 20, block_length=8), request([505, *random_prompt(90)], 20)
+    [expected] = run(engine, [healthy])
+    assert run(engine, [poisoned, healthy]) == [Failure.NOT_FINITE, expected]
+    assert run(engine, [poisoned]) == [Failure.NOT_FINITE]
+    assert run(engine, [healthy]) == [expected]

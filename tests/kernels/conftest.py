@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+ON_GPU = torch.cuda.is_available()
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_the_kernels_device():
+    torch.manual_seed(0)
+    with torch.device("cuda" if ON_GPU else "cpu"):
+        yield
+
+
+@pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=["fp32", "bf16"])
+def dtype(request):
+    """Triton's interpreter, which stands in for a GPU, cannot compute in bfloat16."""
+    return request.param
