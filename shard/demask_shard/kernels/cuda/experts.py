@@ -22,10 +22,9 @@ class Tile(NamedTuple):
 
 # (mean tokens per expert up to which it applies, gate and up tile, down tile), from benchmarks.tune_experts on an H100.
 TILES = [
-    (4, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 4)),
-    (16, Tile(32, 64, 128, 4, 3), Tile(32, 128, 64, 4, 4)),
-    (96, Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 4)),
-    (float("inf"), Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3)),
+    (4, Tile(16, 64, 128, 4, 3), Tile(16, 128, 64, 4, 3)),
+    (96, Tile(64, 64, 64, 4, 3), Tile(64, 128, 64, 4, 3)),
+    (float("inf"), Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 4, 3)),
 ]
 FLOAT32_TILE = Tile(16, 32, 32, 4, 1)
 
@@ -72,7 +71,7 @@ def _stages_that_fit(tile: Tile, x: Tensor, gated: bool) -> int:
     if not x.is_cuda:  # Triton's interpreter
         return tile.stages
     stage_bytes = (tile.outputs * (2 if gated else 1) + tile.tokens) * tile.inputs * x.element_size()
-    available: int = torch.cuda.get_device_properties(x.device).shared_memory_per_block_optin
+    available: int = torch.cuda.get_device_properties(x.device).shared_memory_per_block_optin  # type: ignore[attr-defined]
     return max(1, min(tile.stages, available // stage_bytes))
 
 
