@@ -14,6 +14,8 @@ class Reply:
 
     text: str
     token_ids: list[int]
+    logprobs: list[float]  # one per token if asked for, as is the next
+    fixed_at: list[int]
     finish_reason: str  # "stop" or "length"
     usage: pb.Usage
     stats: pb.Stats
@@ -34,6 +36,8 @@ class Event:
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    fixed_at: list[int] = field(default_factory=list)
     draft: pb.Draft | None = None
     finish_reason: str | None = None
     usage: pb.Usage | None = None
@@ -49,7 +53,9 @@ class Event:
 
 
 def _content(message: pb.Commit | pb.GenerateResponse) -> dict[str, Any]:
-    return {"text": message.text, "token_ids": list(message.token_ids)}
+    return {"text": message.text} | {
+        name: list(getattr(message, name)) for name in ("token_ids", "logprobs", "fixed_at")
+    }
 
 
 def _ending(ending: pb.Ending) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Options(TypedDict, total=False):
     include_stop: bool | None
     ignore_eos: bool | None
     drafts: bool | None
+    logprobs: bool | None
     temperature: float | None
     seed: int | None
     block_length: int | None
@@ -31,6 +32,15 @@ class Options(TypedDict, total=False):
     threshold: float | None
     steps: int | None
     early_stop: bool | None
+    low_threshold: float | None
+    edit_threshold: float | None
+    max_post_edit_steps: int | None
+    penalty_lambda: float | None
+    cache: str | None
+    prefix_look: int | None
+    after_look: int | None
+    warmup_steps: int | None
+    cont_weight: float | None
 
 
 def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:

@@ -7,7 +7,7 @@ from demask.errors import invalid
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2
 from demask_common.options import spec_of
-from demask_common.settings import Settings
+from demask_common.settings import CACHE_SETTINGS, NO_CACHE, Settings
 
 SPECS = {declared.name: spec_of(declared) for declared in fields(Settings)}
 
@@ -25,6 +25,8 @@ def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
             if readers:
                 raise invalid(f"{field.name} does not apply to rule {resolved.rule!r}, only to: {', '.join(readers)}")
             raise invalid(f"{field.name} does not apply to this model, which uses the {model.loop} loop")
+        if field.name in CACHE_SETTINGS and resolved.cache in NO_CACHE:
+            raise invalid(f"{field.name} does not apply without a cache")
     return resolved
 
 

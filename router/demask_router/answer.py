@@ -15,6 +15,8 @@ class Answer:
         self._dropped_ids = frozenset(() if request.include_stop else prepared.stop_token_ids)
         self._detokenizer = Detokenizer(model.tokenizer, list(request.stop), request.include_stop)
         self._token_ids: list[int] = []
+        self._logprobs: list[float] = []
+        self._fixed_at: list[int] = []
         self._sent = 0  # tokens that may begin a stop string are held back
 
     def events(self, progress: shard_pb2.ShardGenerateResponse) -> Iterator[pb.GenerateStreamResponse]:
@@ -22,9 +24,14 @@ class Answer:
         if token_ids and token_ids[-1] in self._dropped_ids:
             token_ids.pop()
         self._token_ids += token_ids
+        self._logprobs += progress.logprobs
+        self._fixed_at += progress.fixed_at
         text, count = self._detokenizer.push(token_ids, last=bool(progress.finish_reason))
         if text or count:
-            commit = pb.Commit(text=text, token_ids=self._token_ids[self._sent : self._sent + count])
+            new = slice(self._sent, self._sent + count)
+            commit = pb.Commit(
+                text=text, token_ids=self._token_ids[new], logprobs=self._logprobs[new], fixed_at=self._fixed_at[new]
+            )
             self._sent += count
             yield pb.GenerateStreamResponse(commit=commit)
 

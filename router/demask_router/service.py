@@ -24,6 +24,8 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             return pb.GenerateResponse(
                 text="".join(event.commit.text for event in commits),
                 token_ids=[token_id for event in commits for token_id in event.commit.token_ids],
+                logprobs=[logprob for event in commits for logprob in event.commit.logprobs],
+                fixed_at=[step for event in commits for step in event.commit.fixed_at],
                 ending=last.ending,
             )
 

@@ -37,6 +37,7 @@ async def prepare(request: pb.GenerateRequest, model: Model, request_id: str) ->
         decoding=decoding,
         stop_token_ids=[*request.stop_token_ids, *([] if request.ignore_eos else info.stop_token_ids)],
         drafts=request.drafts,
+        logprobs=request.logprobs,
     )
     check_generation(prepared, info)
     return prepared

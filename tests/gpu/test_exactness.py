@@ -3,21 +3,21 @@
 import pytest
 
 from demask_shard.engine.messages import Failure
-from tests.support.checkpoints import poisoned_checkpoint, random_prompt, reference_flags
+from tests.support.checkpoints import CHECKPOINTS, poisoned_checkpoint, random_prompt, reference_flags
 from tests.support.engines import largest_logit_error, make_engine, request, run
 from tests.support.servers import Stack
-from tests.support.traces import assert_traces_hold, load_traces
+from tests.support.traces import FAMILIES, assert_traces_hold, load_traces
 
 pytestmark = pytest.mark.gpu
 SMALL = {"device": "cuda", "dtype": "float32", "kv_tokens": 8192, "step_tokens": 1024}
 
 
-@pytest.mark.parametrize("name", ["llada2", "llada2_merged"])
+@pytest.mark.parametrize("name", CHECKPOINTS)
 def test_logits_match_the_authors_code(name):
     assert largest_logit_error(name, "cuda") < 1e-3
 
 
-@pytest.mark.parametrize("family", ["llada2"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_traces_come_back_token_for_token(family):
     with Stack(**reference_flags(family, **SMALL)) as stack:
         assert "capturing CUDA graphs" in stack.shard.log

@@ -145,7 +145,7 @@ def test_run_experts(dtype, name, tokens, width, expert_size):
 
 
 def head_rows(first_id) -> RowBatch:
-    biases = {1: [(first_id + 7, 9.0), (first_id + 300, -2.0), (first_id - 1, 50.0)]}
+    biases = {1: {first_id + 7: 9.0, first_id + 300: -2.0, first_id - 1: 50.0}}
     segments = [Segment(0, [0] * 3, 3, range(3), temperature, seed=-5, biases=biases) for temperature in (0, 0.7, 5)]
     return on_device(pack(segments, [[0]] * 3, 32).rows)
 

@@ -8,7 +8,7 @@ from demask_shard.engine.build import load_model
 from demask_shard.engine.options import EngineOptions
 from demask_shard.models.checkpoint import DEMO_MODEL, Checkpoint
 from demask_shard.models.vocabulary import Vocabulary
-from tests.support.checkpoints import DATA, MASK, copy_checkpoint, edit_weights
+from tests.support.checkpoints import CHECKPOINTS, DATA, MASK, copy_checkpoint, edit_weights
 from tests.support.engines import largest_logit_error
 
 
@@ -16,7 +16,7 @@ def load(folder, **options):
     return load_model(Checkpoint(str(folder)), MASK, EngineOptions(device="cpu", **options))
 
 
-@pytest.mark.parametrize("name", ["llada2", "llada2_merged"])
+@pytest.mark.parametrize("name", CHECKPOINTS)
 def test_logits_match_the_authors_code(name):
     assert largest_logit_error(name, "cpu") < 1e-3
 

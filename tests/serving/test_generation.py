@@ -8,15 +8,17 @@ import pytest
 from demask import AsyncClient
 from demo.evaluate import score
 from demo.tasks import held_out
-from tests.support.checkpoints import MASK, poisoned_checkpoint, random_prompt, reference_flags
+from tests.support.checkpoints import MASK, original_of, poisoned_checkpoint, random_prompt, reference_flags
 from tests.support.servers import Stack, user
-from tests.support.traces import assert_traces_hold, load_traces, options_of
+from tests.support.traces import FAMILIES, assert_traces_hold, load_traces, options_of
 
 SUM = user("What is 17 + 8 - 5 + 19 - 12 + 20 + 6 - 14?")
 
 
-def test_traces_come_back_token_for_token(reference):
-    assert_traces_hold(reference, load_traces("llada2"))
+@pytest.mark.parametrize("checkpoint", [*FAMILIES, "llada2_merged", "llada_moe_fused"])
+def test_traces_come_back_token_for_token(checkpoint):
+    with Stack(**reference_flags(checkpoint)) as stack:
+        assert_traces_hold(stack, load_traces(original_of(checkpoint)))
 
 
 def test_the_demo_model_is_accurate_and_parallel(demo):

@@ -10,12 +10,17 @@ ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 PUBLISHED = ROOT.parent / "shared" / "published"
 MASK, EOS = 511, 510
+CHECKPOINTS = ["llada2", "llada2_merged", "llada", "llada_moe", "llada_moe_fused", "sdar"]
 
 needs_published = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the models' published files are not at hand")
 
 
 def reference_flags(name, **flags):
     return {"model": str(DATA / name), "mask_id": MASK, "stop_id": (EOS,), **flags}
+
+
+def original_of(name):
+    return name.removesuffix("_merged").removesuffix("_fused")
 
 
 def random_prompt(length, seed=0):

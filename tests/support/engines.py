@@ -14,14 +14,14 @@ from demask_shard.engine.options import EngineOptions
 from demask_shard.engine.plan import pack
 from demask_shard.kernels.batch import PAGE_SIZE, TokenBatch
 from demask_shard.models.checkpoint import Checkpoint
-from tests.support.checkpoints import DATA, MASK
+from tests.support.checkpoints import DATA, MASK, original_of
 
 _keys = itertools.count()
 
 
-def make_engine(model="llada2", **options):
+def make_engine(model="llada2", mask_id=MASK, **options):
     options = {"device": "cpu", "dtype": "float32", "kv_tokens": 8192} | options
-    return build_engine(Checkpoint(str(DATA / model)), MASK, EngineOptions(**options))
+    return build_engine(Checkpoint(str(DATA / model)), mask_id, EngineOptions(**options))
 
 
 def request(prompt, max_tokens=32, stop_ids=(), drafts=False, **settings):
@@ -44,7 +44,7 @@ def run(engine, requests, stagger=0):
 def largest_logit_error(name, device):
     """Against every expected tensor of a reference checkpoint."""
     model = load_model(Checkpoint(str(DATA / name)), MASK, EngineOptions(device=device, dtype="float32"))
-    expected = load_file(DATA / name.removesuffix("_merged").removesuffix("_fused") / "logits.safetensors")
+    expected = load_file(DATA / original_of(name) / "logits.safetensors")
     errors = []
     for key in (key for key in expected if key.startswith("logits")):
         _, number, mask = key.split(".")

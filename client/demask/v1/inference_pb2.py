@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64\x65mask/v1/inference.proto\x12\tdemask.v1\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\",\n\x04\x43hat\x12$\n\x08messages\x18\x01 \x03(\x0b\x32\x12.demask.v1.Message\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\x84\x02\n\x08\x44\x65\x63oding\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\x04seed\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x19\n\x0c\x62lock_length\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x11\n\x04rule\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x16\n\tthreshold\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05steps\x18\x06 \x01(\x05H\x05\x88\x01\x01\x12\x17\n\nearly_stop\x18\x07 \x01(\x08H\x06\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x07\n\x05_seedB\x0f\n\r_block_lengthB\x07\n\x05_ruleB\x0c\n\n_thresholdB\x08\n\x06_stepsB\r\n\x0b_early_stop\"\xa5\x02\n\x0fGenerateRequest\x12\x1f\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x0f.demask.v1.ChatH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12(\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x13.demask.v1.TokenIdsH\x00\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12%\n\x08\x64\x65\x63oding\x18\x05 \x01(\x0b\x32\x13.demask.v1.Decoding\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\x05\x12\x14\n\x0cinclude_stop\x18\x08 \x01(\x08\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x0e\n\x06\x64rafts\x18\n \x01(\x08\x42\x08\n\x06promptB\r\n\x0b_max_tokens\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\"\x89\x01\n\x05Stats\x12\r\n\x05steps\x18\x01 \x01(\x05\x12\x15\n\rqueue_seconds\x18\x02 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01\x12\x17\n\x0f\x65xperts_touched\x18\x05 \x01(\x01\x12\x10\n\x08\x66orwards\x18\x06 \x01(\x05\"\x9c\x01\n\x06\x45nding\x12.\n\rfinish_reason\x18\x01 \x01(\x0e\x32\x17.demask.v1.FinishReason\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.demask.v1.Usage\x12\x1f\n\x05stats\x18\x03 \x01(\x0b\x32\x10.demask.v1.Stats\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x12\n\nrequest_id\x18\x05 \x01(\t\")\n\x06\x43ommit\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"J\n\x05\x44raft\x12\x0e\n\x06offset\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0e\n\x06pieces\x18\x03 \x03(\t\x12\x0e\n\x06masked\x18\x04 \x03(\x08\"V\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12!\n\x06\x65nding\x18\x03 \x01(\x0b\x32\x11.demask.v1.Ending\"\x8e\x01\n\x16GenerateStreamResponse\x12#\n\x06\x63ommit\x18\x01 \x01(\x0b\x32\x11.demask.v1.CommitH\x00\x12!\n\x05\x64raft\x18\x02 \x01(\x0b\x32\x10.demask.v1.DraftH\x00\x12#\n\x06\x65nding\x18\x03 \x01(\x0b\x32\x11.demask.v1.EndingH\x00\x42\x07\n\x05\x65vent\"L\n\x0fTokenizeRequest\x12\x1f\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x0f.demask.v1.ChatH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x42\x08\n\x06prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"C\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1b\n\x13keep_control_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\";\n\x14GetModelInfoResponse\x12#\n\x05model\x18\x01 \x01(\x0b\x32\x14.demask.v1.ModelInfo\"*\n\x08RuleInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08settings\x18\x02 \x03(\t\"\xee\x02\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x0c\n\x04loop\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\x05 \x01(\x05\x12\x14\n\x07mask_id\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x08 \x01(\x08\x12\x19\n\x11has_chat_template\x18\t \x01(\x08\x12\x0e\n\x06preset\x18\n \x01(\t\x12%\n\x08\x64\x65\x66\x61ults\x18\x0b \x01(\x0b\x32\x13.demask.v1.Decoding\x12\x1a\n\x12\x64\x65\x66\x61ult_max_tokens\x18\x0c \x01(\x05\x12\x10\n\x08settings\x18\r \x03(\t\x12\"\n\x05rules\x18\x0e \x03(\x0b\x32\x13.demask.v1.RuleInfo\x12\x14\n\x0cwhole_blocks\x18\x0f \x01(\x08\x42\n\n\x08_mask_id*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x84\x03\n\tInference\x12\x43\n\x08Generate\x12\x1a.demask.v1.GenerateRequest\x1a\x1b.demask.v1.GenerateResponse\x12Q\n\x0eGenerateStream\x12\x1a.demask.v1.GenerateRequest\x1a!.demask.v1.GenerateStreamResponse0\x01\x12\x43\n\x08Tokenize\x12\x1a.demask.v1.TokenizeRequest\x1a\x1b.demask.v1.TokenizeResponse\x12I\n\nDetokenize\x12\x1c.demask.v1.DetokenizeRequest\x1a\x1d.demask.v1.DetokenizeResponse\x12O\n\x0cGetModelInfo\x12\x1e.demask.v1.GetModelInfoRequest\x1a\x1f.demask.v1.GetModelInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64\x65mask/v1/inference.proto\x12\tdemask.v1\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\",\n\x04\x43hat\x12$\n\x08messages\x18\x01 \x03(\x0b\x32\x12.demask.v1.Message\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\x92\x05\n\x08\x44\x65\x63oding\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\x04seed\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x19\n\x0c\x62lock_length\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x11\n\x04rule\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x16\n\tthreshold\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05steps\x18\x06 \x01(\x05H\x05\x88\x01\x01\x12\x17\n\nearly_stop\x18\x07 \x01(\x08H\x06\x88\x01\x01\x12\x1a\n\rlow_threshold\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1b\n\x0e\x65\x64it_threshold\x18\t \x01(\x01H\x08\x88\x01\x01\x12 \n\x13max_post_edit_steps\x18\n \x01(\x05H\t\x88\x01\x01\x12\x1b\n\x0epenalty_lambda\x18\x0b \x01(\x01H\n\x88\x01\x01\x12\x12\n\x05\x63\x61\x63he\x18\x0c \x01(\tH\x0b\x88\x01\x01\x12\x18\n\x0bprefix_look\x18\r \x01(\x05H\x0c\x88\x01\x01\x12\x17\n\nafter_look\x18\x0e \x01(\x05H\r\x88\x01\x01\x12\x19\n\x0cwarmup_steps\x18\x0f \x01(\x05H\x0e\x88\x01\x01\x12\x18\n\x0b\x63ont_weight\x18\x10 \x01(\x01H\x0f\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x07\n\x05_seedB\x0f\n\r_block_lengthB\x07\n\x05_ruleB\x0c\n\n_thresholdB\x08\n\x06_stepsB\r\n\x0b_early_stopB\x10\n\x0e_low_thresholdB\x11\n\x0f_edit_thresholdB\x16\n\x14_max_post_edit_stepsB\x11\n\x0f_penalty_lambdaB\x08\n\x06_cacheB\x0e\n\x0c_prefix_lookB\r\n\x0b_after_lookB\x0f\n\r_warmup_stepsB\x0e\n\x0c_cont_weight\"\xb7\x02\n\x0fGenerateRequest\x12\x1f\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x0f.demask.v1.ChatH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12(\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x13.demask.v1.TokenIdsH\x00\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12%\n\x08\x64\x65\x63oding\x18\x05 \x01(\x0b\x32\x13.demask.v1.Decoding\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\x05\x12\x14\n\x0cinclude_stop\x18\x08 \x01(\x08\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x0e\n\x06\x64rafts\x18\n \x01(\x08\x12\x10\n\x08logprobs\x18\x0b \x01(\x08\x42\x08\n\x06promptB\r\n\x0b_max_tokens\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\"\x89\x01\n\x05Stats\x12\r\n\x05steps\x18\x01 \x01(\x05\x12\x15\n\rqueue_seconds\x18\x02 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01\x12\x17\n\x0f\x65xperts_touched\x18\x05 \x01(\x01\x12\x10\n\x08\x66orwards\x18\x06 \x01(\x05\"\x9c\x01\n\x06\x45nding\x12.\n\rfinish_reason\x18\x01 \x01(\x0e\x32\x17.demask.v1.FinishReason\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.demask.v1.Usage\x12\x1f\n\x05stats\x18\x03 \x01(\x0b\x32\x10.demask.v1.Stats\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x12\n\nrequest_id\x18\x05 \x01(\t\"M\n\x06\x43ommit\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x01\x12\x10\n\x08\x66ixed_at\x18\x04 \x03(\x05\"J\n\x05\x44raft\x12\x0e\n\x06offset\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0e\n\x06pieces\x18\x03 \x03(\t\x12\x0e\n\x06masked\x18\x04 \x03(\x08\"z\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12!\n\x06\x65nding\x18\x03 \x01(\x0b\x32\x11.demask.v1.Ending\x12\x10\n\x08logprobs\x18\x04 \x03(\x01\x12\x10\n\x08\x66ixed_at\x18\x05 \x03(\x05\"\x8e\x01\n\x16GenerateStreamResponse\x12#\n\x06\x63ommit\x18\x01 \x01(\x0b\x32\x11.demask.v1.CommitH\x00\x12!\n\x05\x64raft\x18\x02 \x01(\x0b\x32\x10.demask.v1.DraftH\x00\x12#\n\x06\x65nding\x18\x03 \x01(\x0b\x32\x11.demask.v1.EndingH\x00\x42\x07\n\x05\x65vent\"L\n\x0fTokenizeRequest\x12\x1f\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x0f.demask.v1.ChatH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x42\x08\n\x06prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"C\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1b\n\x13keep_control_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\";\n\x14GetModelInfoResponse\x12#\n\x05model\x18\x01 \x01(\x0b\x32\x14.demask.v1.ModelInfo\"*\n\x08RuleInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08settings\x18\x02 \x03(\t\"\xee\x02\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x0c\n\x04loop\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\x05 \x01(\x05\x12\x14\n\x07mask_id\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x08 \x01(\x08\x12\x19\n\x11has_chat_template\x18\t \x01(\x08\x12\x0e\n\x06preset\x18\n \x01(\t\x12%\n\x08\x64\x65\x66\x61ults\x18\x0b \x01(\x0b\x32\x13.demask.v1.Decoding\x12\x1a\n\x12\x64\x65\x66\x61ult_max_tokens\x18\x0c \x01(\x05\x12\x10\n\x08settings\x18\r \x03(\t\x12\"\n\x05rules\x18\x0e \x03(\x0b\x32\x13.demask.v1.RuleInfo\x12\x14\n\x0cwhole_blocks\x18\x0f \x01(\x08\x42\n\n\x08_mask_id*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x84\x03\n\tInference\x12\x43\n\x08Generate\x12\x1a.demask.v1.GenerateRequest\x1a\x1b.demask.v1.GenerateResponse\x12Q\n\x0eGenerateStream\x12\x1a.demask.v1.GenerateRequest\x1a!.demask.v1.GenerateStreamResponse0\x01\x12\x43\n\x08Tokenize\x12\x1a.demask.v1.TokenizeRequest\x1a\x1b.demask.v1.TokenizeResponse\x12I\n\nDetokenize\x12\x1c.demask.v1.DetokenizeRequest\x1a\x1d.demask.v1.DetokenizeResponse\x12O\n\x0cGetModelInfo\x12\x1e.demask.v1.GetModelInfoRequest\x1a\x1f.demask.v1.GetModelInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'demask.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=2141
-  _globals['_FINISHREASON']._serialized_end=2236
+  _globals['_FINISHREASON']._serialized_start=2629
+  _globals['_FINISHREASON']._serialized_end=2724
   _globals['_MESSAGE']._serialized_start=40
   _globals['_MESSAGE']._serialized_end=80
   _globals['_CHAT']._serialized_start=82
@@ -40,39 +40,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKENIDS']._serialized_start=128
   _globals['_TOKENIDS']._serialized_end=151
   _globals['_DECODING']._serialized_start=154
-  _globals['_DECODING']._serialized_end=414
-  _globals['_GENERATEREQUEST']._serialized_start=417
-  _globals['_GENERATEREQUEST']._serialized_end=710
-  _globals['_USAGE']._serialized_start=712
-  _globals['_USAGE']._serialized_end=769
-  _globals['_STATS']._serialized_start=772
-  _globals['_STATS']._serialized_end=909
-  _globals['_ENDING']._serialized_start=912
-  _globals['_ENDING']._serialized_end=1068
-  _globals['_COMMIT']._serialized_start=1070
-  _globals['_COMMIT']._serialized_end=1111
-  _globals['_DRAFT']._serialized_start=1113
-  _globals['_DRAFT']._serialized_end=1187
-  _globals['_GENERATERESPONSE']._serialized_start=1189
-  _globals['_GENERATERESPONSE']._serialized_end=1275
-  _globals['_GENERATESTREAMRESPONSE']._serialized_start=1278
-  _globals['_GENERATESTREAMRESPONSE']._serialized_end=1420
-  _globals['_TOKENIZEREQUEST']._serialized_start=1422
-  _globals['_TOKENIZEREQUEST']._serialized_end=1498
-  _globals['_TOKENIZERESPONSE']._serialized_start=1500
-  _globals['_TOKENIZERESPONSE']._serialized_end=1537
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1539
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1606
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1608
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1642
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1644
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1665
-  _globals['_GETMODELINFORESPONSE']._serialized_start=1667
-  _globals['_GETMODELINFORESPONSE']._serialized_end=1726
-  _globals['_RULEINFO']._serialized_start=1728
-  _globals['_RULEINFO']._serialized_end=1770
-  _globals['_MODELINFO']._serialized_start=1773
-  _globals['_MODELINFO']._serialized_end=2139
-  _globals['_INFERENCE']._serialized_start=2239
-  _globals['_INFERENCE']._serialized_end=2627
+  _globals['_DECODING']._serialized_end=812
+  _globals['_GENERATEREQUEST']._serialized_start=815
+  _globals['_GENERATEREQUEST']._serialized_end=1126
+  _globals['_USAGE']._serialized_start=1128
+  _globals['_USAGE']._serialized_end=1185
+  _globals['_STATS']._serialized_start=1188
+  _globals['_STATS']._serialized_end=1325
+  _globals['_ENDING']._serialized_start=1328
+  _globals['_ENDING']._serialized_end=1484
+  _globals['_COMMIT']._serialized_start=1486
+  _globals['_COMMIT']._serialized_end=1563
+  _globals['_DRAFT']._serialized_start=1565
+  _globals['_DRAFT']._serialized_end=1639
+  _globals['_GENERATERESPONSE']._serialized_start=1641
+  _globals['_GENERATERESPONSE']._serialized_end=1763
+  _globals['_GENERATESTREAMRESPONSE']._serialized_start=1766
+  _globals['_GENERATESTREAMRESPONSE']._serialized_end=1908
+  _globals['_TOKENIZEREQUEST']._serialized_start=1910
+  _globals['_TOKENIZEREQUEST']._serialized_end=1986
+  _globals['_TOKENIZERESPONSE']._serialized_start=1988
+  _globals['_TOKENIZERESPONSE']._serialized_end=2025
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2027
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2094
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2096
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2130
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2132
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2153
+  _globals['_GETMODELINFORESPONSE']._serialized_start=2155
+  _globals['_GETMODELINFORESPONSE']._serialized_end=2214
+  _globals['_RULEINFO']._serialized_start=2216
+  _globals['_RULEINFO']._serialized_end=2258
+  _globals['_MODELINFO']._serialized_start=2261
+  _globals['_MODELINFO']._serialized_end=2627
+  _globals['_INFERENCE']._serialized_start=2727
+  _globals['_INFERENCE']._serialized_end=3115
 # @@protoc_insertion_point(module_scope)

@@ -132,6 +132,15 @@ class Decoding(_message.Message):
     THRESHOLD_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     EARLY_STOP_FIELD_NUMBER: _builtins.int
+    LOW_THRESHOLD_FIELD_NUMBER: _builtins.int
+    EDIT_THRESHOLD_FIELD_NUMBER: _builtins.int
+    MAX_POST_EDIT_STEPS_FIELD_NUMBER: _builtins.int
+    PENALTY_LAMBDA_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
+    PREFIX_LOOK_FIELD_NUMBER: _builtins.int
+    AFTER_LOOK_FIELD_NUMBER: _builtins.int
+    WARMUP_STEPS_FIELD_NUMBER: _builtins.int
+    CONT_WEIGHT_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """0 is greedy; above 0, candidates are drawn from softmax(logits / temperature). At most 100."""
     seed: _builtins.int
@@ -146,6 +155,26 @@ class Decoding(_message.Message):
     """Steps per block under the fixed rule, from 1 to 1,024."""
     early_stop: _builtins.bool
     """Whether decoding ends with the block that holds a stop id. The answer is the same either way."""
+    low_threshold: _builtins.float
+    """Hierarchy rule: the confidence, from 0 to 1, that the best of a run of masks must pass."""
+    edit_threshold: _builtins.float
+    """Joint rule: the confidence, from 0 to 1, above which a written token is replaced."""
+    max_post_edit_steps: _builtins.int
+    """Joint rule: the most steps that a block takes after its last mask, from 0 to 1,024."""
+    penalty_lambda: _builtins.float
+    """Joint rule: what is subtracted from the logit of the token to a position's left, from 0 to 100."""
+    cache: _builtins.str
+    """Full attention: "none" (or "") forwards the whole canvas at every step, "prefix" reuses the KV before the block, and
+    "dual" that after it too. Block diffusion gives the same tokens for all three.
+    """
+    prefix_look: _builtins.int
+    """Full attention with a cache: how many positions before the block are forwarded with it."""
+    after_look: _builtins.int
+    """Full attention with the dual cache: how many positions after the block are. The prefix cache forwards them all."""
+    warmup_steps: _builtins.int
+    """Full attention with a cache: how many of a request's first steps go without it."""
+    cont_weight: _builtins.float
+    """Full attention: the largest weight of iteration smoothing, from 0 (off) to 1."""
     def __init__(
         self,
         *,
@@ -156,15 +185,40 @@ class Decoding(_message.Message):
         threshold: _builtins.float | None = ...,
         steps: _builtins.int | None = ...,
         early_stop: _builtins.bool | None = ...,
+        low_threshold: _builtins.float | None = ...,
+        edit_threshold: _builtins.float | None = ...,
+        max_post_edit_steps: _builtins.int | None = ...,
+        penalty_lambda: _builtins.float | None = ...,
+        cache: _builtins.str | None = ...,
+        prefix_look: _builtins.int | None = ...,
+        after_look: _builtins.int | None = ...,
+        warmup_steps: _builtins.int | None = ...,
+        cont_weight: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_block_length", b"_block_length", "_early_stop", b"_early_stop", "_rule", b"_rule", "_seed", b"_seed", "_steps", b"_steps", "_temperature", b"_temperature", "_threshold", b"_threshold", "block_length", b"block_length", "early_stop", b"early_stop", "rule", b"rule", "seed", b"seed", "steps", b"steps", "temperature", b"temperature", "threshold", b"threshold"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_after_look", b"_after_look", "_block_length", b"_block_length", "_cache", b"_cache", "_cont_weight", b"_cont_weight", "_early_stop", b"_early_stop", "_edit_threshold", b"_edit_threshold", "_low_threshold", b"_low_threshold", "_max_post_edit_steps", b"_max_post_edit_steps", "_penalty_lambda", b"_penalty_lambda", "_prefix_look", b"_prefix_look", "_rule", b"_rule", "_seed", b"_seed", "_steps", b"_steps", "_temperature", b"_temperature", "_threshold", b"_threshold", "_warmup_steps", b"_warmup_steps", "after_look", b"after_look", "block_length", b"block_length", "cache", b"cache", "cont_weight", b"cont_weight", "early_stop", b"early_stop", "edit_threshold", b"edit_threshold", "low_threshold", b"low_threshold", "max_post_edit_steps", b"max_post_edit_steps", "penalty_lambda", b"penalty_lambda", "prefix_look", b"prefix_look", "rule", b"rule", "seed", b"seed", "steps", b"steps", "temperature", b"temperature", "threshold", b"threshold", "warmup_steps", b"warmup_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_block_length", b"_block_length", "_early_stop", b"_early_stop", "_rule", b"_rule", "_seed", b"_seed", "_steps", b"_steps", "_temperature", b"_temperature", "_threshold", b"_threshold", "block_length", b"block_length", "early_stop", b"early_stop", "rule", b"rule", "seed", b"seed", "steps", b"steps", "temperature", b"temperature", "threshold", b"threshold"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after_look", b"_after_look", "_block_length", b"_block_length", "_cache", b"_cache", "_cont_weight", b"_cont_weight", "_early_stop", b"_early_stop", "_edit_threshold", b"_edit_threshold", "_low_threshold", b"_low_threshold", "_max_post_edit_steps", b"_max_post_edit_steps", "_penalty_lambda", b"_penalty_lambda", "_prefix_look", b"_prefix_look", "_rule", b"_rule", "_seed", b"_seed", "_steps", b"_steps", "_temperature", b"_temperature", "_threshold", b"_threshold", "_warmup_steps", b"_warmup_steps", "after_look", b"after_look", "block_length", b"block_length", "cache", b"cache", "cont_weight", b"cont_weight", "early_stop", b"early_stop", "edit_threshold", b"edit_threshold", "low_threshold", b"low_threshold", "max_post_edit_steps", b"max_post_edit_steps", "penalty_lambda", b"penalty_lambda", "prefix_look", b"prefix_look", "rule", b"rule", "seed", b"seed", "steps", b"steps", "temperature", b"temperature", "threshold", b"threshold", "warmup_steps", b"warmup_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__after_look: _TypeAlias = _typing.Literal["after_look"]  # noqa: Y015
+    _WhichOneofArgType__after_look: _TypeAlias = _typing.Literal["_after_look", b"_after_look"]  # noqa: Y015
     _WhichOneofReturnType__block_length: _TypeAlias = _typing.Literal["block_length"]  # noqa: Y015
     _WhichOneofArgType__block_length: _TypeAlias = _typing.Literal["_block_length", b"_block_length"]  # noqa: Y015
+    _WhichOneofReturnType__cache: _TypeAlias = _typing.Literal["cache"]  # noqa: Y015
+    _WhichOneofArgType__cache: _TypeAlias = _typing.Literal["_cache", b"_cache"]  # noqa: Y015
+    _WhichOneofReturnType__cont_weight: _TypeAlias = _typing.Literal["cont_weight"]  # noqa: Y015
+    _WhichOneofArgType__cont_weight: _TypeAlias = _typing.Literal["_cont_weight", b"_cont_weight"]  # noqa: Y015
     _WhichOneofReturnType__early_stop: _TypeAlias = _typing.Literal["early_stop"]  # noqa: Y015
     _WhichOneofArgType__early_stop: _TypeAlias = _typing.Literal["_early_stop", b"_early_stop"]  # noqa: Y015
+    _WhichOneofReturnType__edit_threshold: _TypeAlias = _typing.Literal["edit_threshold"]  # noqa: Y015
+    _WhichOneofArgType__edit_threshold: _TypeAlias = _typing.Literal["_edit_threshold", b"_edit_threshold"]  # noqa: Y015
+    _WhichOneofReturnType__low_threshold: _TypeAlias = _typing.Literal["low_threshold"]  # noqa: Y015
+    _WhichOneofArgType__low_threshold: _TypeAlias = _typing.Literal["_low_threshold", b"_low_threshold"]  # noqa: Y015
+    _WhichOneofReturnType__max_post_edit_steps: _TypeAlias = _typing.Literal["max_post_edit_steps"]  # noqa: Y015
+    _WhichOneofArgType__max_post_edit_steps: _TypeAlias = _typing.Literal["_max_post_edit_steps", b"_max_post_edit_steps"]  # noqa: Y015
+    _WhichOneofReturnType__penalty_lambda: _TypeAlias = _typing.Literal["penalty_lambda"]  # noqa: Y015
+    _WhichOneofArgType__penalty_lambda: _TypeAlias = _typing.Literal["_penalty_lambda", b"_penalty_lambda"]  # noqa: Y015
+    _WhichOneofReturnType__prefix_look: _TypeAlias = _typing.Literal["prefix_look"]  # noqa: Y015
+    _WhichOneofArgType__prefix_look: _TypeAlias = _typing.Literal["_prefix_look", b"_prefix_look"]  # noqa: Y015
     _WhichOneofReturnType__rule: _TypeAlias = _typing.Literal["rule"]  # noqa: Y015
     _WhichOneofArgType__rule: _TypeAlias = _typing.Literal["_rule", b"_rule"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
@@ -175,10 +229,28 @@ class Decoding(_message.Message):
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     _WhichOneofReturnType__threshold: _TypeAlias = _typing.Literal["threshold"]  # noqa: Y015
     _WhichOneofArgType__threshold: _TypeAlias = _typing.Literal["_threshold", b"_threshold"]  # noqa: Y015
+    _WhichOneofReturnType__warmup_steps: _TypeAlias = _typing.Literal["warmup_steps"]  # noqa: Y015
+    _WhichOneofArgType__warmup_steps: _TypeAlias = _typing.Literal["_warmup_steps", b"_warmup_steps"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__after_look) -> _WhichOneofReturnType__after_look | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__block_length) -> _WhichOneofReturnType__block_length | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cache) -> _WhichOneofReturnType__cache | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cont_weight) -> _WhichOneofReturnType__cont_weight | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__early_stop) -> _WhichOneofReturnType__early_stop | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__edit_threshold) -> _WhichOneofReturnType__edit_threshold | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__low_threshold) -> _WhichOneofReturnType__low_threshold | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_post_edit_steps) -> _WhichOneofReturnType__max_post_edit_steps | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__penalty_lambda) -> _WhichOneofReturnType__penalty_lambda | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefix_look) -> _WhichOneofReturnType__prefix_look | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rule) -> _WhichOneofReturnType__rule | None: ...
     @_typing.overload
@@ -189,6 +261,8 @@ class Decoding(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__threshold) -> _WhichOneofReturnType__threshold | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__warmup_steps) -> _WhichOneofReturnType__warmup_steps | None: ...
 
 Global___Decoding: _TypeAlias = Decoding  # noqa: Y015
 
@@ -208,6 +282,7 @@ class GenerateRequest(_message.Message):
     INCLUDE_STOP_FIELD_NUMBER: _builtins.int
     IGNORE_EOS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text to continue. Spellings of control tokens become those tokens, except the mask's."""
     max_tokens: _builtins.int
@@ -218,6 +293,8 @@ class GenerateRequest(_message.Message):
     """Drops the model's own stop ids, so that max_tokens ids come back unless the request's own stops match."""
     drafts: _builtins.bool
     """Also streams the unfinished block as it changes. GenerateStream only."""
+    logprobs: _builtins.bool
+    """Also returns each token's log-probability and the step at which it was fixed."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation for the model to answer."""
@@ -251,10 +328,11 @@ class GenerateRequest(_message.Message):
         include_stop: _builtins.bool = ...,
         ignore_eos: _builtins.bool = ...,
         drafts: _builtins.bool = ...,
+        logprobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "chat", b"chat", "decoding", b"decoding", "max_tokens", b"max_tokens", "prompt", b"prompt", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "chat", b"chat", "decoding", b"decoding", "drafts", b"drafts", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "max_tokens", b"max_tokens", "prompt", b"prompt", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "chat", b"chat", "decoding", b"decoding", "drafts", b"drafts", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt", b"prompt", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -387,21 +465,33 @@ class Commit(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    FIXED_AT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The text added: whole characters only, without control tokens. Empty if the model has no tokenizer."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids added. A token that holds both answer text and the start of a stop string is included."""
 
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """On request, one per id: its natural log-probability when it was fixed, before temperature, credit or penalty."""
+
+    @_builtins.property
+    def fixed_at(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With logprobs, one per id: the request's step, counted from 0, that last changed it."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        fixed_at: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_at", b"fixed_at", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -456,6 +546,8 @@ class GenerateResponse(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    FIXED_AT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The answer's text, without control tokens. Empty if the model has no tokenizer."""
     @_builtins.property
@@ -466,16 +558,26 @@ class GenerateResponse(_message.Message):
     def ending(self) -> Global___Ending:
         """Finish reason, usage and timings."""
 
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """As in Commit."""
+
+    @_builtins.property
+    def fixed_at(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in Commit."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         ending: Global___Ending | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        fixed_at: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending", "fixed_at", b"fixed_at", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

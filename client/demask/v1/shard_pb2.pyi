@@ -178,12 +178,15 @@ class ShardGenerateRequest(_message.Message):
     DECODING_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's name in logs."""
     max_tokens: _builtins.int
     """The most tokens to return."""
     drafts: _builtins.bool
     """Whether to send the unfinished block after each step."""
+    logprobs: _builtins.bool
+    """Whether to send log-probabilities and steps with committed ids."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -205,10 +208,11 @@ class ShardGenerateRequest(_message.Message):
         decoding: _inference_pb2.Decoding | None = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         drafts: _builtins.bool = ...,
+        logprobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "drafts", b"drafts", "max_tokens", b"max_tokens", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "drafts", b"drafts", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -224,6 +228,8 @@ class ShardGenerateResponse(_message.Message):
     DRAFT_IDS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    FIXED_AT_FIELD_NUMBER: _builtins.int
     finish_reason: _inference_pb2.FinishReason.ValueType
     """Set on the last message only."""
     @_builtins.property
@@ -238,6 +244,14 @@ class ShardGenerateResponse(_message.Message):
     def stats(self) -> _inference_pb2.Stats:
         """The work done so far."""
 
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """As in Commit."""
+
+    @_builtins.property
+    def fixed_at(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in Commit."""
+
     def __init__(
         self,
         *,
@@ -245,10 +259,12 @@ class ShardGenerateResponse(_message.Message):
         draft_ids: _abc.Iterable[_builtins.int] | None = ...,
         finish_reason: _inference_pb2.FinishReason.ValueType = ...,
         stats: _inference_pb2.Stats | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        fixed_at: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "finish_reason", b"finish_reason", "stats", b"stats", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "finish_reason", b"finish_reason", "fixed_at", b"fixed_at", "logprobs", b"logprobs", "stats", b"stats", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

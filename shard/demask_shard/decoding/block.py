@@ -14,5 +14,9 @@ class Block:
         canvas, mask_id = self.canvas, self.mask_id
         return [position for position in self.writable if canvas[position] == mask_id]
 
+    def filled(self) -> list[int]:
+        canvas, mask_id = self.canvas, self.mask_id
+        return [position for position in self.writable if canvas[position] != mask_id]
+
     def tokens(self) -> list[int]:
         return self.canvas[self.writable.start : self.writable.stop]

@@ -1,7 +1,7 @@
 """The settings that each model's authors recommend. A checkpoint's files do not tell which version it is."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from demask_common.errors import StartupError
 from demask_common.settings import Settings
@@ -15,8 +15,25 @@ class Preset:
     model_names: str | None = None  # a pattern; the first preset of the family that matches is its default
 
 
+ANY_NAME = ""
+LLADA_MOE = Settings(block_length=64, cache="dual", prefix_look=16, after_look=16, warmup_steps=4, cont_weight=0.3)
 PRESETS = [
-    Preset("llada2.0", "llada2", Settings(threshold=0.9), ""),
+    Preset("dmax-math", "llada2", Settings(rule="soft", threshold=0.5), "dmax.*math"),
+    Preset("dmax-coder", "llada2", Settings(rule="soft", threshold=0.65), "dmax.*code"),
+    Preset("dmax", "llada2", Settings(rule="soft", threshold=0.0), "dmax"),
+    Preset(
+        "llada2.1-quality", "llada2", Settings(rule="joint", threshold=0.7, edit_threshold=0.5), r"llada-?2[._-]1(?!\d)"
+    ),
+    Preset("llada2.1-speed", "llada2", Settings(rule="joint", threshold=0.5, edit_threshold=0.0)),
+    Preset("llada2.0", "llada2", Settings(threshold=0.9), ANY_NAME),
+    Preset("llada-moe", "llada_moe", replace(LLADA_MOE, threshold=0.8), ANY_NAME),
+    Preset("llada-moe-credit", "llada_moe", replace(LLADA_MOE, rule="credit", threshold=0.8)),
+    Preset(
+        "llada-moe-hierarchy", "llada_moe", replace(LLADA_MOE, rule="hierarchy", threshold=0.92, low_threshold=0.62)
+    ),
+    Preset("llada", "llada", Settings(threshold=0.9, cache="prefix"), ANY_NAME),
+    Preset("sdar", "sdar", Settings(threshold=0.9, block_length=4), ANY_NAME),
+    Preset("llama", "llama", Settings(block_length=8), ANY_NAME),
 ]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from demask_shard.kernels.batch import Summary
 
-Bias = Sequence[tuple[int, float]]  # (token id, amount added to its logit)
+Bias = dict[int, float]  # by token id, the amount added to its logit
 
 
 @dataclass(slots=True)
@@ -38,6 +38,14 @@ class Prediction(Summary):
     @property
     def confidence(self) -> float:
         return math.exp(self.candidate_logit - self.biased_log_norm)
+
+    @property
+    def greedy_token(self) -> int:
+        return int(self.greedy_id)
+
+    @property
+    def greedy_confidence(self) -> float:
+        return math.exp(self.greedy_logit - self.log_norm)
 
 
 Predictions = Mapping[int, Prediction]  # by position

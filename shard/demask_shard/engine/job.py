@@ -24,6 +24,7 @@ class Job:
     def advance(self, segment: Segment, predictions: Predictions, began: float, experts: float) -> Update | None:
         """Takes the result of a step that began at `began`. Returns an update if the caller has anything to see."""
         answer, stats = self._answer, self._stats
+        first = len(self.request.prompt) + self.request.max_tokens - answer.room  # the next position to commit
         token_ids = answer.extend(self.loop.advance(segment, predictions))
         stats.forwards += 1
         if not segment.rows:
@@ -37,9 +38,10 @@ class Job:
 
         finish = answer.finish if self.request.settings.early_stop or self.loop.finished else None
         draft_ids = self.loop.draft()[: answer.room] if self.request.drafts and not answer.finish else []
-        if token_ids or draft_ids or finish:
-            return Update(self.request.key, token_ids, draft_ids, replace(stats), finish)
-        return None
+        if not (token_ids or draft_ids or finish):
+            return None
+        fixings = [self.loop.fixings[first + n] for n in range(len(token_ids))] if self.request.logprobs else []
+        return Update(self.request.key, token_ids, draft_ids, replace(stats), finish, fixings=fixings)
 
     def _next_phase(self, now: float) -> float:
         """Returns how long the phase that ends now took."""

@@ -15,6 +15,7 @@ class Request:
     settings: Settings
     stop_ids: frozenset[int] = frozenset()
     drafts: bool = False
+    logprobs: bool = False
 
 
 class Failure(enum.Enum):
@@ -44,6 +45,7 @@ class Update:
     stats: Stats = field(default_factory=Stats)
     finish: Finish | None = None
     failure: Failure | None = None
+    fixings: list[tuple[float, int]] = field(default_factory=list)  # each token's log-probability and step
 
     @property
     def last(self) -> bool:

@@ -72,9 +72,9 @@ def _pack_rows(segments: Sequence[Segment], shifts: NDArray[np.int64], slots: ND
     first_row = 0
     for segment in segments:
         for row, position in enumerate(segment.rows if segment.biases else (), first_row):
-            entries = segment.biases.get(position, ())
+            entries = segment.biases.get(position, {})
             spans[row] = len(biases), len(entries)
-            biases += entries
+            biases += entries.items()
         first_row += len(segment.rows)
 
     temperatures = np.repeat([float(segment.temperature) for segment in segments], counts)

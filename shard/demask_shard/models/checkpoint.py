@@ -27,7 +27,7 @@ class Checkpoint:
         if model is None:
             self.name, self.folder = "demask-demo", DEMO_MODEL
         elif (folder := Path(model).expanduser()).is_dir():
-            self.name, self.folder = folder.resolve().name, folder
+            self.name, self.folder = _name_of(folder), folder
         elif folder.exists():
             raise StartupError(f"{model} is a file; --model takes the checkpoint's folder or a hub id")
         elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
@@ -81,6 +81,12 @@ class Checkpoint:
             if not self.has(name):
                 raise StartupError(f"the weights file {self.folder / name} is missing (only safetensors are read)")
         return [self.folder / name for name in names]
+
+
+def _name_of(folder: Path) -> str:
+    """A folder in the hub's cache is named after a commit, and its model further up."""
+    cached = re.search(r"models--([^/]+?)--([^/]+)/snapshots/[^/]+$", folder.resolve().as_posix())
+    return f"{cached[1]}/{cached[2]}" if cached else folder.resolve().name
 
 
 def _download(hub_id: str, names: list[str], revision: str | None = None) -> Path:

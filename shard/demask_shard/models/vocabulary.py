@@ -78,6 +78,8 @@ class Vocabulary:
         try:
             if checkpoint.has("tokenizer.json"):
                 tokenizer = Tokenizer.from_str(checkpoint.read_text("tokenizer.json"))
+            elif checkpoint.has("merges.txt") or checkpoint.has("tokenizer.model"):
+                tokenizer = _convert(checkpoint)
             else:
                 return None
         except Exception as error:  # tokenizers raises plain Exception
@@ -96,6 +98,18 @@ class Vocabulary:
         if isinstance(configured, list):
             return next((entry["template"] for entry in configured if entry["name"] == "default"), None)
         return configured
+
+
+def _convert(checkpoint: Checkpoint) -> Tokenizer:
+    """Older tokenizer files leave the rest of the pipeline to a class. Only those of transformers itself are used."""
+    import transformers  # takes seconds
+
+    name = checkpoint.read_json("tokenizer_config.json").get("tokenizer_class")
+    kind = getattr(transformers, str(name).removesuffix("Fast"), None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedTokenizerBase)):
+        raise ValueError(f"there is no tokenizer.json, and tokenizer_class {name!r} is not one that transformers has")
+    tokenizer: Tokenizer = kind.from_pretrained(checkpoint.folder, trust_remote_code=False).backend_tokenizer
+    return tokenizer
 
 
 def _spelling(value: object) -> str | None:

@@ -81,7 +81,13 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         settings = Settings(**{field.name: value for field, value in request.decoding.ListFields()})
         stop_ids = frozenset(request.stop_token_ids)
         return Request(
-            next(self._keys), list(request.prompt_ids), request.max_tokens, settings, stop_ids, request.drafts
+            next(self._keys),
+            list(request.prompt_ids),
+            request.max_tokens,
+            settings,
+            stop_ids,
+            request.drafts,
+            request.logprobs,
         )
 
 
@@ -92,5 +98,7 @@ def _response(update: Update) -> pb.ShardGenerateResponse:
         token_ids=update.token_ids,
         draft_ids=update.draft_ids,
         finish_reason=FINISH_REASONS[update.finish],
+        logprobs=[logprob for logprob, _ in update.fixings],
+        fixed_at=[step for _, step in update.fixings],
         stats=inference_pb2.Stats(**vars(update.stats)),
     )

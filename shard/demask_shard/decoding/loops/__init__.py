@@ -1,6 +1,8 @@
 """A new loop is one file here and one entry in LOOPS."""
 
 from demask_shard.decoding.loops.block_diffusion import BlockDiffusion
+from demask_shard.decoding.loops.full_attention import FullAttention
+from demask_shard.decoding.loops.jacobi import Jacobi
 from demask_shard.decoding.loops.loop import Loop
 
-LOOPS: dict[str, type[Loop]] = {"block_diffusion": BlockDiffusion}
+LOOPS: dict[str, type[Loop]] = {"block_diffusion": BlockDiffusion, "full_attention": FullAttention, "jacobi": Jacobi}

@@ -21,6 +21,14 @@ class Loop(ABC):
         if self.whole_blocks:
             self.length += -self.length % settings.block_length
         self.canvas = prompt + [mask_id] * (self.length - len(prompt))
+        self.steps = 0
+        self.fixings: dict[int, tuple[float, int]] = {}  # by position, its token's log-probability and step
+
+    def _record_step(self, logprobs: dict[int, float]) -> None:
+        """Counts a step that wrote tokens with these log-probabilities, by position."""
+        for position, logprob in logprobs.items():
+            self.fixings[position] = logprob, self.steps
+        self.steps += 1
 
     @staticmethod
     @abstractmethod

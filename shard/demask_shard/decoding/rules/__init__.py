@@ -1,7 +1,18 @@
 """A new rule is one file here and one entry in RULES."""
 
+from demask_shard.decoding.rules.credit import Credit
 from demask_shard.decoding.rules.fixed import Fixed
+from demask_shard.decoding.rules.hierarchy import Hierarchy
+from demask_shard.decoding.rules.joint import Joint
 from demask_shard.decoding.rules.rule import Rule
+from demask_shard.decoding.rules.soft import Soft
 from demask_shard.decoding.rules.threshold import Threshold
 
-RULES: dict[str, type[Rule]] = {"threshold": Threshold, "fixed": Fixed}
+RULES: dict[str, type[Rule]] = {
+    "threshold": Threshold,
+    "credit": Credit,
+    "hierarchy": Hierarchy,
+    "fixed": Fixed,
+    "soft": Soft,
+    "joint": Joint,
+}

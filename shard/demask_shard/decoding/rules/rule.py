@@ -3,32 +3,50 @@ from typing import ClassVar
 
 from demask_common.settings import Settings
 from demask_shard.decoding.block import Block
-from demask_shard.decoding.segment import Predictions
+from demask_shard.decoding.segment import Bias, Predictions
 
 
 class Rule(ABC):
     """Denoises one block. An instance lives as long as its block, and so does any state that it keeps."""
 
     reads: ClassVar[tuple[str, ...]]  # the settings that matter to it
+    revises: ClassVar[bool] = False  # whether it may change a token that it has written
 
     def __init__(self, block: Block, settings: Settings) -> None:
         self.block, self.settings = block, settings
         self.step = 0  # within the block
         self.masked = block.masked()  # as it was before the current step
         self.finished = False
+        # For the next forward, by position:
+        self.biases: dict[int, Bias] = {}
+        self.mixes: dict[int, tuple[int, float]] = {}  # an id that stands in for the input, and its share over the mask
 
     def rows(self) -> list[int]:
         """The positions that need a prediction in the next step."""
-        return self.masked
+        return list(self.block.writable) if self.revises else self.masked
 
     @abstractmethod
     def select(self, predictions: Predictions, threshold: float) -> list[int]:
         """The positions that take their candidate in this step."""
 
-    def apply(self, predictions: Predictions, threshold: float) -> None:
-        """Takes one step. The loop passes the threshold, since it may raise it above the setting."""
+    def apply(self, predictions: Predictions, threshold: float) -> dict[int, float]:
+        """Takes one step, and returns the log-probability of each token that changed, by position.
+
+        The loop passes the threshold, since it may raise it above the setting.
+        """
+        canvas, changes = self.block.canvas, {}
         for position in self.select(predictions, threshold):
-            self.block.canvas[position] = predictions[position].token
+            prediction = predictions[position]
+            if (token := prediction.token) != canvas[position]:
+                canvas[position] = token
+                bias = self.biases[position].get(token, 0.0) if position in self.biases else 0.0
+                changes[position] = prediction.candidate_logit - bias - prediction.log_norm
         self.step += 1
         self.masked = self.block.masked()
         self.finished = not self.masked
+        return changes
+
+
+def most_confident(positions: list[int], predictions: Predictions) -> int:
+    """The leftmost, in a tie."""
+    return max(positions, key=lambda position: predictions[position].confidence)

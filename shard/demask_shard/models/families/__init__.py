@@ -2,10 +2,10 @@
 
 from demask_common.errors import StartupError
 from demask_shard.models.config import ConfigReader
-from demask_shard.models.families import llada2
+from demask_shard.models.families import llada, llada2, llada_moe, llama, sdar
 from demask_shard.models.families.family import Family
 
-FAMILIES = [llada2.FAMILY]
+FAMILIES = [llada2.FAMILY, llada_moe.FAMILY, llada.FAMILY, sdar.FAMILY, llama.FAMILY]
 
 
 def find_family(config: ConfigReader) -> Family:

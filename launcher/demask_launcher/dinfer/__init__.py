@@ -1,0 +1,1 @@
+"""The serving interface of dInfer, over a real router and shards."""

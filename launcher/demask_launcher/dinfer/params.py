@@ -1,0 +1,74 @@
+import logging
+from dataclasses import dataclass, fields
+from typing import Any
+
+from demask.v1 import inference_pb2 as pb
+from demask_common.checks import SPECS
+from demask_common.settings import CACHE_SETTINGS, NO_CACHE
+
+log = logging.getLogger(__name__)
+
+RULES = ("threshold", "hierarchy", "fixed", "soft", "joint", "credit")
+BATCHING_HINTS = ("prefilling_limit", "mini_batch_size", "batch_size", "use_naive_batching")
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """dInfer's settings with its defaults, and those of the rules that it lacks. docs/decoding.md explains each."""
+
+    parallel_decoding: str = "threshold"
+    threshold: float = 0.9
+    low_threshold: float = 0.6
+    use_credit: bool = False
+    steps: int = 32
+    edit_threshold: float = 0.0
+    max_post_edit_steps: int = 16
+    penalty_lambda: float = 0.0
+    temperature: float = 0.0
+    seed: int | None = None  # row i of a call uses seed + i
+    use_bd: bool | None = None  # None, here and for the ids, means the model's own
+    cache: str = "dual"
+    cont_weight: float = 0.3
+    prefix_look: int = 16
+    after_look: int = 16
+    warmup_steps: int = 4
+    early_stop: bool = True
+    mask_id: int | None = None
+    eos_id: int | None = None
+    max_length: int = 4096
+    prefilling_limit: int = 256
+    mini_batch_size: int = 1
+    batch_size: int = 1
+    use_naive_batching: bool = False
+    ep_size: int = 1
+    enable_torch_compile: bool = True
+
+    def __post_init__(self) -> None:
+        self._validate()
+        if hints := [f.name for f in fields(self) if f.name in BATCHING_HINTS and getattr(self, f.name) != f.default]:
+            log.warning("%s: no effect, as demask batches all rows and prompts at every step", ", ".join(hints))
+
+    def options_for(self, model: pb.ModelInfo) -> dict[str, Any]:
+        """Keywords for Client.generate. As in dInfer, settings of other rules and loops play no part."""
+        self._validate()  # fields may have been assigned since
+        if self.use_bd not in (None, model.loop == "block_diffusion"):
+            raise ValueError(f"use_bd={self.use_bd} does not fit {model.name}, which uses the {model.loop} loop")
+        if self.mask_id is not None and not (model.HasField("mask_id") and model.mask_id == self.mask_id):
+            raise ValueError(f"mask_id={self.mask_id} differs from the one that the model was started with")
+        rule = "credit" if self.use_credit and self.parallel_decoding == "threshold" else self.parallel_decoding
+        read = {*model.settings, *(name for each in model.rules if each.name == rule for name in each.settings)}
+        if self.cache in NO_CACHE:
+            read -= set(CACHE_SETTINGS)
+        options = {name: value for name, value in vars(self).items() if name in read}
+        if model.rules or rule != "threshold":
+            options["rule"] = rule
+        if self.eos_id is not None:
+            options |= {"ignore_eos": True, "stop_token_ids": [self.eos_id]}
+        return options
+
+    def _validate(self) -> None:
+        if self.parallel_decoding not in RULES:
+            raise ValueError(f"parallel_decoding must be one of {', '.join(RULES)}, not {self.parallel_decoding!r}")
+        for name, value in vars(self).items():
+            if name in SPECS and value is not None and (complaint := SPECS[name].complaint(value)):
+                raise ValueError(f"{name} {complaint}")

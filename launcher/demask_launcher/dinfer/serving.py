@@ -1,0 +1,150 @@
+import os
+import time
+import weakref
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, Any, Self
+
+import grpc
+
+from demask import Client, DemaskError, Reply
+from demask_common.errors import StartupError
+from demask_launcher.dinfer.fleet import Fleet
+from demask_launcher.dinfer.params import SamplingParams
+from demask_launcher.gpus import shard_environments, visible_gpus
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+BACKENDS = (None, "native", "sglang", "vllm")
+ROWS_PER_SHARD = 128  # in flight at once, so that no batch overflows a queue
+CHECK_SECONDS = 0.05
+
+
+class DiffusionLLMServing:
+    """Starts a router and `dp_size` shards of `tpep_size` ranks, and returns when they are ready.
+
+    The checkpoint tells its own type, and every backend runs on demask's engine. `timeout` bounds each call of
+    `generate`, in seconds. Bad input raises ValueError; a worker's failure or a timeout raises RuntimeError.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None,
+        model_type: str | None = None,
+        sample_params: SamplingParams | None = None,
+        server_port: int | None = None,
+        num_gpus: int | None = None,
+        dp_size: int | None = None,
+        tpep_size: int | None = None,
+        backend: str | None = None,
+        timeout: float | None = None,
+        max_retries: int = 3,
+        start_port: int = 30000,
+        end_port: int = 60000,
+    ) -> None:
+        if backend not in BACKENDS:
+            raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}")
+        for name, size in (("dp_size", dp_size), ("tpep_size", tpep_size)):
+            if size is not None and size < 1:
+                raise ValueError(f"{name} must be at least 1, not {size}")
+        self.sample_params = params = sample_params or SamplingParams()
+        self.num_forwards = 0  # the most that any row of the last call took part in
+        self._timeout, self._shards = timeout, dp_size or 1
+
+        gpus = visible_gpus() if num_gpus != 0 else []
+        if gpus and not 0 <= (num_gpus or 0) <= len(gpus):
+            raise ValueError(f"num_gpus is {num_gpus}, but there are {len(gpus)}")
+        gpus = gpus[:num_gpus]
+        ranks = tpep_size or max(1, len(gpus) // self._shards)
+        try:
+            environments = shard_environments(gpus, self._shards, ranks)
+        except StartupError as error:
+            raise ValueError(str(error)) from None
+        flags = {
+            "model": model,
+            "device": "cuda" if gpus else "cpu",
+            "tp": ranks if ranks > 1 else None,
+            "ep": params.ep_size if params.ep_size != 1 else None,
+            "mask_id": params.mask_id,
+            "stop_id": params.eos_id,
+            "cuda_graphs": params.enable_torch_compile,
+        }
+
+        self._fleet = Fleet(range(start_port, end_port + 1), max_retries)
+        self._stop = weakref.finalize(self, self._fleet.stop)
+        try:
+            self.address = self._fleet.start(flags, environments, server_port)  # the router's, for any Client
+            with Client(self.address) as client:
+                self._model = client.model_info()
+            params.options_for(self._model)
+        except BaseException:
+            self._stop()
+            raise
+
+    def generate(
+        self,
+        prompts: "Tensor",
+        gen_length: int = 128,
+        block_length: int = 128,
+        sample_params: SamplingParams | None = None,
+    ) -> "Tensor":
+        """From [b, L] ids padded on the right with the mask, to prompts and answers padded with end-of-text."""
+        import torch
+
+        if not self._stop.alive:
+            raise RuntimeError("stop_serving has been called")
+        params, prompts = sample_params or self.sample_params, torch.as_tensor(prompts)
+        if prompts.ndim != 2 or prompts.is_floating_point():
+            raise ValueError(
+                f"prompts must be a [batch, length] tensor of ids, not {prompts.dtype} {list(prompts.shape)}"
+            )
+        rows = [self._without_padding(row) for row in prompts.tolist()]
+        if (longest := max(map(len, rows), default=0)) + gen_length > params.max_length:
+            raise ValueError(
+                f"{longest} prompt tokens and gen_length {gen_length} exceed max_length {params.max_length}"
+            )
+
+        options = params.options_for(self._model) | {"max_tokens": gen_length, "block_length": block_length}
+        replies = self._answer_all(rows, options)
+        self.num_forwards = max((reply.stats.forwards for reply in replies), default=0)
+        texts = [row + reply.token_ids for row, reply in zip(rows, replies, strict=True)]
+        width = max(map(len, texts), default=0)
+        eos_id = self._model.stop_token_ids[0] if params.eos_id is None else params.eos_id
+        padded = [text + [eos_id] * (width - len(text)) for text in texts]
+        return torch.tensor(padded, dtype=torch.long, device=prompts.device).reshape(len(rows), width)
+
+    def stop_serving(self) -> None:
+        """Ends every process, and waits for them."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop_serving()
+
+    def _without_padding(self, row: list[int]) -> list[int]:
+        while row and self._model.HasField("mask_id") and row[-1] == self._model.mask_id:
+            row.pop()
+        return row
+
+    def _answer_all(self, rows: list[list[int]], options: dict[str, Any]) -> list[Reply]:
+        deadline = float("inf") if self._timeout is None else time.monotonic() + self._timeout
+        seed = options.pop("seed", None)
+        # The client closes first, which cancels whatever is still running when an error is raised.
+        with ThreadPoolExecutor(ROWS_PER_SHARD * self._shards) as threads, Client(self.address) as client:
+            calls = [
+                threads.submit(client.generate, row, seed=None if seed is None else seed + index, **options)
+                for index, row in enumerate(rows)
+            ]
+            while True:
+                done, running = wait(calls, min(CHECK_SECONDS, max(0, deadline - time.monotonic())), FIRST_EXCEPTION)
+                self._fleet.check()
+                for call in done:
+                    if isinstance(error := call.exception(), DemaskError):
+                        kind = ValueError if error.code == grpc.StatusCode.INVALID_ARGUMENT else RuntimeError
+                        raise kind(f"row {calls.index(call)}: {error.message}") from error
+                if not running:
+                    return [call.result() for call in calls]
+                if time.monotonic() >= deadline:
+                    raise RuntimeError(f"generate passed its timeout of {self._timeout} s")

@@ -1,0 +1,75 @@
+from demask_common.settings import Settings
+from demask_shard.decoding.loops.loop import Loop
+from demask_shard.decoding.segment import Predictions, Segment
+
+
+class Jacobi(Loop):
+    """For causal models, where the row of one position predicts the next.
+
+    A step forwards the last accepted token and a guess at the rest of a block. A prediction is accepted if every guess
+    before it was right. Noise does not depend on the step, so the answer is exactly that of token-by-token decoding.
+    """
+
+    reads = ("temperature", "seed", "block_length")
+    rules = ()
+    default_max_tokens = 1024
+
+    def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
+        super().__init__(prompt, max_tokens, settings, mask_id)
+        self._accepted = len(prompt)
+        self._cached = 0  # positions below this have their final KV
+        self._after_pair: dict[tuple[int, int], int] = {}  # where the text went on after a pair of tokens, last time
+        self._indexed = 2
+        self._guess([])
+
+    @staticmethod
+    def longest_segment(context_length: int, max_block_length: int) -> int:
+        return min(context_length, max_block_length)
+
+    @property
+    def prefilling(self) -> bool:
+        return self._cached < self._accepted - 1
+
+    @property
+    def smallest_segment(self) -> int:
+        return 1 if self.prefilling else 1 + len(self._guesses)
+
+    @property
+    def finished(self) -> bool:
+        return self._accepted == self.length
+
+    def next_segment(self, budget: int) -> Segment:
+        first, last, end = self._cached, self._accepted - 1, self._accepted + len(self._guesses)
+        if end - first > budget:
+            return Segment(first, self.canvas[first : min(last, first + budget)], 1)
+        token_ids = self.canvas[first : self._accepted] + self._guesses
+        return Segment(first, token_ids, 1, range(last, end), self.settings.temperature, self.settings.seed)
+
+    def advance(self, segment: Segment, predictions: Predictions) -> list[int]:
+        if not segment.rows:
+            self._cached += len(segment.token_ids)
+            return []
+        tokens = [predictions[position].token for position in segment.rows]
+        count = 1 + next((n for n, guess in enumerate(self._guesses) if guess != tokens[n]), len(self._guesses))
+        self._record_step(
+            {p + 1: predictions[p].candidate_logit - predictions[p].log_norm for p in segment.rows[:count]}
+        )
+        self.canvas[self._accepted : self._accepted + count] = tokens[:count]
+        self._accepted += count
+        self._cached = self._accepted - 1
+        self._guess(tokens[count:])
+        return tokens[:count]
+
+    def draft(self) -> list[int]:
+        return self._guesses
+
+    def _guess(self, unaccepted: list[int]) -> None:
+        """Copies what followed the last two tokens earlier in the text, or else reuses the unaccepted predictions."""
+        text, end = self.canvas, self._accepted
+        for position in range(self._indexed, end):
+            self._after_pair[text[position - 2], text[position - 1]] = position
+        self._indexed = max(self._indexed, end)
+        count = max(0, min(self.settings.block_length, self.length - end) - 1)
+        earlier = self._after_pair.get((text[end - 2], text[end - 1]))
+        pattern = text[earlier : min(end, earlier + count)] if earlier else unaccepted or [text[end - 1]]
+        self._guesses = [pattern[n % len(pattern)] for n in range(count)]

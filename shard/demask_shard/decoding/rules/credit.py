@@ -1,0 +1,56 @@
+import math
+
+import numpy as np
+
+from demask_common.settings import Settings
+from demask_shard.decoding.block import Block
+from demask_shard.decoding.rules.threshold import Threshold
+from demask_shard.decoding.segment import Prediction, Predictions
+from demask_shard.kernels.noise import gumbel, noise_keys
+
+DECAY = 0.8
+GAIN_EXPONENT = 0.2
+STRENGTH = 0.7
+
+
+class Credit(Threshold):
+    """The threshold rule, with a bonus for a token that has been a position's favourite over several steps.
+
+    Past credit goes to the head as biases. This step's gain is for this step's favourite, which only the head can
+    tell. It changes one logit, so its effect is worked out here from the row's summary.
+    """
+
+    def __init__(self, block: Block, settings: Settings) -> None:
+        super().__init__(block, settings)
+        self._credits: dict[int, dict[int, float]] = {position: {} for position in self.masked}  # then by token id
+
+    def apply(self, predictions: Predictions, threshold: float) -> dict[int, float]:
+        noise = self._favourites_noise(predictions)
+        credited = {p: self._gain(p, predictions[p], own) for p, own in zip(self.masked, noise, strict=True)}
+        changes = super().apply(credited, threshold)
+        self._credits = {p: {token: DECAY * c for token, c in self._credits[p].items()} for p in self.masked}
+        self.biases = {p: {token: _bonus(c) for token, c in row.items()} for p, row in self._credits.items()}
+        return changes
+
+    def _gain(self, position: int, prediction: Prediction, noise: float) -> Prediction:
+        favourite, credits = prediction.greedy_token, self._credits[position]
+        old_logit = prediction.greedy_logit + _bonus(credits.get(favourite, 0.0))
+        credits[favourite] = credits.get(favourite, 0.0) + prediction.greedy_confidence**GAIN_EXPONENT
+        bonus = self.biases.setdefault(position, {})[favourite] = _bonus(credits[favourite])
+        logit, old_norm = prediction.greedy_logit + bonus, prediction.biased_log_norm
+        norm = old_norm + math.log1p(math.exp(logit - old_norm) - math.exp(old_logit - old_norm))
+        if favourite == prediction.token or logit + noise > prediction.candidate_score:
+            return prediction._replace(biased_log_norm=norm, candidate_id=favourite, candidate_logit=logit)
+        return prediction._replace(biased_log_norm=norm)
+
+    def _favourites_noise(self, predictions: Predictions) -> list[float]:
+        """What the head added to the score of each masked position's favourite."""
+        if not self.settings.temperature:
+            return [0.0] * len(self.masked)
+        keys = noise_keys(self.settings.seed, self.masked, self.step)
+        favourites = np.array([[predictions[position].greedy_token] for position in self.masked])
+        return [self.settings.temperature * float(draw) for draw in gumbel(keys, favourites)[:, 0]]
+
+
+def _bonus(credit: float) -> float:
+    return STRENGTH * math.log1p(credit)
