@@ -12,7 +12,7 @@ test: .venv/installed-dev .venv-protoc/installed  ## Everything that runs withou
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not gpu'
 
 test-gpu: .venv/installed-dev  ## The compiled kernels, and the whole stack on them.
-	$(BIN)/pytest tests/kernels tests/gpu
+	$(BIN)/pytest tests/kernels tests/engine/test_on_each_device.py tests/gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

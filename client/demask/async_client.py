@@ -7,7 +7,7 @@ import grpc
 from demask.channels import CHANNEL_OPTIONS, DEFAULT_ADDRESS
 from demask.errors import translating_errors
 from demask.replies import Event, Reply
-from demask.requests import Options, Prompt, build, generate_request, tokenize_request
+from demask.requests import Options, Prompt, build, deadline_in, generate_request, tokenize_request
 from demask.v1 import inference_pb2 as pb
 from demask.v1.inference_pb2_grpc import InferenceStub
 
@@ -31,12 +31,14 @@ class AsyncClient:
 
     async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Reply:
         with translating_errors():
-            return Reply.from_message(await self._stub.Generate(generate_request(prompt, options), timeout=timeout))
+            return Reply.from_message(
+                await self._stub.Generate(generate_request(prompt, options), timeout=deadline_in(timeout))
+            )
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Event, None]:
-        call = self._stub.GenerateStream(generate_request(prompt, options), timeout=timeout)
+        call = self._stub.GenerateStream(generate_request(prompt, options), timeout=deadline_in(timeout))
         try:
             with translating_errors():
                 async for message in call:
@@ -46,18 +48,18 @@ class AsyncClient:
 
     async def tokenize(self, prompt: Prompt, *, timeout: float | None = None) -> list[int]:
         with translating_errors():
-            return list((await self._stub.Tokenize(tokenize_request(prompt), timeout=timeout)).token_ids)
+            return list((await self._stub.Tokenize(tokenize_request(prompt), timeout=deadline_in(timeout))).token_ids)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, keep_control_tokens: bool = False, timeout: float | None = None
     ) -> str:
         request = build(pb.DetokenizeRequest, token_ids=token_ids, keep_control_tokens=keep_control_tokens)
         with translating_errors():
-            return (await self._stub.Detokenize(request, timeout=timeout)).text
+            return (await self._stub.Detokenize(request, timeout=deadline_in(timeout))).text
 
     async def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
         with translating_errors():
-            return (await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout)).model
+            return (await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=deadline_in(timeout))).model
 
     async def close(self) -> None:
         await self._channel.close(None)

@@ -1,5 +1,6 @@
 """From Python values to request messages."""
 
+import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
@@ -13,6 +14,8 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 """Raw text, token ids, or chat messages of the form {"role": ..., "content": ...}."""
 
 M = TypeVar("M", bound=Message)
+
+LONGEST_TIMEOUT = 1e8  # seconds; three years
 
 
 class Options(TypedDict, total=False):
@@ -80,3 +83,10 @@ def build(kind: type[M], /, **fields: Any) -> M:
         except (TypeError, ValueError, OverflowError) as error:
             raise invalid(f"{name} cannot be {reprlib.repr(value)}: {error}") from None
     return message
+
+
+def deadline_in(timeout: float | None) -> float | None:
+    """gRPC would take a timeout that overflows its clock for one that has passed."""
+    if timeout is not None and math.isnan(timeout):
+        raise invalid("timeout must be a number of seconds, not nan")
+    return None if timeout is None or timeout > LONGEST_TIMEOUT else timeout

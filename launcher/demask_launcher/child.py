@@ -26,6 +26,7 @@ class Child:
         environment: Mapping[str, str] | None = None,
         stderr: IO[Any] | int | None = None,
     ) -> None:
+        self._was_ready = False
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("DEMASK_")}
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "demask_launcher", command, *to_arguments(flags)],
@@ -42,17 +43,22 @@ class Child:
         assert self.process.stdout
         with self.process.stdout as output:
             line: str = output.readline()
+        self._was_ready = bool(line)
         return line.split()[-1] if line else None
 
     def stop(self) -> None:
         """Ends it without draining, and waits."""
         assert self.process.stdin
-        self.process.stdin.close()
+        if self._was_ready:  # a fork of this process may hold the pipe open
+            self.process.send_signal(signal.SIGINT)
+        else:  # a signal could reach it in the middle of its imports
+            self.process.stdin.close()
         try:
             self.process.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
+        self.process.stdin.close()
 
 
 def exit_with_parent() -> None:

@@ -1,3 +1,5 @@
+import difflib
+import os
 from typing import Any
 
 import click
@@ -7,6 +9,7 @@ from demask_common.errors import FatalError
 from demask_launcher.commands.bench import bench
 from demask_launcher.commands.generate import generate
 from demask_launcher.commands.servers import router, serve, shard
+from demask_launcher.flags import KNOWN_VARIABLES
 
 
 class Commands(click.Group):
@@ -24,3 +27,6 @@ def main() -> None:
 
     Every flag is also an environment variable: --max-running is DEMASK_MAX_RUNNING.
     """
+    for name in sorted(os.environ.keys() - KNOWN_VARIABLES):
+        if meant := name.startswith("DEMASK_") and difflib.get_close_matches(name, KNOWN_VARIABLES, 1, 0.9):
+            click.echo(f"Warning: {name} is not a setting; did you mean {meant[0]}?", err=True)

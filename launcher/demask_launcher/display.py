@@ -43,6 +43,8 @@ def _show_live(events: Iterable[Event]) -> None:
         seconds = event.stats.prefill_seconds + event.stats.decode_seconds
         summary = f"{tokens} tokens in {steps} steps ({tokens / steps:.1f} per step), {seconds:.2f} s"
         console.print(summary + (", cut at max_tokens" if event.finish_reason == "length" else ""), style="dim")
+        if not tokens:
+            console.print("The model's answer was empty. If it is the demo model, try: Sort 42, 7, 93, 15", style="dim")
 
 
 def _draft(draft: pb.Draft) -> Text:

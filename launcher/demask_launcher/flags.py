@@ -11,9 +11,21 @@ from demask_common.options import spec_of
 T = TypeVar("T")
 Command = Callable[..., Any]
 
+KNOWN_VARIABLES: set[str] = set()  # filled as the commands are declared
+
+
+class WholeText(click.types.StringParamType):
+    """For a repeatable flag whose environment variable is one value, spaces and all."""
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [rv]
+
 
 def flag(name: str, *, switch: bool = False, **details: Any) -> Callable[[Command], Command]:
     spelling = name.replace("_", "-")
+    if details.get("multiple") and "type" not in details:
+        details["type"] = WholeText()
+    KNOWN_VARIABLES.add(f"DEMASK_{name.upper()}")
     declaration = f"--{spelling}/--no-{spelling}" if switch else f"--{spelling}"
     return click.option(declaration, name, envvar=f"DEMASK_{name.upper()}", **details)
 

@@ -45,12 +45,12 @@ class Answer:
             )
             yield pb.GenerateStreamResponse(ending=self.ending)
         elif progress.draft_ids:
-            yield pb.GenerateStreamResponse(draft=self._draft(list(progress.draft_ids)))
+            yield pb.GenerateStreamResponse(draft=self._draft([*self._token_ids[self._sent :], *progress.draft_ids]))
 
     def _draft(self, token_ids: list[int]) -> pb.Draft:
         info, tokenizer = self._model.info, self._model.tokenizer
         return pb.Draft(
-            offset=len(self._token_ids),
+            offset=self._sent,
             token_ids=token_ids,
             pieces=[tokenizer.decode([i]).replace("\ufffd", "") if tokenizer else "" for i in token_ids],
             masked=[info.HasField("mask_id") and token_id == info.mask_id for token_id in token_ids],

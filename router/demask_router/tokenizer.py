@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
-from demask_router.chat_template import ChatTemplate
+from demask_common.chat_template import ChatTemplate
 
 PROBES = [("user",), ("system", "user", "assistant", "user")]  # chats that show which tokens a template uses
 
@@ -50,6 +50,10 @@ class ModelTokenizer:
         assert self._template
         turns = [{"role": turn.role, "content": self._protect(turn.content, self._any_control)} for turn in messages]
         return self._encode(self._template.render(turns))
+
+    def textless_ids(self, spellings: Iterable[str]) -> list[int]:
+        """The ids of those spellings that are tokens which an answer's text never shows."""
+        return [self._control_ids[text] for text in spellings if self._control_ids.get(text) in self._hidden]
 
     def has_text(self, token_id: int) -> bool:
         """Special tokens have none, and nor have ids past the tokenizer's end."""

@@ -30,12 +30,13 @@ async def prepare(request: pb.GenerateRequest, model: Model, request_id: str) ->
 
     prompt = request.token_ids.ids if request.HasField("token_ids") else await encode_prompt(request, model)
     room = room_for_answer(len(prompt), decoding.block_length, info)
+    spelled_stops = model.tokenizer.textless_ids(request.stop) if model.tokenizer else []
     prepared = shard_pb2.ShardGenerateRequest(
         request_id=request_id,
         prompt_ids=prompt,
         max_tokens=request.max_tokens if request.HasField("max_tokens") else min(info.default_max_tokens, room),
         decoding=decoding,
-        stop_token_ids=[*request.stop_token_ids, *([] if request.ignore_eos else info.stop_token_ids)],
+        stop_token_ids=[*request.stop_token_ids, *spelled_stops, *([] if request.ignore_eos else info.stop_token_ids)],
         drafts=request.drafts,
         logprobs=request.logprobs,
     )
@@ -78,6 +79,8 @@ def _check_size(characters: int, model: Model) -> None:
 def _check_stops(request: pb.GenerateRequest, model: Model) -> None:
     if len(request.stop_token_ids) > MAX_STOP_IDS:
         raise invalid(f"stop_token_ids has {len(request.stop_token_ids)} ids; the limit is {MAX_STOP_IDS}")
+    if model.info.HasField("mask_id") and model.info.mask_id in request.stop_token_ids:
+        raise invalid(f"stop_token_ids holds the mask id {model.info.mask_id}, which no answer contains")
     if len(request.stop) > MAX_STOPS:
         raise invalid(f"stop has {len(request.stop)} strings; the limit is {MAX_STOPS}")
     for index, stop in enumerate(request.stop):

@@ -1,5 +1,6 @@
 """The scheduler and the page pool, without a model."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -64,3 +65,12 @@ def test_a_prompt_is_read_even_while_streams_could_fill_every_step():
     for each in jobs:
         scheduler.add(each)
     assert all(jobs[-1] in dict(take_step(scheduler)) for _ in range(5))
+
+
+@pytest.mark.parametrize(("stream_block", "prompt_block"), [(128, 32), (32, 128), (256, 256)])
+def test_a_prompt_and_a_stream_that_cannot_share_a_step_take_turns(stream_block, prompt_block):
+    scheduler = Scheduler(PagePool(200), 10, 0, token_budget=128)
+    stream, prompt = job(1, 31, stream_block, steps=31), job(2048, 1, prompt_block)
+    scheduler.add(stream)
+    scheduler.add(prompt)
+    assert [[each for each, _ in take_step(scheduler)] for _ in range(6)] == [[stream], [prompt]] * 3

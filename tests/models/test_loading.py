@@ -1,9 +1,11 @@
 import json
+import shutil
 
 import pytest
 import torch
 
 from demask_common.errors import StartupError
+from demask_shard.decoding.presets import choose_preset
 from demask_shard.engine.build import load_model
 from demask_shard.engine.options import EngineOptions
 from demask_shard.models.checkpoint import DEMO_MODEL, Checkpoint
@@ -102,3 +104,63 @@ def test_control_ids_are_required_where_nothing_tells(mask_id, stop_ids, message
 
 def test_the_demo_model_stays_small():
     assert sum(path.stat().st_size for path in DEMO_MODEL.iterdir()) <= 6_000_000
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("chat_template.jinja", "{% for m in messages %}{{ m.content ", "chat template .* is not valid"),
+        ("tokenizer_config.json", '{"added_tokens_decoder": {"x": {}}}', "cannot load the tokenizer"),
+        ("tokenizer.json", '{"version": "1.0", "mod', "cannot load the tokenizer"),
+    ],
+)
+def test_broken_tokenizer_files_are_named(tmp_path, file, content, message):
+    folder = shutil.copytree(DEMO_MODEL, tmp_path / "model")
+    (folder / file).write_text(content)
+    with pytest.raises(StartupError, match=message):
+        Vocabulary(Checkpoint(str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("llada", "block_type", None),
+        ("llada", "activation_type", "gelu"),
+        ("llada", "layer_norm_type", None),
+        ("llada", "rope", False),
+        ("llada", "block_group_size", 2),
+        *(("llada", key, True) for key in ("alibi", "include_qkv_bias", "input_emb_norm", "scale_logits")),
+        ("llada_moe", "moe_layer_freq", [0, 1]),
+        ("llada_moe", "shared_expert_intermediate_size", 64),
+        ("llada_moe", "moe_router_enable_expert_bias", True),
+        ("llada_moe", "clip_qkv", 8),
+        ("llada_moe", "partial_rotary_factor", 0.5),
+        ("sdar", "attention_bias", True),
+        ("sdar", "use_sliding_window", True),
+    ],
+)
+def test_each_family_refuses_by_name_what_it_does_not_implement(tmp_path, name, key, value):
+    with pytest.raises(StartupError, match=f"{key} = .* not supported"):
+        Checkpoint(str(copy_checkpoint(name, tmp_path, **{key: value})))
+
+
+@pytest.mark.parametrize(
+    ("family", "model", "preset"),
+    [
+        ("llada2", "inclusionAI/LLaDA2.0-mini", "llada2.0"),
+        ("llada2", "inclusionAI/LLaDA2.1-flash", "llada2.1-quality"),
+        ("llada2", "DMax-Math-16B", "dmax-math"),
+        ("llada2", "DMax-Coder-16B", "dmax-coder"),
+        ("llada2", "DMax-16B", "dmax"),
+        ("llada2", "my-fine-tune", "llada2.0"),
+        ("llada_moe", "LLaDA-MoE-7B-A1B-Instruct", "llada-moe"),
+    ],
+)
+def test_the_models_name_picks_its_preset(family, model, preset):
+    assert choose_preset(None, family, model).name == preset
+
+
+def test_a_named_preset_wins_but_must_be_of_the_family():
+    assert choose_preset("llada2.1-speed", "llada2", "DMax").settings.threshold == 0.5
+    with pytest.raises(StartupError, match="must be one of sdar"):
+        choose_preset("dmax", "sdar", "any")

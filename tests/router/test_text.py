@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from demask import DemaskError
 from demask.v1 import inference_pb2 as pb
-from demask_router.chat_template import ChatTemplate
+from demask_common.chat_template import ChatTemplate
 from demask_router.detokenizer import Detokenizer
 from demask_router.tokenizer import ModelTokenizer
 from demask_shard.models.checkpoint import Checkpoint

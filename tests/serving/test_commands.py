@@ -51,3 +51,10 @@ def test_bench_reports_as_json_and_as_a_table(reference):
     assert 4 <= result["experts_touched"] <= 16
     table = run_demask("bench", **flags).stdout.decode()
     assert all(row in table for row in ("tokens/s", "first block", "latency", "ms per step", "tokens per step"))
+
+
+def test_variables_are_read_whole_and_a_misspelt_one_is_pointed_out(demo):
+    variables = {"DEMASK_ADDRESS": demo.address, "DEMASK_STOP": "Step 2", "DEMASK_TEMPRATURE": "1"}
+    result = run_demask("generate", "What is 17 + 8 - 5 + 19?", environment=variables)
+    assert result.stdout == b"Step 1: 17 + 8 = 25\n\n"
+    assert b"did you mean DEMASK_TEMPERATURE" in result.stderr

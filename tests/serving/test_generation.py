@@ -6,6 +6,7 @@ import grpc
 import pytest
 
 from demask import AsyncClient
+from demask_shard.decoding.rules import RULES
 from demo.evaluate import score
 from demo.tasks import held_out
 from tests.support.checkpoints import MASK, original_of, poisoned_checkpoint, random_prompt, reference_flags
@@ -127,3 +128,35 @@ def test_nan_is_an_internal_error_for_that_request_alone(tmp_path):
         failed, neighbour = stack.generate_all([([505], {}), (case["prompt"], options_of(case))])
     assert failed.code == grpc.StatusCode.INTERNAL
     assert neighbour.token_ids == case["expected"]
+
+
+def test_a_stop_that_spells_a_control_token_stops_at_it(demo):
+    reply = demo.client.generate(SUM, stop="<|role_end|>", ignore_eos=True, timeout=float("inf"))
+    assert (reply.token_ids, reply.finish_reason) == (demo.client.generate(SUM).token_ids, "stop")
+
+
+def test_a_draft_follows_the_commits_without_a_gap_while_a_possible_stop_is_held_back(demo):
+    committed, answer = [], demo.client.generate(SUM)
+    for event in demo.client.stream(SUM, stop=answer.text[:60] + "!", drafts=True):
+        committed += event.token_ids
+        if event.draft:
+            assert event.draft.offset == len(committed)
+            assert event.draft.token_ids[0] in (1, *answer.token_ids[len(committed) :][:1], 2)
+    assert committed == answer.token_ids
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_logprobs_go_to_those_who_ask_and_belong_to_their_tokens(reference, rule):
+    options = {"rule": rule, "block_length": 4, "max_tokens": 7, "ignore_eos": True}
+    requests = [(random_prompt(5 + n), options | {"logprobs": n != 1}) for n in range(3)]
+    alone = [reference.client.generate(prompt, **own) for prompt, own in requests]
+    for reply, expected in zip(reference.generate_all(requests), alone, strict=True):
+        assert reply.logprobs == pytest.approx(expected.logprobs, abs=1e-2)
+        assert reply.fixed_at == expected.fixed_at
+    assert [len(reply.logprobs) for reply in alone] == [len(reply.fixed_at) for reply in alone] == [7, 0, 7]
+
+
+def test_logprobs_are_cut_with_their_tokens(demo):
+    events = list(demo.client.stream(SUM, stop="Step 4", logprobs=True))
+    assert all(len(event.logprobs) == len(event.fixed_at) == len(event.token_ids) for event in events)
+    assert all(-1 < logprob <= 0 for event in events for logprob in event.logprobs)

@@ -45,3 +45,16 @@ def poisoned_checkpoint(parent, token_id):
     folder = copy_checkpoint("llada2_merged", parent)
     edit_weights(folder, lambda tensors: tensors["model.word_embeddings.weight"][token_id].fill_(float("nan")))
     return folder
+
+
+def llama_checkpoint(parent):
+    """The tiny sdar without its query and key norms, and with a tied head."""
+    folder = copy_checkpoint("sdar", parent, model_type="llama", tie_word_embeddings=True, auto_map=None)
+
+    def edit(tensors):
+        tensors["model.embed_tokens.weight"] = tensors.pop("lm_head.weight")
+        for name in [name for name in tensors if name.endswith(("q_norm.weight", "k_norm.weight"))]:
+            del tensors[name]
+
+    edit_weights(folder, edit)
+    return folder

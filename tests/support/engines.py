@@ -24,8 +24,8 @@ def make_engine(model="llada2", mask_id=MASK, **options):
     return build_engine(Checkpoint(str(DATA / model)), mask_id, EngineOptions(**options))
 
 
-def request(prompt, max_tokens=32, stop_ids=(), drafts=False, **settings):
-    return Request(next(_keys), prompt, max_tokens, Settings(**settings), frozenset(stop_ids), drafts)
+def request(prompt, max_tokens=32, stop_ids=(), drafts=False, logprobs=False, **settings):
+    return Request(next(_keys), prompt, max_tokens, Settings(**settings), frozenset(stop_ids), drafts, logprobs)
 
 
 def run(engine, requests, stagger=0):
@@ -41,6 +41,13 @@ def run(engine, requests, stagger=0):
             results[update.key] = update.failure or results[update.key] + update.token_ids
 
 
+def logits_of(model, token_ids, attention_block):
+    """From one forward of up to 96 tokens, without a cache."""
+    plan = pack([Segment(0, token_ids, attention_block)], [[2, 0, 3]], model.tile_tokens)
+    batch = TokenBatch._make(column.to(model.device) for column in plan.tokens)
+    return model.logits(model.forward(batch, model.new_cache(4 * PAGE_SIZE, False))).cpu()
+
+
 def largest_logit_error(name, device):
     """Against every expected tensor of a reference checkpoint."""
     model = load_model(Checkpoint(str(DATA / name)), MASK, EngineOptions(device=device, dtype="float32"))
@@ -50,8 +57,5 @@ def largest_logit_error(name, device):
         _, number, mask = key.split(".")
         token_ids = expected[f"input_ids.{number}"].tolist()
         block = len(token_ids) if mask == "full" else int(mask.removeprefix("block"))
-        plan = pack([Segment(0, token_ids, block)], [[2, 0, 3]], model.tile_tokens)
-        batch = TokenBatch._make(column.to(device) for column in plan.tokens)
-        logits = model.logits(model.forward(batch, model.new_cache(4 * PAGE_SIZE, False)))
-        errors.append((logits.cpu() - expected[key]).abs().max())
+        errors.append((logits_of(model, token_ids, block) - expected[key]).abs().max())
     return float(torch.stack(errors).max())

@@ -309,7 +309,9 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The answer ends before the first of these to appear. At most 16, each of 1 to 256 characters."""
+        """The answer ends before the first of these to appear. At most 16, each of 1 to 256 characters. The
+        spelling of a control token stands for its id.
+        """
 
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -508,10 +510,10 @@ class Draft(_message.Message):
     PIECES_FIELD_NUMBER: _builtins.int
     MASKED_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
-    """How many answer tokens come before this block."""
+    """How many tokens have been committed. The draft follows them, and opens with any held back as a possible stop."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One id per answer position of the block; the mask id where there is no token yet."""
+        """One id per position; the mask id where there is no token yet."""
 
     @_builtins.property
     def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -57,7 +57,7 @@ def router(shard: tuple[str, ...], **values: Any) -> None:
     from demask_router.server import run_router
 
     on_ready = _begin("router", values)
-    addresses = [address.strip() for entry in shard for address in entry.split(",") if address.strip()]
+    addresses = [address for entry in shard for address in entry.replace(",", " ").split() or [entry]]
     for address in addresses:
         host, _, port = address.rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) < 65536):

@@ -15,6 +15,7 @@ class Scheduler:
         self.running: dict[int, Job] = {}  # the one that has gone longest without a step comes first
         self.waiting: dict[int, Job] = {}
         self._max_running, self._max_waiting, self._token_budget = max_running, max_waiting, token_budget
+        self._prompt_starved = False  # the last step's streams were too large to leave the oldest prompt its share
 
     def add(self, job: Job) -> bool:
         """Returns False, and keeps nothing, if the queue is full."""
@@ -47,9 +48,13 @@ class Scheduler:
         prefilling = [job for job in self.running.values() if job.loop.prefilling]
         reserved = max(self._token_budget // PREFILL_SHARE, prefilling[0].loop.smallest_segment) if prefilling else 0
 
+        turns = [(decoding, self._token_budget - reserved), (prefilling, self._token_budget)]
+        if self._prompt_starved:
+            turns = [(prefilling[:1], reserved), (decoding, self._token_budget)]
+
         step: list[tuple[Job, Segment]] = []
         used = 0
-        for jobs, limit in ((decoding, self._token_budget - reserved), (prefilling, self._token_budget)):
+        for jobs, limit in turns:
             for job in jobs:
                 smallest = job.loop.smallest_segment
                 if used + smallest <= limit or not step:  # a segment that exceeds the budget runs alone
@@ -57,6 +62,7 @@ class Scheduler:
                     step.append((job, segment))
                     used += len(segment.token_ids)
 
+        self._prompt_starved = bool(prefilling) and all(job is not prefilling[0] for job, _ in step)
         for job, segment in step:
             if segment.rows:
                 self.running[job.request.key] = self.running.pop(job.request.key)

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
+from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer
 
+from demask_common.chat_template import ChatTemplate
 from demask_common.errors import StartupError
 from demask_shard.models.checkpoint import Checkpoint
 from demask_shard.models.families.family import KnownToken
@@ -15,13 +16,21 @@ class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         settings = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
-        self._added: dict[str, dict[str, Any]] = settings.get("added_tokens_decoder") or {}
-        self._tokenizer = self._load_tokenizer()
-        self.has_tokenizer = self._tokenizer is not None
-        self.chat_template = self._find_chat_template(settings.get("chat_template"))
         # Such as "eos_token": templates use these names too.
         spellings = {key: _spelling(value) for key, value in settings.items() if key.endswith("_token")}
         self.named_tokens = {key: spelling for key, spelling in spellings.items() if spelling}
+        try:
+            added = settings.get("added_tokens_decoder") or {}
+            self._added = {int(key): AddedToken(**token) for key, token in added.items()}
+            self._tokenizer = self._load_tokenizer()
+            self.chat_template = self._find_chat_template(settings.get("chat_template"))
+            if self.chat_template is not None:
+                ChatTemplate(self.chat_template, self.named_tokens)  # compiled here, or only the router would fail
+        except TemplateError as error:
+            raise StartupError(f"the chat template in {checkpoint.folder} is not valid: {error}") from None
+        except Exception as error:  # tokenizers raises plain Exception
+            raise StartupError(f"cannot load the tokenizer in {checkpoint.folder}: {error}") from None
+        self.has_tokenizer = self._tokenizer is not None
 
     def files(self) -> dict[str, bytes]:
         """What a router needs; nothing if the checkpoint has no tokenizer."""
@@ -71,23 +80,18 @@ class Vocabulary:
         if self._tokenizer:
             token_id: int | None = self._tokenizer.token_to_id(spelling)
             return token_id
-        return next((int(key) for key, token in self._added.items() if token["content"] == spelling), None)
+        return next((key for key, token in self._added.items() if token.content == spelling), None)
 
     def _load_tokenizer(self) -> Tokenizer | None:
         checkpoint = self._checkpoint
-        try:
-            if checkpoint.has("tokenizer.json"):
-                tokenizer = Tokenizer.from_str(checkpoint.read_text("tokenizer.json"))
-            elif checkpoint.has("merges.txt") or checkpoint.has("tokenizer.model"):
-                tokenizer = _convert(checkpoint)
-            else:
-                return None
-        except Exception as error:  # tokenizers raises plain Exception
-            raise StartupError(f"cannot load the tokenizer in {checkpoint.folder}: {error}") from None
+        if checkpoint.has("tokenizer.json"):
+            tokenizer = Tokenizer.from_str(checkpoint.read_text("tokenizer.json"))
+        elif checkpoint.has("merges.txt") or checkpoint.has("tokenizer.model"):
+            tokenizer = _convert(checkpoint)
+        else:
+            return None
         # tokenizer_config.json may add tokens that tokenizer.json lacks.
-        for _, token in sorted(self._added.items(), key=lambda item: int(item[0])):
-            if tokenizer.token_to_id(token["content"]) is None:
-                tokenizer.add_tokens([AddedToken(**token)])
+        tokenizer.add_tokens([t for _, t in sorted(self._added.items()) if tokenizer.token_to_id(t.content) is None])
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer

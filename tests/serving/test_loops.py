@@ -1,0 +1,82 @@
+"""What each loop takes and refuses, and the whole stack on trained weights."""
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+
+from demask import DemaskError
+from tests.support.checkpoints import reference_flags
+from tests.support.servers import Stack, user
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATS = [
+    user("What is the capital of France?"),
+    user("请用中文写一句关于春天的话。"),
+    user("Repeat exactly: 🙂🎉🚀 héllo wörld"),
+    user("Write a Python function that reverses a string."),
+    user("Fix this code:\n```c\nint main() {\n\treturn x\n}\n```"),
+    user("Count from 1 to 20."),
+    user("Translate to German: The weather is lovely today."),
+    user("Give me JSON for a user named Ada, aged 36."),
+    [{"role": "system", "content": "You are a pirate."}, *user("Say hello.")],
+    [*user("My name is Sam."), {"role": "assistant", "content": "Hello, Sam!"}, *user("What is my name?")],
+]
+
+
+@pytest.fixture(scope="module")
+def full_attention():
+    with Stack(**reference_flags("llada")) as stack:
+        yield stack
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    try:
+        snapshot_download(SMOLLM, allow_patterns=["config.json"])
+    except Exception as error:
+        pytest.skip(f"the hub is out of reach: {error}")
+    with Stack(model=SMOLLM) as stack:
+        yield stack
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rule": "soft"}, "rule 'soft' does not run in the full_attention loop"),
+        ({"rule": "joint"}, "rule 'joint' does not run in the full_attention loop"),
+        ({"edit_threshold": 0.5}, "edit_threshold does not apply.*full_attention loop"),
+        ({"cache": "none", "prefix_look": 4}, "prefix_look does not apply without a cache"),
+    ],
+)
+def test_full_attention_refuses_by_name(full_attention, options, message):
+    with pytest.raises(DemaskError, match=f"INVALID_ARGUMENT: {message}"):
+        full_attention.client.generate([1], **options)
+
+
+def test_full_attention_decodes_every_block_when_early_stop_is_off(full_attention):
+    options = {"max_tokens": 24, "block_length": 8, "rule": "fixed", "steps": 2}
+    stop_id = full_attention.client.generate([1, 2], **options).token_ids[0]
+    for early_stop, steps in ((True, 2), (False, 6)):
+        reply = full_attention.client.generate([1, 2], stop_token_ids=[stop_id], early_stop=early_stop, **options)
+        assert (reply.token_ids, reply.finish_reason, reply.stats.steps) == ([], "stop", steps)
+
+
+@pytest.mark.parametrize("options", [{"rule": "threshold"}, {"threshold": 0.5}, {"cache": "dual"}])
+def test_jacobi_takes_no_rule(smollm, options):
+    with pytest.raises(DemaskError, match=f"INVALID_ARGUMENT: {next(iter(options))} does not apply.*jacobi loop"):
+        smollm.client.generate("x", **options)
+
+
+def test_smollm2_answers_exactly_as_transformers_does(smollm):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    replies = smollm.generate_all([(chat, {"max_tokens": 40, "include_stop": True}) for chat in CHATS])
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM, padding_side="left")
+    inputs = tokenizer.apply_chat_template(CHATS, add_generation_prompt=True, padding=True, return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    outputs = model.generate(**inputs, max_new_tokens=40, do_sample=False)[:, inputs["input_ids"].shape[1] :].tolist()
+    for reply, output in zip(replies, outputs, strict=True):
+        expected = output[: output.index(tokenizer.eos_token_id) + 1] if tokenizer.eos_token_id in output else output
+        assert reply.token_ids == expected
+        assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
+    assert sum(reply.stats.steps for reply in replies) < sum(len(reply.token_ids) for reply in replies)
