@@ -3,13 +3,16 @@ BIN := .venv/bin
 PROTOC := .venv-protoc/bin
 STUBS ?= client
 
-.PHONY: demo test test-gpu lint format protos
+.PHONY: demo test test-slow test-gpu lint format protos
 
 demo: .venv/installed  ## Start a router and a shard, stream a few answers and exit. MODEL=... picks the model.
 	@$(BIN)/python -m demo.show $(if $(MODEL),--model '$(MODEL)')
 
 test: .venv/installed-dev .venv-protoc/installed  ## Everything that runs without a GPU.
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not gpu'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not gpu and not slow'
+
+test-slow: .venv/installed-dev  ## Splits over 4 and 8 ranks, and the long fault run.
+	$(BIN)/pytest -m slow
 
 test-gpu: .venv/installed-dev  ## The compiled kernels, and the whole stack on them.
 	$(BIN)/pytest tests/kernels tests/engine/test_on_each_device.py tests/gpu

@@ -1,9 +1,10 @@
 """The Python client of demask. It needs only grpcio and protobuf."""
 
 from demask.async_client import AsyncClient
+from demask.channels import Tls
 from demask.client import Client
 from demask.errors import DemaskError
 from demask.replies import Event, Reply
 from demask.requests import Options, Prompt
 
-__all__ = ["AsyncClient", "Client", "DemaskError", "Event", "Options", "Prompt", "Reply"]
+__all__ = ["AsyncClient", "Client", "DemaskError", "Event", "Options", "Prompt", "Reply", "Tls"]

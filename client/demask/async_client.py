@@ -1,10 +1,10 @@
 from collections.abc import AsyncGenerator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import grpc
 
-from demask.channels import CHANNEL_OPTIONS, DEFAULT_ADDRESS
+from demask.channels import DEFAULT_ADDRESS, Tls, key_metadata, open_async_channel
 from demask.errors import translating_errors
 from demask.replies import Event, Reply
 from demask.requests import Options, Prompt, build, deadline_in, generate_request, tokenize_request
@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 class AsyncClient:
     """`Client` for asyncio. It belongs to the event loop of its first call. Cancelling a task cancels its work."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._address = address
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None) -> None:
+        self._metadata = key_metadata(api_key)
+        self._address, self._tls = address, tls
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS)
+        return open_async_channel(self._address, self._tls)
 
     @cached_property
     def _stub(self) -> "InferenceAsyncStub":
@@ -32,13 +33,13 @@ class AsyncClient:
     async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Reply:
         with translating_errors():
             return Reply.from_message(
-                await self._stub.Generate(generate_request(prompt, options), timeout=deadline_in(timeout))
+                await self._stub.Generate(generate_request(prompt, options), **self._call_options(timeout))
             )
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Event, None]:
-        call = self._stub.GenerateStream(generate_request(prompt, options), timeout=deadline_in(timeout))
+        call = self._stub.GenerateStream(generate_request(prompt, options), **self._call_options(timeout))
         try:
             with translating_errors():
                 async for message in call:
@@ -48,18 +49,25 @@ class AsyncClient:
 
     async def tokenize(self, prompt: Prompt, *, timeout: float | None = None) -> list[int]:
         with translating_errors():
-            return list((await self._stub.Tokenize(tokenize_request(prompt), timeout=deadline_in(timeout))).token_ids)
+            return list((await self._stub.Tokenize(tokenize_request(prompt), **self._call_options(timeout))).token_ids)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, keep_control_tokens: bool = False, timeout: float | None = None
     ) -> str:
         request = build(pb.DetokenizeRequest, token_ids=token_ids, keep_control_tokens=keep_control_tokens)
         with translating_errors():
-            return (await self._stub.Detokenize(request, timeout=deadline_in(timeout))).text
+            return (await self._stub.Detokenize(request, **self._call_options(timeout))).text
 
     async def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
         with translating_errors():
-            return (await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=deadline_in(timeout))).model
+            return (await self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call_options(timeout))).model
+
+    async def shards(self, *, timeout: float | None = None) -> list[pb.ShardInfo]:
+        with translating_errors():
+            return list((await self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call_options(timeout))).shards)
+
+    def _call_options(self, timeout: float | None) -> dict[str, Any]:
+        return {"timeout": deadline_in(timeout), "metadata": self._metadata}
 
     async def close(self) -> None:
         await self._channel.close(None)

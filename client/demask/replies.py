@@ -21,6 +21,8 @@ class Reply:
     stats: pb.Stats
     seed: int
     request_id: str
+    shard: str
+    failovers: int
 
     @classmethod
     def from_message(cls, message: pb.GenerateResponse) -> "Reply":
@@ -44,6 +46,8 @@ class Event:
     stats: pb.Stats | None = None
     seed: int | None = None
     request_id: str | None = None
+    shard: str | None = None
+    failovers: int | None = None
 
     @classmethod
     def from_message(cls, message: pb.GenerateStreamResponse) -> "Event":
@@ -65,4 +69,6 @@ def _ending(ending: pb.Ending) -> dict[str, Any]:
         "stats": ending.stats,
         "seed": ending.seed,
         "request_id": ending.request_id,
+        "shard": ending.shard,
+        "failovers": ending.failovers,
     }

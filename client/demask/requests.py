@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     drafts: bool | None
     logprobs: bool | None
+    shard: str | None
     temperature: float | None
     seed: int | None
     block_length: int | None

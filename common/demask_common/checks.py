@@ -36,7 +36,7 @@ def _check_values(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
             raise invalid(f"{field.name} {complaint}")
     rules = [rule.name for rule in model.rules]
     if rules and decoding.rule not in rules:
-        raise invalid(f"rule {decoding.rule!r:.40} does not run in the {model.loop} loop; these do: {', '.join(rules)}")
+        raise invalid(f"rule must be one of {', '.join(rules)} in the {model.loop} loop, not {decoding.rule!r:.40}")
 
 
 def check_token_ids(field: str, token_ids: Sequence[int], model: pb.ModelInfo) -> None:

@@ -1,6 +1,7 @@
-"""A gRPC server with what both of ours need: a port of its own, health, reflection, keepalive and draining."""
+"""A server's ports: gRPC with health, reflection and keepalive, and optionally plain health and metrics."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,10 +11,15 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from prometheus_client import start_http_server
 
 from demask.errors import DemaskError
 from demask_common.errors import StartupError
+from demask_common.metrics import Metrics
 from demask_common.options import option
+from demask_common.security import SecurityOptions
+
+log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -25,36 +31,46 @@ SERVER_OPTIONS = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 100),  # by default, a quiet caller that pings is thrown out
+    # By default a burst of over 1,000 calls has some cancelled at random, before our own limits can refuse them.
+    ("grpc.server.max_pending_requests", 20_000),
+    ("grpc.server.max_pending_requests_hard_limit", 30_000),
 ]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ListenOptions:
+class ListenOptions(SecurityOptions):
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
     port: int = option(50051, "The gRPC port; 0 picks a free one.", low=0, high=65535)
+    health_port: int | None = option(None, "A port with health alone and no TLS, for probes.", low=0, high=65535)
+    metrics_port: int | None = option(None, "A port for Prometheus metrics over HTTP.", low=0, high=65535)
     drain_timeout: float = option(30.0, "Seconds that requests get to finish after SIGTERM.", low=0, high=86400)
 
 
 class Listener:
     """Health has two names: "" means ready to generate, and "liveness" that the process needs no restart."""
 
-    def __init__(self, options: ListenOptions, service: str) -> None:
-        self.server = grpc.aio.server(options=SERVER_OPTIONS)
-        self._service = service
+    def __init__(self, options: ListenOptions, service: str, metrics: Metrics) -> None:
+        self._host, self._service = options.host, service
         self._health = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        keys = options.api_keys()
+        self.server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[keys] if keys else None)
         reflection.enable_server_reflection([service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
-        _probe_port(options.host, options.port)
-        try:
-            port = self.server.add_insecure_port(join_address(options.host, options.port))
-        except RuntimeError as error:
-            raise StartupError(f"cannot listen on {join_address(options.host, options.port)}: {error}") from None
-        self.address = join_address(options.host, port)
+        self._servers: list[grpc.aio.Server] = []
+        self.address = self._bind(self.server, options.port, options.grpc_credentials())
+        if options.health_port is not None:
+            log.info(
+                "plain health checks on %s", self._bind(grpc.aio.server(options=SERVER_OPTIONS), options.health_port)
+            )
+        if options.metrics_port is not None:
+            probe_port(options.host, options.metrics_port)
+            http_server, _ = start_http_server(options.metrics_port, options.host.strip("[]"), metrics.registry)
+            log.info("metrics on http://%s/metrics", join_address(options.host, http_server.server_port))
 
     async def start(self) -> None:
         await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
         await self.set_ready(False)
-        await self.server.start()
+        for server in self._servers:
+            await server.start()
 
     async def set_ready(self, ready: bool) -> None:
         status = health_pb2.HealthCheckResponse.SERVING if ready else health_pb2.HealthCheckResponse.NOT_SERVING
@@ -62,16 +78,28 @@ class Listener:
             await self._health.set(name, status)
 
     async def close(self) -> None:
-        await self.server.stop(grace=0.3)  # for last messages that are already on their way
+        await self._health.enter_graceful_shutdown()
+        await asyncio.gather(*(server.stop(grace=0.3) for server in self._servers))  # for messages on their way
         # gRPC has only asked the remaining handlers to end, and logs a traceback for any that the loop's exit cuts off.
         await asyncio.sleep(0.05)
+
+    def _bind(self, server: grpc.aio.Server, port: int, credentials: grpc.ServerCredentials | None = None) -> str:
+        probe_port(self._host, port)
+        address = join_address(self._host, port)
+        try:
+            port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise StartupError(f"cannot listen on {address}: {error}") from None
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        self._servers.append(server)
+        return join_address(self._host, port)
 
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
 
 
-def _probe_port(host: str, port: int) -> None:
+def probe_port(host: str, port: int) -> None:
     """gRPC would report a busy port in a page of C++ log, and without the reason in its exception."""
     try:
         family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]

@@ -1,18 +1,45 @@
+"""Logs go to standard error. None holds a prompt, an answer or a key."""
+
+import json
 import logging
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from demask_common.options import option
 
 PACKAGES = ("demask_common", "demask_launcher", "demask_router", "demask_shard")
+request_log = logging.getLogger("demask_common.requests")
 
 
 @dataclass(frozen=True, kw_only=True)
 class LogOptions:
-    log_level: str = option("info", "'debug' adds a line per request.", choices=("debug", "info", "warning", "error"))
+    log_level: str = option("info", "The least severe level shown.", choices=("debug", "info", "warning", "error"))
+    log_format: str = option("text", "'json' writes one object per line.", choices=("text", "json"))
+    log_requests: bool = option(True, "Log a line, with its id, as each request ends.")
+
+
+class Formatter(logging.Formatter):
+    """Adds a record's `fields`. Values are quoted as JSON in either format, so none can forge a line."""
+
+    def __init__(self, process: str, as_json: bool) -> None:
+        super().__init__(f"%(asctime)s %(levelname)-7s {process}: %(message)s", "%H:%M:%S")
+        self._process, self._as_json = process, as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        details = getattr(record, "fields", {})
+        if not self._as_json:
+            return super().format(record) + "".join(f" {name}={json.dumps(value)}" for name, value in details.items())
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        entry = {"time": time, "level": record.levelname.lower(), "process": self._process}
+        trace = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
+        return json.dumps({**entry, "message": record.getMessage(), **details, **trace})
 
 
 def configure_logging(process: str, options: LogOptions) -> None:
-    """Logs to standard error. No log holds a prompt or an answer."""
-    logging.basicConfig(format=f"%(asctime)s %(levelname)-7s {process}: %(message)s", datefmt="%H:%M:%S")
+    handler = logging.StreamHandler()
+    handler.setFormatter(Formatter(process, options.log_format == "json"))
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
     for package in PACKAGES:
         logging.getLogger(package).setLevel(options.log_level.upper())
+    request_log.disabled = not options.log_requests

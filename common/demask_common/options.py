@@ -31,8 +31,9 @@ def option(
     low: float | None = None,
     high: float | None = None,
     choices: tuple[str, ...] | None = None,
+    secret: bool = False,
 ) -> T:
-    return field(default=default, metadata={"spec": Spec(help, low, high, choices)})
+    return field(default=default, repr=not secret, metadata={"spec": Spec(help, low, high, choices)})
 
 
 def spec_of(declared: Field[Any]) -> Spec:

@@ -76,7 +76,7 @@ def exit_with_parent() -> None:
 @contextmanager
 def serving(**flags: Any) -> Iterator[str]:
     """Runs `demask serve` on a free port, and gives its address once it is ready."""
-    child = Child("serve", {"port": 0, **flags})
+    child = Child("serve", {"port": 0, "log_requests": False, **flags})
     try:
         if (address := child.wait_ready()) is None:
             raise SystemExit(1)  # the server has said why

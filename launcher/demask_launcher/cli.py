@@ -8,6 +8,7 @@ from demask import DemaskError
 from demask_common.errors import FatalError
 from demask_launcher.commands.bench import bench
 from demask_launcher.commands.generate import generate
+from demask_launcher.commands.profile import profile
 from demask_launcher.commands.servers import router, serve, shard
 from demask_launcher.flags import KNOWN_VARIABLES
 
@@ -20,7 +21,7 @@ class Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=Commands, commands=[serve, shard, router, generate, bench])
+@click.group(cls=Commands, commands=[serve, shard, router, generate, bench, profile])
 @click.version_option(package_name="demask")
 def main() -> None:
     """Serve diffusion language models over gRPC.

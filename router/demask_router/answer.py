@@ -1,6 +1,7 @@
-"""Turns a shard's progress into the events that the caller sees."""
+"""Turns the progress of one shard after another into the events that the caller sees."""
 
 from collections.abc import Iterator
+from copy import copy
 
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2
@@ -9,48 +10,83 @@ from demask_router.model import Model
 
 
 class Answer:
+    """Committed tokens are all the state that a request has, so any shard can go on from them."""
+
     def __init__(self, request: pb.GenerateRequest, prepared: shard_pb2.ShardGenerateRequest, model: Model) -> None:
-        self.ending: pb.Ending | None = None
-        self._prepared, self._model = prepared, model
-        self._dropped_ids = frozenset(() if request.include_stop else prepared.stop_token_ids)
+        self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
+        self.sent = 0  # tokens that may begin a stop string are held back
+        self._prepared, self._model, self._include_stop = prepared, model, request.include_stop
+        self._stop_ids = frozenset(prepared.stop_token_ids)
         self._detokenizer = Detokenizer(model.tokenizer, list(request.stop), request.include_stop)
         self._token_ids: list[int] = []
         self._logprobs: list[float] = []
         self._fixed_at: list[int] = []
-        self._sent = 0  # tokens that may begin a stop string are held back
+        self._reached_stop_id = False
+        self._earlier_stats = pb.Stats()  # on shards that have failed
+        self._stats = pb.Stats()  # on the current shard, up to its last commit
 
     def events(self, progress: shard_pb2.ShardGenerateResponse) -> Iterator[pb.GenerateStreamResponse]:
         token_ids = list(progress.token_ids)
-        if token_ids and token_ids[-1] in self._dropped_ids:
-            token_ids.pop()
+        if token_ids or progress.finish_reason:
+            self._stats = progress.stats
+        if token_ids and token_ids[-1] in self._stop_ids:
+            self._reached_stop_id = True
+            token_ids = token_ids if self._include_stop else token_ids[:-1]
         self._token_ids += token_ids
-        self._logprobs += progress.logprobs
-        self._fixed_at += progress.fixed_at
+        if self._prepared.logprobs:
+            self._logprobs += progress.logprobs
+            self._fixed_at += [self._earlier_stats.steps + step for step in progress.fixed_at]
+
         text, count = self._detokenizer.push(token_ids, last=bool(progress.finish_reason))
+        self.finish_reason = pb.FINISH_REASON_STOP if self._detokenizer.stopped else progress.finish_reason
         if text or count:
-            new = slice(self._sent, self._sent + count)
+            new = slice(self.sent, self.sent + count)
+            self.sent += count
             commit = pb.Commit(
                 text=text, token_ids=self._token_ids[new], logprobs=self._logprobs[new], fixed_at=self._fixed_at[new]
             )
-            self._sent += count
             yield pb.GenerateStreamResponse(commit=commit)
+        if progress.draft_ids and not self.finish_reason:
+            yield pb.GenerateStreamResponse(draft=self._draft([*self._token_ids[self.sent :], *progress.draft_ids]))
 
-        if finish_reason := pb.FINISH_REASON_STOP if self._detokenizer.stopped else progress.finish_reason:
-            self.ending = pb.Ending(
-                finish_reason=finish_reason,
-                usage=pb.Usage(prompt_tokens=len(self._prepared.prompt_ids), completion_tokens=self._sent),
-                stats=progress.stats,
-                seed=self._prepared.decoding.seed,
-                request_id=self._prepared.request_id,
-            )
-            yield pb.GenerateStreamResponse(ending=self.ending)
-        elif progress.draft_ids:
-            yield pb.GenerateStreamResponse(draft=self._draft([*self._token_ids[self._sent :], *progress.draft_ids]))
+    def interrupt(self) -> Iterator[pb.GenerateStreamResponse]:
+        """The current shard has gone. If it was only decoding on past a stop id, the answer is complete."""
+        self._earlier_stats, self._stats = self._total_stats(), pb.Stats()
+        if self._reached_stop_id:
+            yield from self.events(shard_pb2.ShardGenerateResponse(finish_reason=pb.FINISH_REASON_STOP))
+
+    def remainder(self) -> shard_pb2.ShardGenerateRequest:
+        """The request for all that is not committed yet."""
+        request = copy(self._prepared)
+        request.prompt_ids.extend(self._token_ids)
+        request.max_tokens -= len(self._token_ids)
+        return request
+
+    def ending(self, shard: str, failovers: int) -> pb.Ending:
+        return pb.Ending(
+            finish_reason=self.finish_reason,
+            usage=pb.Usage(prompt_tokens=len(self._prepared.prompt_ids), completion_tokens=self.sent),
+            stats=self._total_stats(),
+            seed=self._prepared.decoding.seed,
+            request_id=self._prepared.request_id,
+            shard=shard,
+            failovers=failovers,
+        )
+
+    def _total_stats(self) -> pb.Stats:
+        earlier, current = self._earlier_stats, self._stats
+        if not earlier.steps:
+            return current
+        total = pb.Stats(
+            **{f.name: getattr(earlier, f.name) + getattr(current, f.name) for f in current.DESCRIPTOR.fields}
+        )
+        total.experts_touched = sum(part.experts_touched * part.steps for part in (earlier, current)) / total.steps
+        return total
 
     def _draft(self, token_ids: list[int]) -> pb.Draft:
         info, tokenizer = self._model.info, self._model.tokenizer
         return pb.Draft(
-            offset=self._sent,
+            offset=self.sent,
             token_ids=token_ids,
             pieces=[tokenizer.decode([i]).replace("\ufffd", "") if tokenizer else "" for i in token_ids],
             masked=[info.HasField("mask_id") and token_id == info.mask_id for token_id in token_ids],

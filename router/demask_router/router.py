@@ -1,55 +1,87 @@
 """The path of a request, whatever protocol it came by."""
 
-import logging
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 
-from demask.errors import translating_errors
+import grpc
+
+from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
+from demask_common.metrics import Metrics
 from demask_router.answer import Answer
+from demask_router.balancing import Balancer
+from demask_router.journey import Deadline, Journey
 from demask_router.model import Model
 from demask_router.options import RouterOptions
-from demask_router.shards import ShardPool
+from demask_router.pool import ShardPool
 from demask_router.validation import prepare
 
-log = logging.getLogger(__name__)
+Events = AsyncGenerator[pb.GenerateStreamResponse, None]
 
 
 class Router:
-    def __init__(self, pool: ShardPool, options: RouterOptions) -> None:
+    def __init__(self, pool: ShardPool, options: RouterOptions, metrics: Metrics) -> None:
+        self.pool = pool
         self.in_flight = 0
-        self._pool, self._options = pool, options
+        self.draining = False
+        self._options, self._metrics = options, metrics
+        self._balancer = Balancer(options.balance)
+        self._failovers = metrics.counter("failovers", "Requests moved because their shard failed")
+        metrics.gauge("in_flight", "Requests being served").set_function(lambda: self.in_flight)
+        metrics.gauge("ready_shards", "Shards that take requests").set_function(lambda: len(pool.ready_shards()))
 
-    async def model(self, timeout: float | None) -> Model:
-        return self._pool.model or await self._pool.wait_ready(self._patience(timeout))
-
-    async def generate(
-        self, request: pb.GenerateRequest, timeout: float | None
-    ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
-        """Yields a request's events, or raises DemaskError. Closing the generator cancels the work."""
-        began = time.monotonic()
-        model = await self.model(timeout)
-        prepared = await prepare(request, model, uuid.uuid4().hex)
-        answer = Answer(request, prepared, model)
-        await self._pool.wait_ready(self._patience(timeout))
-        shard = self._pool.least_loaded()
-        log.debug("request %s goes to %s", prepared.request_id, shard.address)
-        call = shard.stub.Generate(prepared, timeout=timeout and timeout - (time.monotonic() - began))
-        shard.own_requests += 1
+    @contextmanager
+    def admitting(self) -> Iterator[None]:
+        """Holds one of the places for requests in flight."""
+        if self.draining:
+            raise DemaskError(grpc.StatusCode.UNAVAILABLE, "this router is shutting down; try again")
+        if self.in_flight >= self._options.max_requests:
+            message = f"the router has {self.in_flight} requests in flight (--max-requests); retry later"
+            raise DemaskError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
         self.in_flight += 1
         try:
-            with translating_errors():
-                async for progress in call:
-                    for event in answer.events(progress):
-                        yield event
-                    if answer.ending:
-                        return
+            yield
         finally:
-            call.cancel()
-            shard.own_requests -= 1
             self.in_flight -= 1
 
-    def _patience(self, timeout: float | None) -> float:
-        """How long to wait for a shard. It ends just short of the deadline, so that the caller learns the cause."""
-        return self._options.shard_wait if timeout is None else max(0, min(self._options.shard_wait, timeout - 0.05))
+    async def model(self, timeout: float | None) -> Model:
+        give_up_at = Deadline(timeout).wait_until(self._options.shard_wait)
+        while self.pool.model is None:
+            if (patience := give_up_at - time.monotonic()) <= 0:
+                raise DemaskError(grpc.StatusCode.UNAVAILABLE, "no shard became ready in time (--shard-wait)")
+            await self.pool.changed(patience)
+        return self.pool.model
+
+    async def generate(self, request: pb.GenerateRequest, timeout: float | None) -> Events:
+        """Yields a request's events, or raises DemaskError. Closing the generator cancels the work."""
+        with self._metrics.recording(uuid.uuid4().hex) as record, self.admitting():
+            deadline = Deadline(timeout)
+            model = await self.model(timeout)
+            prepared = await prepare(request, model, record.request_id)
+            record.prompt_tokens = len(prepared.prompt_ids)
+            journey = Journey(self.pool, self._balancer, self._options, request.shard, deadline)
+            async with aclosing(self._relay(Answer(request, prepared, model), journey, deadline)) as events:
+                async for event in events:
+                    record.add_tokens(len(event.commit.token_ids))
+                    record.steps, record.finish_reason = event.ending.stats.steps, event.ending.finish_reason
+                    yield event
+
+    async def _relay(self, answer: Answer, journey: Journey, deadline: Deadline) -> Events:
+        while not answer.finish_reason:
+            request = answer.remainder()
+            shard = await journey.next_shard(request)
+            try:
+                async with aclosing(shard.generate(request, deadline.remaining())) as stream:
+                    async for progress in stream:
+                        for event in answer.events(progress):
+                            yield event
+                        if answer.finish_reason:
+                            break
+            except DemaskError as error:
+                if journey.record_failure(shard, answer.remainder(), error):
+                    self._failovers.inc()
+                    for event in answer.interrupt():
+                        yield event
+        yield pb.GenerateStreamResponse(ending=answer.ending(shard.address, journey.failovers))

@@ -6,32 +6,42 @@ from collections.abc import Awaitable, Callable
 from demask.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from demask_common.lifetime import Lifetime, first_of
 from demask_common.listener import Listener, ListenOptions
-from demask_router.options import RouterOptions
+from demask_common.metrics import Metrics
+from demask_router.options import RouterOptions, ShardAccess
+from demask_router.pool import ShardPool
 from demask_router.router import Router
 from demask_router.service import InferenceService
-from demask_router.shards import ShardPool
 
 Membership = Callable[[ShardPool], Awaitable[None]]  # keeps a pool's shards up to date, until it is cancelled
 
 
 async def run_router(
-    listen: ListenOptions, options: RouterOptions, membership: Membership, on_ready: Callable[[str], None]
+    listen: ListenOptions,
+    options: RouterOptions,
+    access: ShardAccess,
+    membership: Membership,
+    on_ready: Callable[[str], None],
 ) -> None:
-    lifetime = Lifetime()
-    listener = Listener(listen, "demask.v1.Inference")
-    pool = ShardPool(lambda ready: listener.set_ready(ready and not lifetime.stopping.is_set()))
-    router = Router(pool, options)
+    access.check()
+    lifetime, metrics = Lifetime(), Metrics("router")
+    listener = Listener(listen, "demask.v1.Inference", metrics)
+    pool = ShardPool(access, options.shard_timeout, lambda ready: listener.set_ready(ready and not router.draining))
+    router: Router = Router(pool, options, metrics)
     add_InferenceServicer_to_server(InferenceService(router), listener.server)
 
     async def announce() -> None:
-        await pool.wait_ready(None)
+        while not pool.ready_shards():
+            await pool.changed(None)
         on_ready(listener.address)
         await asyncio.Future()
 
     async def drain_when_asked() -> None:
         await lifetime.stopping.wait()
+        router.draining = True
         await listener.set_ready(False)
         await lifetime.drain(lambda: router.in_flight > 0, listen.drain_timeout)
+        await listener.close()
+        await pool.close()  # before any shards of our own are stopped, which it would take for failures
 
     try:
         await listener.start()

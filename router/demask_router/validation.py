@@ -37,6 +37,7 @@ async def prepare(request: pb.GenerateRequest, model: Model, request_id: str) ->
         max_tokens=request.max_tokens if request.HasField("max_tokens") else min(info.default_max_tokens, room),
         decoding=decoding,
         stop_token_ids=[*request.stop_token_ids, *spelled_stops, *([] if request.ignore_eos else info.stop_token_ids)],
+        fingerprint=model.fingerprint,
         drafts=request.drafts,
         logprobs=request.logprobs,
     )

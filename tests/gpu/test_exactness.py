@@ -1,12 +1,13 @@
 """The tiny checkpoints in float32, on the Triton kernels with CUDA graphs."""
 
 import pytest
+import torch
 
 from demask_shard.engine.messages import Failure
 from tests.support.checkpoints import CHECKPOINTS, poisoned_checkpoint, random_prompt, reference_flags
 from tests.support.engines import largest_logit_error, make_engine, request, run
 from tests.support.servers import Stack
-from tests.support.traces import FAMILIES, assert_traces_hold, load_traces
+from tests.support.traces import FAMILIES, assert_matches, assert_traces_hold, load_traces, options_of
 
 pytestmark = pytest.mark.gpu
 SMALL = {"device": "cuda", "dtype": "float32", "kv_tokens": 8192, "step_tokens": 1024}
@@ -37,3 +38,16 @@ def test_nan_harms_neither_neighbours_nor_the_next_user_of_its_pages(tmp_path):
     assert run(engine, [poisoned, healthy]) == [Failure.NOT_FINITE, expected]
     assert run(engine, [poisoned]) == [Failure.NOT_FINITE]
     assert run(engine, [healthy]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("family", "ep"), [("llada2", 1), ("llada2", 2), ("llada_moe", 1), ("llada_moe", 2), ("llada", 1)]
+)
+def test_traces_hold_on_two_ranks_under_nccl(family, ep):
+    one_gpu = torch.cuda.device_count() < 2
+    flags = SMALL | {"step_tokens": 256, "tp": 2, "ep": ep, "ranks_share_gpu": one_gpu, "step_timeout": 120}
+    with Stack(**reference_flags(family, **flags)) as stack:
+        assert "capturing CUDA graphs" in stack.shard.log
+        cases = load_traces(family)
+        for case, reply in zip(cases, stack.generate_all([(c["prompt"], options_of(c)) for c in cases]), strict=True):
+            assert_matches(reply, case)

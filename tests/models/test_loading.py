@@ -28,7 +28,9 @@ def test_logits_match_the_authors_code(name):
     [
         ({"model_type": "gpt2"}, "'gpt2'.*not supported"),
         ({"rope_scaling": {"type": "yarn"}}, "rope_scaling"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters"),
+        ({"rope_parameters": {"type": "linear", "factor": 2}}, "rope_parameters"),
+        ({"rope_theta": 0}, "rope_theta must be positive"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"norm_head": True}, "norm_head"),
@@ -152,6 +154,8 @@ def test_each_family_refuses_by_name_what_it_does_not_implement(tmp_path, name, 
         ("llada2", "DMax-Math-16B", "dmax-math"),
         ("llada2", "DMax-Coder-16B", "dmax-coder"),
         ("llada2", "DMax-16B", "dmax"),
+        ("llada2", "dmax/LLaDA2.0-mini", "llada2.0"),
+        ("llada2", "madmax-llada2-1b", "llada2.0"),
         ("llada2", "my-fine-tune", "llada2.0"),
         ("llada_moe", "LLaDA-MoE-7B-A1B-Instruct", "llada-moe"),
     ],
@@ -164,3 +168,8 @@ def test_a_named_preset_wins_but_must_be_of_the_family():
     assert choose_preset("llada2.1-speed", "llada2", "DMax").settings.threshold == 0.5
     with pytest.raises(StartupError, match="must be one of sdar"):
         choose_preset("dmax", "sdar", "any")
+
+
+def test_a_linked_folder_keeps_the_name_that_picks_its_preset(tmp_path):
+    (tmp_path / "LLaDA2.1-mini").symlink_to(DATA / "llada2")
+    assert Checkpoint(str(tmp_path / "LLaDA2.1-mini")).name == "LLaDA2.1-mini"

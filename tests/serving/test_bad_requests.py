@@ -35,7 +35,7 @@ BAD_REQUESTS = [
     ("x", {"threshold": math.nan}, "threshold must be from 0 to 1"),
     ("x", {"threshold": 1.5}, "threshold must be from 0 to 1"),
     ("x", {"block_length": 0}, "block_length must be from 1 to 1024"),
-    ("x", {"rule": "treshold"}, "rule 'treshold'.*threshold"),
+    ("x", {"rule": "treshold"}, "rule must be one of threshold.*not 'treshold'"),
     ("x", {"rule": "fixed", "steps": 0}, "steps must be from 1 to 1024"),
     ("x", {"steps": 4}, "steps does not apply to rule 'threshold', only to: fixed"),
     ("x", {"rule": "fixed", "threshold": 0.5}, "threshold does not apply to rule 'fixed'"),

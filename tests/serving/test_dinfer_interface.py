@@ -57,6 +57,8 @@ def test_two_servers_at_once_each_give_their_own_traces_and_counts(server):
     with start("llada_moe", model_type="llada-moe", backend="vllm") as other:
         assert_traces_hold(other, "llada_moe")
         assert_traces_hold(server, "llada2")
+        uncached = [other.generate(torch.tensor([[5, 6]]), 24, 8, SamplingParams(cache=cache)) for cache in ("", None)]
+        assert torch.equal(*uncached)
         processes = processes_of(other)
     assert all_gone(processes)
     with pytest.raises(RuntimeError, match="stop_serving"):
@@ -73,6 +75,9 @@ def test_two_servers_at_once_each_give_their_own_traces_and_counts(server):
         ([[1, 2]], {"use_bd": False}, "use_bd=False does not fit"),
         ([[1, 2]], {"mask_id": 5}, "mask_id=5 differs"),
         ([[1, 2]], {"parallel_decoding": "treshold"}, "parallel_decoding must be one of"),
+        ([[1, 2]], {"use_credit": "false"}, "use_credit must be of type bool"),
+        ([[1, 2]], {"threshold": None}, "threshold must be of type float"),
+        ([[1, 2]], {"eos_id": 9999}, "eos_id holds 9999"),
         ([[1, 2]], {"cache": "duel"}, "cache must be one of"),
     ],
 )

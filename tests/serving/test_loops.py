@@ -42,8 +42,8 @@ def smollm():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"rule": "soft"}, "rule 'soft' does not run in the full_attention loop"),
-        ({"rule": "joint"}, "rule 'joint' does not run in the full_attention loop"),
+        ({"rule": "soft"}, "rule must be one of .* in the full_attention loop, not 'soft'"),
+        ({"rule": "joint"}, "rule must be one of .* in the full_attention loop, not 'joint'"),
         ({"edit_threshold": 0.5}, "edit_threshold does not apply.*full_attention loop"),
         ({"cache": "none", "prefix_look": 4}, "prefix_look does not apply without a cache"),
     ],

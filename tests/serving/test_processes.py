@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from demask import Client, DemaskError
 from tests.support.checkpoints import copy_checkpoint, reference_flags
-from tests.support.servers import DEMASK, Server, all_gone, is_serving, run_demask, user, wait_until
+from tests.support.servers import DEMASK, Server, all_gone, free_port, is_serving, run_demask, user, wait_until
 
 
 def assert_one_message(result, *phrases):
@@ -81,16 +81,15 @@ def test_both_servers_have_health_and_reflection(demo, service):
 
 
 def test_a_router_without_a_shard_is_alive_but_not_ready():
-    with socket.socket() as silent, socket.socket() as spare:
+    with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
-        spare.close()
-        with Server("router", port=port, shard=f"127.0.0.1:{silent.getsockname()[1]}", shard_wait=0.1):
+        port = free_port()
+        with Server("router", port=port, shard=f"127.0.0.1:{silent.getsockname()[1]}", shard_wait=0.1) as router:
             wait_until(lambda: is_serving(f"127.0.0.1:{port}", "liveness"))
             assert is_serving(f"127.0.0.1:{port}") is False
             with Client(f"127.0.0.1:{port}") as client, pytest.raises(DemaskError, match="UNAVAILABLE: no shard"):
                 client.generate("x")
+            wait_until(lambda: "is not ready: failed to connect" in router.log)
 
 
 def test_the_router_runs_without_torch_or_any_other_package_of_the_shard(demo, tmp_path):

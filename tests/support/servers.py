@@ -2,16 +2,21 @@
 
 import asyncio
 import os
+import random
+import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+import urllib.request
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 
 import grpc
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
 
 from demask import AsyncClient, Client, DemaskError
 from demask.v1 import shard_pb2, shard_pb2_grpc
@@ -51,12 +56,15 @@ class Server(Child):
     @contextmanager
     def engine_frozen(self):
         """The shard goes on answering calls, but takes no step."""
-        rank = self.descendants()[0]
-        rank.suspend()
-        try:
+        with frozen(self.descendants()[0]):
             yield
-        finally:
-            rank.resume()
+
+    def metrics(self):
+        """Needs metrics_port=0. Returns the samples by name, with any label's value appended."""
+        url = re.search(r"metrics on (http://[^\s\"]+)", self.log)[1]
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+            families = text_string_to_metric_families(page.read().decode())
+        return {" ".join([s.name, *s.labels.values()]): s.value for family in families for s in family.samples}
 
     def __enter__(self):
         return self
@@ -81,8 +89,30 @@ class Stack(ExitStack):
             self.client = starting.enter_context(Client(self.address))
             self.push(starting.pop_all())
 
+    def busy_shard(self):
+        wait_until(lambda: any(shard.process.poll() is None and shard.load().running for shard in self.shards))
+        return next(shard for shard in self.shards if shard.process.poll() is None and shard.load().running)
+
     def generate_all(self, requests):
         return generate_all(self.address, requests)
+
+
+@contextmanager
+def frozen(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
+def free_port():
+    """Below the range that the system hands out, so that no other test's connection takes it meanwhile."""
+    while True:
+        port = random.SystemRandom().randrange(20000, 30000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def generate_all(address, requests):

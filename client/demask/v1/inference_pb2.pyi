@@ -283,6 +283,7 @@ class GenerateRequest(_message.Message):
     IGNORE_EOS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text to continue. Spellings of control tokens become those tokens, except the mask's."""
     max_tokens: _builtins.int
@@ -295,6 +296,8 @@ class GenerateRequest(_message.Message):
     """Also streams the unfinished block as it changes. GenerateStream only."""
     logprobs: _builtins.bool
     """Also returns each token's log-probability and the step at which it was fixed."""
+    shard: _builtins.str
+    """Pins the request to the shard of this address, one of GetModelInfoResponse.shards. It then moves to no other."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation for the model to answer."""
@@ -331,10 +334,11 @@ class GenerateRequest(_message.Message):
         ignore_eos: _builtins.bool = ...,
         drafts: _builtins.bool = ...,
         logprobs: _builtins.bool = ...,
+        shard: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "chat", b"chat", "decoding", b"decoding", "max_tokens", b"max_tokens", "prompt", b"prompt", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "chat", b"chat", "decoding", b"decoding", "drafts", b"drafts", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt", b"prompt", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "chat", b"chat", "decoding", b"decoding", "drafts", b"drafts", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt", b"prompt", "shard", b"shard", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -395,7 +399,7 @@ class Stats(_message.Message):
     """Time from the start of the first denoising step to the end of the last."""
     experts_touched: _builtins.float
     """Distinct routed experts that those steps touched per layer, on average, for all the requests that shared them.
-    Step time depends mostly on this. 0 for a dense model.
+    Step time depends mostly on this. 0 for a dense model; under expert parallelism, those of the first group.
     """
     forwards: _builtins.int
     """All forwards that the request took part in: its steps, and any that only read its prompt."""
@@ -428,12 +432,18 @@ class Ending(_message.Message):
     STATS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
+    FAILOVERS_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     """Why the answer ended."""
     seed: _builtins.int
     """The seed that was used. Send it again to repeat a sampled answer."""
     request_id: _builtins.str
     """The request's name in the logs of the router and the shard."""
+    shard: _builtins.str
+    """The address of the shard that finished it."""
+    failovers: _builtins.int
+    """How many times it moved because its shard failed."""
     @_builtins.property
     def usage(self) -> Global___Usage:
         """Token counts."""
@@ -450,10 +460,12 @@ class Ending(_message.Message):
         stats: Global___Stats | None = ...,
         seed: _builtins.int = ...,
         request_id: _builtins.str = ...,
+        shard: _builtins.str = ...,
+        failovers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "request_id", b"request_id", "seed", b"seed", "stats", b"stats", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failovers", b"failovers", "finish_reason", b"finish_reason", "request_id", b"request_id", "seed", b"seed", "shard", b"shard", "stats", b"stats", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -751,22 +763,62 @@ class GetModelInfoResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def model(self) -> Global___ModelInfo:
         """The model behind this router."""
+
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardInfo]:
+        """The shards that this router knows."""
 
     def __init__(
         self,
         *,
         model: Global___ModelInfo | None = ...,
+        shards: _abc.Iterable[Global___ShardInfo] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetModelInfoResponse: _TypeAlias = GetModelInfoResponse  # noqa: Y015
+
+@_typing.final
+class ShardInfo(_message.Message):
+    """A shard, as one router sees it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    WORK_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """Its address, HOST:PORT."""
+    ready: _builtins.bool
+    """Whether it gets new requests."""
+    requests: _builtins.int
+    """This router's requests on it."""
+    work: _builtins.int
+    """All routers' outstanding work on it, in the unit of WatchLoadResponse.work."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        ready: _builtins.bool = ...,
+        requests: _builtins.int = ...,
+        work: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "ready", b"ready", "requests", b"requests", "work", b"work"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardInfo: _TypeAlias = ShardInfo  # noqa: Y015
 
 @_typing.final
 class RuleInfo(_message.Message):

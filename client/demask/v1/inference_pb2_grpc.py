@@ -29,8 +29,9 @@ class InferenceStub:
     """Text generation with a diffusion language model, served by a router.
 
     Status codes: INVALID_ARGUMENT (the message names the field and its limit), RESOURCE_EXHAUSTED (full: retry after a
-    pause), UNAVAILABLE (no shard can serve), DEADLINE_EXCEEDED and
-    INTERNAL. A call's deadline and its cancellation reach the shard, which stops working on it.
+    pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. A call's deadline and its
+    cancellation reach the shard, which stops working on it. An API key goes in the metadata as
+    "authorization: Bearer KEY".
     buf:lint:ignore SERVICE_SUFFIX
     """
 
@@ -71,8 +72,9 @@ class InferenceServicer:
     """Text generation with a diffusion language model, served by a router.
 
     Status codes: INVALID_ARGUMENT (the message names the field and its limit), RESOURCE_EXHAUSTED (full: retry after a
-    pause), UNAVAILABLE (no shard can serve), DEADLINE_EXCEEDED and
-    INTERNAL. A call's deadline and its cancellation reach the shard, which stops working on it.
+    pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. A call's deadline and its
+    cancellation reach the shard, which stops working on it. An API key goes in the metadata as
+    "authorization: Bearer KEY".
     buf:lint:ignore SERVICE_SUFFIX
     """
 
@@ -154,8 +156,9 @@ class Inference:
     """Text generation with a diffusion language model, served by a router.
 
     Status codes: INVALID_ARGUMENT (the message names the field and its limit), RESOURCE_EXHAUSTED (full: retry after a
-    pause), UNAVAILABLE (no shard can serve), DEADLINE_EXCEEDED and
-    INTERNAL. A call's deadline and its cancellation reach the shard, which stops working on it.
+    pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. A call's deadline and its
+    cancellation reach the shard, which stops working on it. An API key goes in the metadata as
+    "authorization: Bearer KEY".
     buf:lint:ignore SERVICE_SUFFIX
     """
 

@@ -56,6 +56,16 @@ class ShardStub:
                 request_serializer=demask_dot_v1_dot_shard__pb2.ShardGenerateRequest.SerializeToString,
                 response_deserializer=demask_dot_v1_dot_shard__pb2.ShardGenerateResponse.FromString,
                 _registered_method=True)
+        self.StartProfile = channel.unary_unary(
+                '/demask.v1.Shard/StartProfile',
+                request_serializer=demask_dot_v1_dot_shard__pb2.StartProfileRequest.SerializeToString,
+                response_deserializer=demask_dot_v1_dot_shard__pb2.StartProfileResponse.FromString,
+                _registered_method=True)
+        self.StopProfile = channel.unary_unary(
+                '/demask.v1.Shard/StopProfile',
+                request_serializer=demask_dot_v1_dot_shard__pb2.StopProfileRequest.SerializeToString,
+                response_deserializer=demask_dot_v1_dot_shard__pb2.StopProfileResponse.FromString,
+                _registered_method=True)
 
 
 class ShardServicer:
@@ -64,7 +74,7 @@ class ShardServicer:
     """
 
     def Describe(self, request, context):
-        """Describes the model. UNAVAILABLE until it has loaded.
+        """Describes the model. FAILED_PRECONDITION while it is loading or draining.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -85,7 +95,22 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Generate(self, request, context):
-        """Generates one answer. RESOURCE_EXHAUSTED at once if the queue is full. Ending the call frees all that it holds.
+        """Generates one answer. Ending the call frees all that it holds. Refusals come at once, before any work:
+        RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining or serves another model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartProfile(self, request, context):
+        """Starts a PyTorch profile of rank 0, which records 200 steps at most. FAILED_PRECONDITION without --profile-dir.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StopProfile(self, request, context):
+        """Stops the profile and writes it to a file on the shard.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -113,6 +138,16 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=demask_dot_v1_dot_shard__pb2.ShardGenerateRequest.FromString,
                     response_serializer=demask_dot_v1_dot_shard__pb2.ShardGenerateResponse.SerializeToString,
+            ),
+            'StartProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartProfile,
+                    request_deserializer=demask_dot_v1_dot_shard__pb2.StartProfileRequest.FromString,
+                    response_serializer=demask_dot_v1_dot_shard__pb2.StartProfileResponse.SerializeToString,
+            ),
+            'StopProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.StopProfile,
+                    request_deserializer=demask_dot_v1_dot_shard__pb2.StopProfileRequest.FromString,
+                    response_serializer=demask_dot_v1_dot_shard__pb2.StopProfileResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -225,6 +260,60 @@ class Shard:
             '/demask.v1.Shard/Generate',
             demask_dot_v1_dot_shard__pb2.ShardGenerateRequest.SerializeToString,
             demask_dot_v1_dot_shard__pb2.ShardGenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/demask.v1.Shard/StartProfile',
+            demask_dot_v1_dot_shard__pb2.StartProfileRequest.SerializeToString,
+            demask_dot_v1_dot_shard__pb2.StartProfileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StopProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/demask.v1.Shard/StopProfile',
+            demask_dot_v1_dot_shard__pb2.StopProfileRequest.SerializeToString,
+            demask_dot_v1_dot_shard__pb2.StopProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,13 +36,19 @@ class ShardStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ShardAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_shard_pb2.DescribeRequest, _shard_pb2.DescribeResponse]
-    """Describes the model. UNAVAILABLE until it has loaded."""
+    """Describes the model. FAILED_PRECONDITION while it is loading or draining."""
     FetchTokenizer: _grpc.UnaryStreamMultiCallable[_shard_pb2.FetchTokenizerRequest, _shard_pb2.FetchTokenizerResponse]
     """Streams the tokenizer's files, so that a router needs no copy of the checkpoint."""
     WatchLoad: _grpc.UnaryStreamMultiCallable[_shard_pb2.WatchLoadRequest, _shard_pb2.WatchLoadResponse]
     """Reports the load at once, and then several times a second."""
     Generate: _grpc.UnaryStreamMultiCallable[_shard_pb2.ShardGenerateRequest, _shard_pb2.ShardGenerateResponse]
-    """Generates one answer. RESOURCE_EXHAUSTED at once if the queue is full. Ending the call frees all that it holds."""
+    """Generates one answer. Ending the call frees all that it holds. Refusals come at once, before any work:
+    RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining or serves another model.
+    """
+    StartProfile: _grpc.UnaryUnaryMultiCallable[_shard_pb2.StartProfileRequest, _shard_pb2.StartProfileResponse]
+    """Starts a PyTorch profile of rank 0, which records 200 steps at most. FAILED_PRECONDITION without --profile-dir."""
+    StopProfile: _grpc.UnaryUnaryMultiCallable[_shard_pb2.StopProfileRequest, _shard_pb2.StopProfileResponse]
+    """Stops the profile and writes it to a file on the shard."""
 
 @_typing.type_check_only
 class ShardAsyncStub(ShardStub):
@@ -52,13 +58,19 @@ class ShardAsyncStub(ShardStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_shard_pb2.DescribeRequest, _shard_pb2.DescribeResponse]  # type: ignore[assignment]
-    """Describes the model. UNAVAILABLE until it has loaded."""
+    """Describes the model. FAILED_PRECONDITION while it is loading or draining."""
     FetchTokenizer: _aio.UnaryStreamMultiCallable[_shard_pb2.FetchTokenizerRequest, _shard_pb2.FetchTokenizerResponse]  # type: ignore[assignment]
     """Streams the tokenizer's files, so that a router needs no copy of the checkpoint."""
     WatchLoad: _aio.UnaryStreamMultiCallable[_shard_pb2.WatchLoadRequest, _shard_pb2.WatchLoadResponse]  # type: ignore[assignment]
     """Reports the load at once, and then several times a second."""
     Generate: _aio.UnaryStreamMultiCallable[_shard_pb2.ShardGenerateRequest, _shard_pb2.ShardGenerateResponse]  # type: ignore[assignment]
-    """Generates one answer. RESOURCE_EXHAUSTED at once if the queue is full. Ending the call frees all that it holds."""
+    """Generates one answer. Ending the call frees all that it holds. Refusals come at once, before any work:
+    RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining or serves another model.
+    """
+    StartProfile: _aio.UnaryUnaryMultiCallable[_shard_pb2.StartProfileRequest, _shard_pb2.StartProfileResponse]  # type: ignore[assignment]
+    """Starts a PyTorch profile of rank 0, which records 200 steps at most. FAILED_PRECONDITION without --profile-dir."""
+    StopProfile: _aio.UnaryUnaryMultiCallable[_shard_pb2.StopProfileRequest, _shard_pb2.StopProfileResponse]  # type: ignore[assignment]
+    """Stops the profile and writes it to a file on the shard."""
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
     """One model replica, as a router sees it. It speaks token ids only. Callers use Inference instead.
@@ -71,7 +83,7 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request: _shard_pb2.DescribeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_shard_pb2.DescribeResponse, _abc.Awaitable[_shard_pb2.DescribeResponse]]:
-        """Describes the model. UNAVAILABLE until it has loaded."""
+        """Describes the model. FAILED_PRECONDITION while it is loading or draining."""
 
     @_abc_1.abstractmethod
     def FetchTokenizer(
@@ -95,6 +107,24 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request: _shard_pb2.ShardGenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_shard_pb2.ShardGenerateResponse], _abc.AsyncIterator[_shard_pb2.ShardGenerateResponse]]:
-        """Generates one answer. RESOURCE_EXHAUSTED at once if the queue is full. Ending the call frees all that it holds."""
+        """Generates one answer. Ending the call frees all that it holds. Refusals come at once, before any work:
+        RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining or serves another model.
+        """
+
+    @_abc_1.abstractmethod
+    def StartProfile(
+        self,
+        request: _shard_pb2.StartProfileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shard_pb2.StartProfileResponse, _abc.Awaitable[_shard_pb2.StartProfileResponse]]:
+        """Starts a PyTorch profile of rank 0, which records 200 steps at most. FAILED_PRECONDITION without --profile-dir."""
+
+    @_abc_1.abstractmethod
+    def StopProfile(
+        self,
+        request: _shard_pb2.StopProfileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shard_pb2.StopProfileResponse, _abc.Awaitable[_shard_pb2.StopProfileResponse]]:
+        """Stops the profile and writes it to a file on the shard."""
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -6,23 +6,21 @@ from typing import Any
 
 import click
 
-from demask import AsyncClient
-from demask.channels import DEFAULT_ADDRESS
 from demask_common.settings import Settings
+from demask_launcher.connection import Connection
 from demask_launcher.flags import collect, flag, flags, given
 from demask_launcher.load import Workload, measure
 
 
 @click.command()
-@flag("address", default=DEFAULT_ADDRESS, show_default=True, metavar="HOST:PORT", help="The router.")
 @flag("json", is_flag=True, help="Print JSON and not a table.")
-@flags(Workload)
+@flags(Workload, Connection)
 @flags(Settings, unset=True)
-def bench(address: str, **values: Any) -> None:
+def bench(**values: Any) -> None:
     """Measure a running router with random prompts."""
 
     async def run() -> dict[str, Any]:
-        async with AsyncClient(address) as client:
+        async with collect(Connection, values).async_client() as client:
             return await measure(client, collect(Workload, values), given(Settings, values))
 
     result = asyncio.run(run())

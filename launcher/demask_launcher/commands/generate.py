@@ -5,22 +5,23 @@ from typing import Any
 
 import click
 
-from demask import Client, Prompt
-from demask.channels import DEFAULT_ADDRESS
+from demask import Prompt
 from demask_common.settings import Settings
-from demask_launcher.flags import flag, flags, given
+from demask_common.text import decode_text
+from demask_launcher.connection import Connection
+from demask_launcher.flags import collect, flag, flags, given
 
 
 @click.command()
 @click.argument("prompt")
-@flag("address", default=DEFAULT_ADDRESS, show_default=True, metavar="HOST:PORT", help="The router.")
 @flag("system", help="A system message to put before the prompt.")
 @flag("raw", is_flag=True, help="Continue the text as it is, without the chat template.")
 @flag("max_tokens", type=int, help="The most tokens to return.")
 @flag("stop", multiple=True, help="A string that ends the answer; repeatable.")
 @flag("timeout", type=click.FloatRange(0, min_open=True), help="Seconds after which to give up.")
+@flags(Connection)
 @flags(Settings, unset=True)
-def generate(prompt: str, address: str, system: str | None, raw: bool, **values: Any) -> None:
+def generate(prompt: str, system: str | None, raw: bool, **values: Any) -> None:
     """Answer PROMPT, or standard input if it is "-".
 
     A terminal shows each block being unmasked. A pipe gets plain text.
@@ -33,14 +34,12 @@ def generate(prompt: str, address: str, system: str | None, raw: bool, **values:
     turns = [{"role": "system", "content": system}] if system is not None else []
     request: Prompt = text if raw else [*turns, {"role": "user", "content": text}]
     options = given(Settings, values) | {name: values[name] for name in ("max_tokens", "stop", "timeout")}
-    with Client(address) as client:
+    with collect(Connection, values).client() as client:
         show_answer(client, request, **options)
 
 
 def _read_input() -> str:
-    data = sys.stdin.buffer.read()
     try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        return decode_text(sys.stdin.buffer.read()).removesuffix("\n")
     except UnicodeError as error:
         raise click.ClickException(f"standard input is neither UTF-8 nor UTF-16: {error}") from None
-    return text.replace("\r\n", "\n").removesuffix("\n")

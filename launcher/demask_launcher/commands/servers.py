@@ -1,73 +1,88 @@
 """`demask serve`, `shard` and `router`."""
 
-import asyncio
+import os
+import secrets
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import click
+import uvloop
 
+from demask_common.errors import StartupError
 from demask_common.listener import ListenOptions
 from demask_common.logs import LogOptions, configure_logging
 from demask_common.settings import Settings
 from demask_launcher.child import READY_LINE, exit_with_parent
 from demask_launcher.flags import collect, flag, flags, given
-from demask_router.options import RouterOptions
+from demask_launcher.supervisor import FleetOptions, supervise
+from demask_router.discovery import discover
+from demask_router.options import RouterOptions, ShardAccess
+from demask_router.server import Membership, run_router
+from demask_shard.server.front import run_shard
 from demask_shard.server.options import ShardConfig, ShardOptions
 
 
 @click.command()
-@flags(ListenOptions, ShardOptions, RouterOptions, LogOptions)
+@flags(ShardOptions, FleetOptions, ListenOptions, RouterOptions, LogOptions)
 @flags(Settings, unset=True)
 def serve(**values: Any) -> None:
-    """Run a router and a shard on this machine.
+    """Run a router and its shards on this machine.
 
     Decoding flags, from --temperature on, change the defaults for requests.
     """
-    from demask_launcher.supervisor import supervise
-    from demask_router.server import run_router
-
-    on_ready = _begin("router", values)
     shard_flags = given(ShardOptions, values) | given(LogOptions, values) | given(Settings, values)
-    membership = partial(supervise, shard_flags)
-    asyncio.run(run_router(collect(ListenOptions, values), collect(RouterOptions, values), membership, on_ready))
+    shard_flags |= {"metrics_port": values["metrics_port"], "log_requests": False}
+    # Otherwise another user of this machine could go round a guarded router.
+    key = secrets.token_hex() if any(values[name] for name in ("api_key", "api_key_file", "tls_client_ca")) else None
+    _run_router(
+        values, ShardAccess(shard_api_key=key), partial(supervise, collect(FleetOptions, values), shard_flags, key)
+    )
 
 
 @click.command()
-@flags(ListenOptions, ShardOptions, LogOptions, port=50052)
+@flags(ShardOptions, ListenOptions, LogOptions, port=50052)
 @flags(Settings, unset=True)
 def shard(**values: Any) -> None:
     """Run one model replica, for routers to use.
 
     Decoding flags, from --temperature on, change the defaults for requests.
     """
-    from demask_shard.server.front import run_shard
-
     on_ready = _begin("shard", values)
     config = ShardConfig(collect(ShardOptions, values), collect(LogOptions, values), given(Settings, values))
-    asyncio.run(run_shard(collect(ListenOptions, values), config, on_ready))
+    uvloop.run(run_shard(collect(ListenOptions, values), config, on_ready))
+
+
+def _addresses(context: click.Context, parameter: click.Parameter, entries: tuple[str, ...]) -> list[str]:
+    addresses = [address for entry in entries for address in entry.replace(",", " ").split() or [entry]]
+    for address in addresses:
+        host, _, port = address.rpartition(":")
+        if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
+            raise click.BadParameter(f"{address!r} is not of the form HOST:PORT")
+    return addresses
 
 
 @click.command()
-@flag("shard", multiple=True, required=True, metavar="HOST:PORT", help="A shard's address; repeatable.")
-@flags(ListenOptions, RouterOptions, LogOptions)
-def router(shard: tuple[str, ...], **values: Any) -> None:
-    """Run a router in front of running shards."""
-    from demask_router.discovery import follow_addresses
-    from demask_router.server import run_router
+@flag("shard", multiple=True, metavar="HOST:PORT", callback=_addresses, help="A shard's address; repeatable.")
+@flag("shard_dns", multiple=True, metavar="NAME:PORT", callback=_addresses, help="A name whose addresses are shards.")
+@flags(ListenOptions, RouterOptions, ShardAccess, LogOptions)
+def router(shard: list[str], shard_dns: list[str], **values: Any) -> None:
+    """Run a router in front of shards."""
+    if not (shard or shard_dns):
+        raise click.UsageError("give --shard or --shard-dns")
+    _run_router(values, collect(ShardAccess, values), partial(discover, shard, shard_dns))
 
+
+def _run_router(values: dict[str, Any], access: ShardAccess, membership: Membership) -> None:
     on_ready = _begin("router", values)
-    addresses = [address for entry in shard for address in entry.replace(",", " ").split() or [entry]]
-    for address in addresses:
-        host, _, port = address.rpartition(":")
-        if not (host and port.isdecimal() and 0 < int(port) < 65536):
-            raise click.BadParameter(f"{address!r} is not of the form HOST:PORT", param_hint="--shard")
-    membership = partial(follow_addresses, addresses)
-    asyncio.run(run_router(collect(ListenOptions, values), collect(RouterOptions, values), membership, on_ready))
+    uvloop.run(run_router(collect(ListenOptions, values), collect(RouterOptions, values), access, membership, on_ready))
 
 
 def _begin(role: str, values: dict[str, Any]) -> Callable[[str], None]:
     """Sets the process up, and returns what announces that it is ready."""
+    for name in ("DEMASK_API_KEY", "DEMASK_API_KEY_FILE", "DEMASK_TLS_CLIENT_CA"):
+        if os.environ.get(name) == "":  # other empty variables count as unset, which here would open the door
+            raise StartupError(f"{name} is set but empty")
     configure_logging(role, collect(LogOptions, values))
     exit_with_parent()
     return lambda address: print(READY_LINE.format(role=role) + address, flush=True)

@@ -10,6 +10,21 @@ from typing import Any
 
 from demask_launcher.child import Child
 
+TERMS = {
+    "max_tokens": "gen_length",
+    "stop_token_ids": "eos_id",
+    "--mask-id": "SamplingParams.mask_id",
+    "--stop-id": "SamplingParams.eos_id",
+    "--tp": "tpep_size",
+    "--ep": "ep_size",
+}
+
+
+def in_dinfer_terms(message: str) -> str:
+    for ours, theirs in TERMS.items():
+        message = message.replace(ours, theirs)
+    return message
+
 
 class Worker(Child):
     """A server whose log is passed on, and whose last line is kept to explain its exit."""
@@ -24,7 +39,7 @@ class Worker(Child):
         status = self.process.wait()
         self._reader.join(1)
         cause = self._last_line.removeprefix("Error") if self._last_line.startswith("Error: ") else ""
-        return f"the {self._role} exited with status {status}{cause}"
+        return f"the {self._role} exited with status {status}{in_dinfer_terms(cause)}"
 
     def _pass_log_on(self) -> None:
         assert self.process.stderr
@@ -61,7 +76,9 @@ class Fleet:
     ) -> Callable[[], str]:
         """Starts a worker, and returns what waits for its address."""
         port = flags.get("port")
-        worker = Worker(command, {**flags, "port": self._free_port() if port is None else port}, environment)
+        worker = Worker(
+            command, {**flags, "log_requests": False, "port": self._free_port() if port is None else port}, environment
+        )
         self._workers.append(worker)
 
         def wait() -> str:

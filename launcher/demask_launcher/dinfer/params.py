@@ -1,6 +1,7 @@
 import logging
 from dataclasses import dataclass, fields
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, get_args
 
 from demask.v1 import inference_pb2 as pb
 from demask_common.checks import SPECS
@@ -9,6 +10,7 @@ from demask_common.settings import CACHE_SETTINGS, NO_CACHE
 log = logging.getLogger(__name__)
 
 RULES = ("threshold", "hierarchy", "fixed", "soft", "joint", "credit")
+NUMBERS: dict[Any, Any] = {int: Integral, float: Real}  # numpy's scalars are these too
 BATCHING_HINTS = ("prefilling_limit", "mini_batch_size", "batch_size", "use_naive_batching")
 
 
@@ -27,7 +29,7 @@ class SamplingParams:
     temperature: float = 0.0
     seed: int | None = None  # row i of a call uses seed + i
     use_bd: bool | None = None  # None, here and for the ids, means the model's own
-    cache: str = "dual"
+    cache: str | None = "dual"  # None and "" mean no cache
     cont_weight: float = 0.3
     prefix_look: int = 16
     after_look: int = 16
@@ -57,9 +59,11 @@ class SamplingParams:
             raise ValueError(f"mask_id={self.mask_id} differs from the one that the model was started with")
         rule = "credit" if self.use_credit and self.parallel_decoding == "threshold" else self.parallel_decoding
         read = {*model.settings, *(name for each in model.rules if each.name == rule for name in each.settings)}
-        if self.cache in NO_CACHE:
+        if not self.cache or self.cache in NO_CACHE:
             read -= set(CACHE_SETTINGS)
         options = {name: value for name, value in vars(self).items() if name in read}
+        if "cache" in options:
+            options["cache"] = self.cache or ""
         if model.rules or rule != "threshold":
             options["rule"] = rule
         if self.eos_id is not None:
@@ -69,6 +73,10 @@ class SamplingParams:
     def _validate(self) -> None:
         if self.parallel_decoding not in RULES:
             raise ValueError(f"parallel_decoding must be one of {', '.join(RULES)}, not {self.parallel_decoding!r}")
-        for name, value in vars(self).items():
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            kinds = [NUMBERS.get(kind, kind) for kind in get_args(field.type) or [field.type]]
+            if not isinstance(value, tuple(kinds)):
+                raise ValueError(f"{name} must be of type {getattr(field.type, '__name__', field.type)}, not {value!r}")
             if name in SPECS and value is not None and (complaint := SPECS[name].complaint(value)):
                 raise ValueError(f"{name} {complaint}")

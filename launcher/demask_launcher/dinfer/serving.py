@@ -2,13 +2,14 @@ import os
 import time
 import weakref
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 import grpc
 
 from demask import Client, DemaskError, Reply
 from demask_common.errors import StartupError
-from demask_launcher.dinfer.fleet import Fleet
+from demask_launcher.dinfer.fleet import Fleet, in_dinfer_terms
 from demask_launcher.dinfer.params import SamplingParams
 from demask_launcher.gpus import shard_environments, visible_gpus
 
@@ -63,8 +64,8 @@ class DiffusionLLMServing:
         flags = {
             "model": model,
             "device": "cuda" if gpus else "cpu",
-            "tp": ranks if ranks > 1 else None,
-            "ep": params.ep_size if params.ep_size != 1 else None,
+            "tp": ranks,
+            "ep": params.ep_size,
             "mask_id": params.mask_id,
             "stop_id": params.eos_id,
             "cuda_graphs": params.enable_torch_compile,
@@ -98,6 +99,8 @@ class DiffusionLLMServing:
             raise ValueError(
                 f"prompts must be a [batch, length] tensor of ids, not {prompts.dtype} {list(prompts.shape)}"
             )
+        if not isinstance(gen_length, Integral):
+            raise ValueError(f"gen_length must be an int, not {gen_length!r}")
         rows = [self._without_padding(row) for row in prompts.tolist()]
         if (longest := max(map(len, rows), default=0)) + gen_length > params.max_length:
             raise ValueError(
@@ -143,7 +146,7 @@ class DiffusionLLMServing:
                 for call in done:
                     if isinstance(error := call.exception(), DemaskError):
                         kind = ValueError if error.code == grpc.StatusCode.INVALID_ARGUMENT else RuntimeError
-                        raise kind(f"row {calls.index(call)}: {error.message}") from error
+                        raise kind(f"row {calls.index(call)}: {in_dinfer_terms(error.message)}") from error
                 if not running:
                     return [call.result() for call in calls]
                 if time.monotonic() >= deadline:

@@ -18,11 +18,14 @@ class Preset:
 ANY_NAME = ""
 LLADA_MOE = Settings(block_length=64, cache="dual", prefix_look=16, after_look=16, warmup_steps=4, cont_weight=0.3)
 PRESETS = [
-    Preset("dmax-math", "llada2", Settings(rule="soft", threshold=0.5), "dmax.*math"),
-    Preset("dmax-coder", "llada2", Settings(rule="soft", threshold=0.65), "dmax.*code"),
-    Preset("dmax", "llada2", Settings(rule="soft", threshold=0.0), "dmax"),
+    Preset("dmax-math", "llada2", Settings(rule="soft", threshold=0.5), r"\bdmax.*math"),
+    Preset("dmax-coder", "llada2", Settings(rule="soft", threshold=0.65), r"\bdmax.*code"),
+    Preset("dmax", "llada2", Settings(rule="soft", threshold=0.0), r"\bdmax"),
     Preset(
-        "llada2.1-quality", "llada2", Settings(rule="joint", threshold=0.7, edit_threshold=0.5), r"llada-?2[._-]1(?!\d)"
+        "llada2.1-quality",
+        "llada2",
+        Settings(rule="joint", threshold=0.7, edit_threshold=0.5),
+        r"llada-?2[.-]1(?![\db])",
     ),
     Preset("llada2.1-speed", "llada2", Settings(rule="joint", threshold=0.5, edit_threshold=0.0)),
     Preset("llada2.0", "llada2", Settings(threshold=0.9), ANY_NAME),
@@ -40,6 +43,7 @@ PRESETS = [
 def choose_preset(name: str | None, family: str, model_name: str) -> Preset:
     """The preset of that name, else the one that the model's name suggests, else the family's."""
     presets = [preset for preset in PRESETS if preset.family == family]
+    model_name = model_name.rpartition("/")[2].replace("_", "-")
     for preset in presets:
         suggested = preset.model_names is not None and re.search(preset.model_names, model_name, re.IGNORECASE)
         if preset.name == name or (name is None and suggested):

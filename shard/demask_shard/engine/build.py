@@ -18,6 +18,7 @@ from demask_shard.engine.runner import Runner
 from demask_shard.kernels import kernels_for
 from demask_shard.kernels.batch import PAGE_SIZE
 from demask_shard.models.checkpoint import Checkpoint
+from demask_shard.models.parallel import Split
 from demask_shard.models.sources import RandomSource, SafetensorsSource
 from demask_shard.models.transformer import Transformer
 from demask_shard.models.weights import WeightLoader
@@ -25,14 +26,17 @@ from demask_shard.models.weights import WeightLoader
 log = logging.getLogger(__name__)
 
 
-def build_engine(checkpoint: Checkpoint, mask_id: int | None, options: EngineOptions) -> Engine:
+def build_engine(
+    checkpoint: Checkpoint, mask_id: int | None, options: EngineOptions, rank: int = 0, rendezvous: str = ""
+) -> Engine:
+    """All ranks of a shard must call this together."""
     if (options.context_length or 0) > checkpoint.config.max_positions:
         raise StartupError(
             f"--context-length {options.context_length} exceeds the model's {checkpoint.config.max_positions} positions"
         )
     loop = LOOPS[checkpoint.family.loop]
     try:
-        model = load_model(checkpoint, mask_id, options)
+        model = load_model(checkpoint, mask_id, options, rank, rendezvous)
         limits = _fit_limits(model, loop, options)
         cache = model.new_cache(limits.total_pages * PAGE_SIZE, loop.smooths)
         if model.device.type == "cuda" and options.cuda_graphs:
@@ -44,23 +48,41 @@ def build_engine(checkpoint: Checkpoint, mask_id: int | None, options: EngineOpt
         warm_up(runner, _largest_step(loop, limits.context_length, limits.token_budget) if cache.kv.is_cuda else 1)
     except torch.OutOfMemoryError:
         raise StartupError(
-            f"{checkpoint.name} does not fit in the GPU's free memory: free some, "
+            f"{checkpoint.name} does not fit in the GPU's free memory: free some, raise --tp, "
             "or lower --step-tokens, --kv-tokens or --gpu-memory-fraction"
         ) from None
     return Engine(runner, loop, mask_id, limits)
 
 
-def load_model(checkpoint: Checkpoint, mask_id: int | None, options: EngineOptions) -> Transformer:
-    if options.device == "cuda" and not torch.cuda.is_available():
-        raise StartupError("--device cuda: PyTorch sees no CUDA device")
-    device = torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
+def load_model(
+    checkpoint: Checkpoint, mask_id: int | None, options: EngineOptions, rank: int = 0, rendezvous: str = ""
+) -> Transformer:
+    split = Split(rank, options.tp, options.ep)
+    split.check(checkpoint.config)
+    device = _choose_device(options, rank)
+    split.connect(rendezvous, device)
     default_dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     dtype = default_dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-    log.info("loading %s (%s) on %s in %s", checkpoint.name, checkpoint.family.name, device, str(dtype).split(".")[1])
+    log.info(
+        "loading %s (%s) on %s in %s", checkpoint.name, checkpoint.family.name, device.type, str(dtype).split(".")[1]
+    )
     is_random = options.load_format == "random"
     source = RandomSource(checkpoint, mask_id, device) if is_random else SafetensorsSource(checkpoint)
-    weights = WeightLoader(checkpoint.config, source, device, dtype).load(mask_id)
-    return Transformer(checkpoint.config, weights, kernels_for(device), mask_id)
+    weights = WeightLoader(checkpoint.config, source, device, dtype, split).load(mask_id)
+    return Transformer(checkpoint.config, weights, kernels_for(device), mask_id, split)
+
+
+def _choose_device(options: EngineOptions, rank: int) -> torch.device:
+    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
+    if not gpus:
+        if options.device == "cuda":
+            raise StartupError("--device cuda: PyTorch sees no CUDA device")
+        return torch.device("cpu")
+    if options.tp > gpus and not options.ranks_share_gpu:
+        raise StartupError(f"--tp {options.tp} needs as many GPUs, but PyTorch sees {gpus}")
+    device = torch.device("cuda", 0 if options.ranks_share_gpu else rank)
+    torch.cuda.set_device(device)
+    return device
 
 
 def _largest_step(loop: type[Loop], context_length: int, token_budget: int) -> int:
@@ -71,6 +93,7 @@ def _fit_limits(model: Transformer, loop: type[Loop], options: EngineOptions) ->
     context_length = options.context_length or model.config.max_positions
     budget = options.step_tokens or (8192 if model.device.type == "cuda" else 1024)
     spare = spare_bytes(model, _largest_step(loop, context_length, budget), loop.smooths, options.gpu_memory_fraction)
+    spare = int(model.split.gather(torch.tensor([spare], device=model.device)).min())  # all ranks hold every page
     page_bytes = model.cache_bytes_per_slot(loop.smooths) * PAGE_SIZE
     affordable = max(0, spare // page_bytes)
     pages = min(affordable, options.max_running * pages_for(context_length))

@@ -1,6 +1,7 @@
 """The step: choose work, run it, record the result."""
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from demask_shard.engine.job import Job
 from demask_shard.engine.limits import Limits
 from demask_shard.engine.messages import Failure, Load, Request, Update
 from demask_shard.engine.pages import PagePool
-from demask_shard.engine.plan import pack
+from demask_shard.engine.plan import Plan, pack
 from demask_shard.engine.runner import Runner
 from demask_shard.engine.scheduler import Scheduler
 
@@ -44,7 +45,8 @@ class Engine:
     def cancel(self, key: int) -> None:
         self._scheduler.remove(key)
 
-    def step(self) -> list[Update]:
+    def step(self, share: Callable[[Plan], None] | None = None) -> list[Update]:
+        """`share` hands the plan to the other ranks, which must run it too."""
         updates, self._refusals = self._refusals, []
         work = self._scheduler.next_step()
         if not work:
@@ -52,6 +54,8 @@ class Engine:
 
         began = time.monotonic()
         plan = pack([segment for _, segment in work], [job.pages for job, _ in work], self.runner.model.tile_tokens)
+        if share:
+            share(plan)
         summaries, experts = self.runner.run(plan)
         self._forwards += 1
 

@@ -18,7 +18,7 @@ CPU_SHARE = 0.25  # of free host memory, which other processes need too
 def spare_bytes(model: Transformer, largest_step: int, smoothing: bool, gpu_fraction: float) -> int:
     """How much memory the cache may take."""
     if model.device.type != "cuda":
-        return int(_free_host_bytes() * CPU_SHARE)
+        return int(_free_host_bytes() * CPU_SHARE / model.split.ranks)
     runner = Runner(model, model.new_cache(PAGE_SIZE, smoothing))
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

@@ -24,6 +24,14 @@ class Plan(NamedTuple):
     def keeps(self) -> bool:
         return bool((self.rows.keep_slots.numpy() != NO_SLOT).any())
 
+    def to_arrays(self) -> list[NDArray[Any]]:
+        return [column.numpy() for column in (*self.tokens, *self.rows)]
+
+    @classmethod
+    def from_arrays(cls, arrays: list[NDArray[Any]]) -> "Plan":
+        columns, count = [torch.from_numpy(array) for array in arrays], len(TokenBatch._fields)
+        return cls(TokenBatch._make(columns[:count]), RowBatch._make(columns[count:]))
+
 
 def pack(segments: Sequence[Segment], page_tables: Sequence[list[int]], tile_tokens: int) -> Plan:
     lengths = [len(segment.token_ids) for segment in segments]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from demask_common.errors import StartupError
+from demask_common.text import decode_text
 from demask_shard.models.config import ConfigReader
 from demask_shard.models.families import find_family
 
@@ -40,8 +41,8 @@ class Checkpoint:
             raise StartupError(f"{model} has no config.json")
         reader = ConfigReader(self.read_json("config.json"))
         self.family = find_family(reader)
-        reader.refuse("rope_scaling", "quantization_config")
-        reader.expect("rope_type", "default")
+        reader.refuse("quantization_config")
+        reader.refuse_rotary_scaling()
         if self.has("hf_quant_config.json"):
             raise StartupError(f"{model} is quantized (hf_quant_config.json), which is not supported")
         self.config = self.family.read_config(reader)
@@ -50,10 +51,8 @@ class Checkpoint:
         return (self.folder / name).is_file()
 
     def read_text(self, name: str) -> str:
-        """The file as an editor on any system may have saved it."""
         try:
-            data = (self.folder / name).read_bytes()
-            return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+            return decode_text((self.folder / name).read_bytes())
         except (OSError, UnicodeError) as error:
             raise StartupError(f"cannot read {self.folder / name}: {error}") from None
 
@@ -86,7 +85,9 @@ class Checkpoint:
 def _name_of(folder: Path) -> str:
     """A folder in the hub's cache is named after a commit, and its model further up."""
     cached = re.search(r"models--([^/]+?)--([^/]+)/snapshots/[^/]+$", folder.resolve().as_posix())
-    return f"{cached[1]}/{cached[2]}" if cached else folder.resolve().name
+    if cached:
+        return f"{cached[1]}/{cached[2]}"
+    return folder.name if folder.name not in ("", "..") else folder.resolve().name  # a link's own name counts
 
 
 def _download(hub_id: str, names: list[str], revision: str | None = None) -> Path:

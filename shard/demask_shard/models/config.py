@@ -53,6 +53,8 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
             raise StartupError(f"config.json: {self.num_heads} heads cannot share {self.num_kv_heads} key/value heads")
+        if self.rope_theta <= 0 or self.norm_eps < 0:
+            raise StartupError("config.json: rope_theta must be positive, and rms_norm_eps not negative")
         if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
             raise StartupError(f"config.json: cannot rotate {self.rotary_dim} of a head's {self.head_dim} channels")
 
@@ -102,3 +104,10 @@ class ConfigReader:
         for key in keys:
             if self._values.get(key):
                 raise StartupError(f"config.json: {key} = {json.dumps(self._values[key])} is not supported")
+
+    def refuse_rotary_scaling(self) -> None:
+        for key in ("rope_scaling", "rope_parameters"):
+            value = self._values.get(key)
+            unnamed = "default" if key == "rope_parameters" else None
+            if not isinstance(value, dict) or value.get("rope_type", value.get("type", unnamed)) != "default":
+                self.refuse(key)

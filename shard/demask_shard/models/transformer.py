@@ -1,4 +1,4 @@
-"""The transformer that every family shares."""
+"""The transformer that every family shares. Each rank runs its share of it, and all get the same states."""
 
 import math
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor
 from demask_shard.kernels import Kernels
 from demask_shard.kernels.batch import RowBatch, TokenBatch
 from demask_shard.models.config import ModelConfig
+from demask_shard.models.parallel import Split
 from demask_shard.models.weights import Ffn, Layer, Moe, Weights
 
 MAX_LOGITS = 80 << 20  # held at once, as float32; 512 rows of LLaDA2's vocabulary
@@ -23,10 +24,14 @@ class Cache(NamedTuple):
 
 
 class Transformer:
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels, mask_id: int | None) -> None:
-        self.config, self.weights, self.kernels = config, weights, kernels
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, mask_id: int | None, split: Split
+    ) -> None:
+        self.config, self.weights, self.kernels, self.split = config, weights, kernels, split
         self.device, self.dtype = weights.embedding.device, weights.embedding.dtype
-        self.tile_tokens = kernels.tile_tokens(config.num_heads // config.num_kv_heads)
+        self._kv_heads = max(1, config.num_kv_heads // split.ranks)
+        self._first_id = split.part(config.vocab_size).start
+        self.tile_tokens = kernels.tile_tokens(config.num_heads // split.ranks // self._kv_heads)
         self._mask_id = -1 if mask_id is None else mask_id
         self._rotary = _rotary_table(config).to(self.device)
         held = max((len(layer.mlp.down) for layer in weights.layers if isinstance(layer.mlp, Moe)), default=0)
@@ -35,15 +40,22 @@ class Transformer:
 
     def forward(self, batch: TokenBatch, cache: Cache) -> Tensor:
         """Writes the batch's KV to the cache, and returns its normalised final states, [T, D]."""
-        weights, norm, eps = self.weights, self.kernels.add_rms_norm, self.config.norm_eps
+        weights, norm, eps, join = self.weights, self.kernels.add_rms_norm, self.config.norm_eps, self.split.sum
         self.expert_load.zero_()
-        embedded = F.embedding(batch.token_ids, weights.embedding)
-        update = self.kernels.blend_inputs(embedded, weights.mask_embedding, cache.kept, batch)
+        update = self.kernels.blend_inputs(self._embed(batch.token_ids), weights.mask_embedding, cache.kept, batch)
         residual = torch.zeros_like(update)
         for layer, kv, load in zip(weights.layers, cache.kv, self.expert_load, strict=True):
-            update = self._attention(norm(update, residual, layer.attention_norm, eps), layer, kv, batch)
-            update = self._mlp(norm(update, residual, layer.mlp_norm, eps), layer.mlp, load, batch)
+            update = join(self._attention(norm(update, residual, layer.attention_norm, eps), layer, kv, batch))
+            update = join(self._mlp(norm(update, residual, layer.mlp_norm, eps), layer.mlp, load, batch))
         return norm(update, residual, weights.final_norm, eps)
+
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        table = self.weights.embedding
+        if self.split.ranks == 1:
+            return F.embedding(token_ids, table)
+        rows = token_ids - self._first_id
+        held_rows = rows.clamp(0, len(table) - 1)
+        return self.split.sum(F.embedding(held_rows, table).masked_fill_((rows != held_rows)[:, None], 0))
 
     def _attention(self, x: Tensor, layer: Layer, kv: Tensor, batch: TokenBatch) -> Tensor:
         qkv = F.linear(x, layer.qkv).unflatten(1, (-1, self.config.head_dim))
@@ -57,6 +69,7 @@ class Transformer:
         return self.kernels.run_experts(x, mlp.gate_up, mlp.down, routing)
 
     def logits(self, states: Tensor) -> Tensor:
+        """For this rank's part of the vocabulary. They never leave it."""
         return self.kernels.linear_float32(states, self.weights.head)
 
     def predict(self, states: Tensor, rows: RowBatch, kept: Tensor | None) -> Tensor:
@@ -67,10 +80,12 @@ class Transformer:
 
     def _predict_piece(self, states: Tensor, rows: RowBatch, kept: Tensor | None) -> Tensor:
         logits = self.logits(states.index_select(0, rows.tokens))
-        summaries = self.kernels.summarize_logits(logits, rows, 0, self._mask_id)
+        summaries = self.kernels.summarize_logits(logits, rows, self._first_id, self._mask_id)
+        if self.split.ranks > 1:
+            summaries = self.kernels.merge_summaries(self.split.gather(summaries))
         if kept is not None:
             probabilities = logits.sub_(summaries[:, :1]).exp_().to(self.dtype)
-            kept[rows.keep_slots] = probabilities @ self.weights.embedding
+            kept[rows.keep_slots] = self.split.sum(probabilities @ self.weights.embedding)
         return summaries
 
     def new_cache(self, slots: int, smoothing: bool) -> Cache:
@@ -81,7 +96,7 @@ class Transformer:
         return (math.prod(self._kv_shape(1)) + smoothing * self.config.hidden_size) * self.dtype.itemsize
 
     def _kv_shape(self, slots: int) -> tuple[int, ...]:
-        return (self.config.num_layers, 2, slots, self.config.num_kv_heads, self.config.head_dim)
+        return (self.config.num_layers, 2, slots, self._kv_heads, self.config.head_dim)
 
 
 def _rotary_table(config: ModelConfig) -> Tensor:

@@ -1,5 +1,6 @@
-"""The transformer's weights as the kernels want them, and their assembly from a source."""
+"""One rank's share of the weights as the kernels want them, and their assembly from a source."""
 
+import hashlib
 import logging
 import time
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from demask_shard.kernels.routing import RoutingRule
 from demask_shard.models.config import ModelConfig, MoeConfig
-from demask_shard.models.layout import FfnLayout, LayerLayout, MoeLayout, Stored
+from demask_shard.models.layout import LayerLayout, MoeLayout, Stored
+from demask_shard.models.parallel import Split
 from demask_shard.models.sources import WeightSource
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,7 @@ class Weights:
     layers: list[Layer]
     final_norm: Tensor  # [D]
     head: Tensor  # [V, D]
+    digest: str  # tells checkpoints of one shape apart
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class WeightLoader:
     source: WeightSource
     device: torch.device
     dtype: torch.dtype
+    split: Split
 
     def load(self, mask_id: int | None) -> Weights:
         layout = self.source.layout
@@ -66,10 +70,22 @@ class WeightLoader:
             if number == len(layout.layers) or time.monotonic() - reported > PROGRESS_SECONDS:
                 log.info("loading weights: layer %d of %d", number, len(layout.layers))
                 reported = time.monotonic()
-        embedding = self._read(layout.embedding)
-        head = embedding if self.config.tied_head else self._read(layout.head)
+        token_ids = self.split.part(self.config.vocab_size)
+        embedding = self._read(layout.embedding[token_ids])
+        head = embedding if self.config.tied_head else self._read(layout.head[token_ids])
         mask_embedding = self._read(layout.embedding[mask_id or 0])  # unused where there is no mask
-        return Weights(embedding, mask_embedding, layers, self._read(layout.final_norm), head)
+        return Weights(embedding, mask_embedding, layers, self._read(layout.final_norm), head, self._digest())
+
+    def _digest(self) -> str:
+        """Of a few rows from all over the model: any fine-tuning changes them, and no layout, split or dtype does."""
+        layout, digest = self.source.layout, hashlib.sha256()
+        samples = [layout.embedding, layout.head]
+        for layer in layout.layers:
+            ffn = layer.mlp.experts[0] if isinstance(layer.mlp, MoeLayout) else layer.mlp
+            samples += [layer.attention.query, layer.attention.value, ffn.down]
+        for stored in samples:
+            digest.update(self.source.read(stored[:4]).float().cpu().numpy().tobytes())
+        return digest.hexdigest()
 
     def _layer(self, layer: LayerLayout) -> Layer:
         attention, mlp = layer.attention, layer.mlp
@@ -77,22 +93,24 @@ class WeightLoader:
             assert self.config.moe
             loaded_mlp: Ffn | Moe = self._moe(mlp, self.config.moe)
         else:
+            mlp = mlp.channels(self.split.part(self.config.ffn_size))
             loaded_mlp = Ffn(self._read(mlp.gate, mlp.up), self._read(mlp.down))
+        heads, kv_heads = self.split.part(attention.query.shape[0]), self.split.kv_part(self.config)
         return Layer(
             self._read(layer.attention_norm),
-            self._read(attention.query, attention.key, attention.value),
+            self._read(attention.query[heads], attention.key[kv_heads], attention.value[kv_heads]),
             self._read(*attention.qk_norm).view(2, -1) if attention.qk_norm else None,
-            self._read(attention.output),
+            self._read(attention.output[:, heads]),
             self._read(layer.mlp_norm),
             loaded_mlp,
         )
 
     def _moe(self, layout: MoeLayout, moe: MoeConfig) -> Moe:
-        experts: list[FfnLayout] = list(layout.experts)
-        if shared := layout.shared:
-            size = moe.expert_size
+        held, size = self.split.experts(moe.num_experts), moe.expert_size
+        experts = [layout.experts[expert] for expert in held]
+        if (shared := layout.shared) and self.split.holds_shared_experts:
             experts += [shared.channels(slice(n * size, (n + 1) * size)) for n in range(moe.num_shared)]
-        held = range(moe.num_experts)
+        experts = [expert.channels(self.split.expert_part(size)) for expert in experts]
         rule = RoutingRule(
             moe.top_k, moe.sigmoid, moe.groups, moe.top_groups, moe.normalize, moe.scale, len(experts) - len(held), held
         )

@@ -57,6 +57,14 @@ def log_description(model: pb.ModelInfo) -> None:
         log.warning("%s has no tokenizer: it serves token ids only", model.name)
 
 
-def fingerprint(checkpoint: Checkpoint, model: pb.ModelInfo, tokenizer_files: dict[str, bytes]) -> str:
-    parts = (checkpoint.config, model.mask_id, list(model.stop_token_ids), sorted(tokenizer_files.items()))
+def fingerprint(
+    checkpoint: Checkpoint, weights_digest: str, model: pb.ModelInfo, tokenizer_files: dict[str, bytes]
+) -> str:
+    parts = (
+        checkpoint.config,
+        weights_digest,
+        model.mask_id,
+        list(model.stop_token_ids),
+        sorted(tokenizer_files.items()),
+    )
     return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -1,77 +1,93 @@
 """The engine as the front process sees it."""
 
 import asyncio
-import socket
-import subprocess
-import sys
-from collections.abc import AsyncGenerator
-from typing import Any
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
 
-from demask_common.errors import FatalError, StartupError
+import grpc
+
+from demask.errors import DemaskError
+from demask_common.errors import FatalError
+from demask_common.lifetime import first_of
 from demask_shard.engine.messages import Failure, Load, Request, Update
-from demask_shard.server.link import Cancel, Ready, Report, encode, receive_async
+from demask_shard.server.link import Cancel, ProfilingSet, Ready, Report, SetProfiling
 from demask_shard.server.mailbox import Mailbox
 from demask_shard.server.options import ShardConfig
+from demask_shard.server.ranks import RankGroup
+
+WATCHDOG_TICK = 0.1  # seconds
 
 
 class EngineProcess:
-    def __init__(self, config: ShardConfig) -> None:
+    def __init__(self, config: ShardConfig, on_step: Callable[[float], None]) -> None:
         self.load = Load()
-        self._config = config
+        self._options, self._on_step = config.options, on_step
+        self._group = RankGroup(config)
+        self._leader, *self._followers = self._group.ranks
         self._mailboxes: dict[int, Mailbox] = {}  # of the requests that the engine holds
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "demask_shard.server.rank", str(theirs.fileno())]
-            # A session of its own keeps a terminal's Ctrl-C away from it.
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=sys.stderr, pass_fds=[theirs.fileno()], start_new_session=True
-            )
+        self._profile_calls: deque[asyncio.Future[ProfilingSet]] = deque()
+        self._owes_report = False
+        self._silent_ticks = 0
 
     async def start(self) -> Ready:
-        """Returns once the model is loaded and warm."""
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
-        self._writer.write(encode(self._config))
-        ready: Ready | StartupError = await self._receive()
-        if isinstance(ready, StartupError):
-            raise ready
+        """Returns once the model is loaded and warm on every rank."""
+        ready: Ready = (await asyncio.gather(*(rank.start() for rank in self._group.ranks)))[0]
         self.load = ready.load
         return ready
 
-    async def relay(self) -> None:
-        """Delivers updates for as long as the engine lives."""
-        while True:
-            report: Report = await self._receive()
-            self.load = report.load
-            for update in report.updates:
-                if mailbox := self._mailboxes.get(update.key):
-                    mailbox.put(update)
-                    if update.last:
-                        del self._mailboxes[update.key]
+    async def run(self) -> None:
+        """Delivers updates. Raises FatalError as soon as a rank dies or a step hangs."""
+        await first_of(self._relay(), self._watch_steps(), *(rank.receive() for rank in self._followers))
 
     async def generate(self, request: Request) -> AsyncGenerator[Update, None]:
         """Yields a request's updates. Closing the generator cancels it."""
-        options = self._config.options
-        if len(self._mailboxes) >= options.max_running + options.max_waiting:  # no need to wait for the step to end
-            yield Update(request.key, failure=Failure.QUEUE_FULL)
+        if len(self._mailboxes) >= self._options.max_running + self._options.max_waiting:
+            yield Update(request.key, failure=Failure.QUEUE_FULL)  # without waiting for the step to end
             return
         mailbox = self._mailboxes[request.key] = Mailbox()
-        self._writer.write(encode(request))
+        self._leader.send(request)
+        self._owes_report = True
         try:
             while not (update := await mailbox.get()).last:
                 yield update
             yield update
         finally:
-            if self._mailboxes.pop(request.key, None) and not self._writer.is_closing():
-                self._writer.write(encode(Cancel(request.key)))
+            if self._mailboxes.pop(request.key, None):
+                self._leader.send(Cancel(request.key))
+
+    async def set_profiling(self, on: bool) -> str:
+        """Returns the trace's path when it stops one."""
+        self._profile_calls.append(call := asyncio.get_running_loop().create_future())
+        self._leader.send(SetProfiling(on))
+        result: ProfilingSet = await asyncio.shield(call)
+        if result.error:
+            raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, result.error)
+        return result.path
 
     def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self._group.kill()
 
-    async def _receive(self) -> Any:
-        try:
-            return await receive_async(self._reader)
-        except EOFError:
-            self._writer.close()
-            status = await asyncio.to_thread(self._process.wait)
-            raise FatalError(f"the model's process ended with status {status}") from None
+    async def _relay(self) -> None:
+        while True:
+            message: Report | ProfilingSet = await self._leader.receive()
+            self._silent_ticks = 0
+            if isinstance(message, ProfilingSet):
+                self._profile_calls.popleft().set_result(message)
+                continue
+            if message.load.forwards > self.load.forwards:
+                self._on_step(message.seconds)
+            self.load = message.load
+            for update in message.updates:
+                if mailbox := self._mailboxes.get(update.key):
+                    mailbox.put(update)
+                    if update.last:
+                        del self._mailboxes[update.key]
+            self._owes_report = bool(self._mailboxes or self.load.running)
+
+    async def _watch_steps(self) -> None:
+        """Counts ticks and not the clock, so that a pause of this process is not blamed on the ranks."""
+        timeout = self._options.step_timeout
+        while self._silent_ticks * WATCHDOG_TICK <= timeout:
+            await asyncio.sleep(WATCHDOG_TICK)
+            self._silent_ticks += self._owes_report and not self._profile_calls  # writing a trace takes long
+        raise FatalError(f"a step has hung for {timeout:g} s; if steps can take that long, raise --step-timeout")

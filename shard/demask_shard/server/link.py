@@ -1,4 +1,4 @@
-"""Messages between the front process and its own rank 0, over a socket pair that nothing else can reach."""
+"""Messages between the processes of one shard, over socket pairs that nothing else can reach."""
 
 import asyncio
 import pickle
@@ -10,8 +10,30 @@ from typing import Any
 
 from demask.v1 import shard_pb2
 from demask_shard.engine.messages import Load, Update
+from demask_shard.server.options import ShardConfig
 
 LENGTH = struct.Struct("!I")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The first message to each rank."""
+
+    config: ShardConfig
+    rank: int
+    rendezvous: str  # a file's path, for torch.distributed
+    peers: list[int]  # sockets: rank 0's to each other rank, or another's to rank 0
+
+
+@dataclass(frozen=True)
+class SetProfiling:
+    on: bool
+
+
+@dataclass(frozen=True)
+class ProfilingSet:
+    path: str = ""
+    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,6 +54,7 @@ class Report:
 
     updates: list[Update]
     load: Load
+    seconds: float
 
 
 def encode(message: object) -> bytes:

@@ -10,6 +10,8 @@ from demask_shard.engine.options import EngineOptions
 class ShardOptions(EngineOptions):
     preset: str | None = option(None, "Recommended settings to start from. Default: by the model's name.")
     default_max_tokens: int | None = option(None, "The answer's limit when a request gives none.", low=1, high=2**30)
+    step_timeout: float = option(30.0, "Seconds after which a step counts as hung, and the shard exits.", low=0.1)
+    profile_dir: str | None = option(None, "Allows `demask profile`, and is where traces go.")
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,25 @@
-"""The process that holds the model: `python -m demask_shard.server.rank SOCKET`, started by the front process."""
+"""A process that holds a share of the model: `python -m demask_shard.server.rank SOCKET`."""
 
 import contextlib
 import ctypes
 import gc
 import signal
 import sys
+import time
+from dataclasses import replace
 
 from demask.v1 import shard_pb2
+from demask_common.checks import room_for_answer
 from demask_common.errors import StartupError
 from demask_common.logs import configure_logging
 from demask_shard.engine.build import build_engine
 from demask_shard.engine.engine import Engine
+from demask_shard.engine.plan import Plan
 from demask_shard.models.checkpoint import Checkpoint
 from demask_shard.models.vocabulary import Vocabulary
 from demask_shard.server.description import describe, fingerprint, log_description
-from demask_shard.server.link import BlockingLink, Cancel, Ready, Report
-from demask_shard.server.options import ShardConfig
+from demask_shard.server.link import BlockingLink, Cancel, Ready, Report, SetProfiling, Setup
+from demask_shard.server.profiler import Profiler
 
 PR_SET_PDEATHSIG = 1
 
@@ -26,41 +30,70 @@ def main() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     link = BlockingLink(int(sys.argv[1]))
     with contextlib.suppress(EOFError, ConnectionError):
-        config: ShardConfig = link.receive()
-        configure_logging("shard", config.logs)
+        setup: Setup = link.receive()
+        logs = setup.config.logs
+        configure_logging("shard", replace(logs, log_level="error") if setup.rank else logs)
         try:
-            engine, ready = start(config)
+            engine, ready = start(setup)
         except StartupError as error:
             link.send(error)
+            link.receive()  # staying alive keeps the other ranks from failing too, with a message of less use
             return
         gc.freeze()  # a full collection of torch's objects would stall a step for a tenth of a second
         link.send(ready)
-        serve(engine, link)
+        peers = [BlockingLink(descriptor) for descriptor in setup.peers]
+        if setup.rank == 0:
+            lead(engine, link, peers, Profiler(setup.config.options.profile_dir))
+        else:
+            follow(engine, peers[0])
 
 
-def start(config: ShardConfig) -> tuple[Engine, Ready]:
-    checkpoint = Checkpoint(config.options.model)
+def start(setup: Setup) -> tuple[Engine, Ready | None]:
+    checkpoint = Checkpoint(setup.config.options.model)
     vocabulary = Vocabulary(checkpoint)
-    model = describe(checkpoint, vocabulary, config)
-    engine = build_engine(checkpoint, model.mask_id if model.HasField("mask_id") else None, config.options)
+    model = describe(checkpoint, vocabulary, setup.config)
+    mask_id = model.mask_id if model.HasField("mask_id") else None
+    engine = build_engine(checkpoint, mask_id, setup.config.options, setup.rank, setup.rendezvous)
+    if setup.rank:
+        return engine, None
     model.context_length = engine.limits.context_length
+    if room_for_answer(0, model.defaults.block_length, model) < 1:
+        raise StartupError(
+            f"the context length of {model.context_length} holds no block of {model.defaults.block_length}"
+        )
     log_description(model)
     files = vocabulary.files()
-    description = shard_pb2.DescribeResponse(model=model, fingerprint=fingerprint(checkpoint, model, files))
-    return engine, Ready(description, files, engine.load)
+    identity = fingerprint(checkpoint, engine.runner.model.weights.digest, model, files)
+    return engine, Ready(shard_pb2.DescribeResponse(model=model, fingerprint=identity), files, engine.load)
 
 
-def serve(engine: Engine, link: BlockingLink) -> None:
+def lead(engine: Engine, front: BlockingLink, followers: list[BlockingLink], profiler: Profiler) -> None:
+    """Rank 0 alone schedules and chooses tokens, so the ranks cannot diverge."""
+
+    def share(plan: Plan) -> None:
+        for follower in followers:
+            follower.send(plan.to_arrays())
+
     while True:
         if engine.idle:
-            link.has_message(timeout=None)
-        while link.has_message():
-            message = link.receive()
-            if isinstance(message, Cancel):
-                engine.cancel(message.key)
-            else:
-                engine.add(message)
-        link.send(Report(engine.step(), engine.load))
+            front.has_message(timeout=None)
+        while front.has_message():
+            match front.receive():
+                case Cancel(key):
+                    engine.cancel(key)
+                case SetProfiling(on):
+                    front.send(profiler.switch(on))
+                case request:
+                    engine.add(request)
+        began = time.monotonic()
+        updates = engine.step(share)
+        front.send(Report(updates, engine.load, time.monotonic() - began))
+        profiler.count_step()
+
+
+def follow(engine: Engine, leader: BlockingLink) -> None:
+    while True:
+        engine.runner.run(Plan.from_arrays(leader.receive()))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
@@ -13,13 +12,13 @@ from demask.v1 import inference_pb2, shard_pb2_grpc
 from demask.v1 import shard_pb2 as pb
 from demask_common.checks import check_generation
 from demask_common.listener import Context, reporting_errors
+from demask_common.metrics import Metrics, RequestRecord
 from demask_common.settings import Settings
+from demask_common.work import outstanding_work
 from demask_shard.decoding.answer import Finish
 from demask_shard.engine.messages import Failure, Request, Update
 from demask_shard.server.engine_process import EngineProcess
 from demask_shard.server.link import Ready
-
-log = logging.getLogger(__name__)
 
 FILE_PIECE_BYTES = 1 << 20
 LOAD_REPORT_SECONDS = 0.1
@@ -35,12 +34,17 @@ FAILURES = {
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
-    def __init__(self, engine: EngineProcess) -> None:
+    def __init__(self, engine: EngineProcess, metrics: Metrics) -> None:
         self.loaded: Ready | None = None
         self.draining = False
-        self.open_calls = 0
-        self._engine = engine
+        self.work: dict[int, int] = {}  # what is left of each open request
+        self._engine, self._metrics = engine, metrics
         self._keys = itertools.count()
+        metrics.gauge("running", "Requests that hold KV pages").set_function(lambda: engine.load.running)
+        metrics.gauge("waiting", "Requests in the queue").set_function(lambda: engine.load.waiting)
+        metrics.gauge("kv_use", "The share of KV pages in use").set_function(
+            lambda: 1 - engine.load.free_pages / engine.load.total_pages if engine.load.total_pages else 0
+        )
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with reporting_errors(context):
@@ -56,25 +60,49 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     async def WatchLoad(self, request: pb.WatchLoadRequest, context: Context) -> AsyncIterator[pb.WatchLoadResponse]:
         while True:
-            yield pb.WatchLoadResponse(ready=bool(self.loaded) and not self.draining, **vars(self._engine.load))
+            ready = bool(self.loaded) and not self.draining
+            yield pb.WatchLoadResponse(ready=ready, work=sum(self.work.values()), **vars(self._engine.load))
             await asyncio.sleep(LOAD_REPORT_SECONDS)
 
     async def Generate(self, request: pb.ShardGenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Writing to the context, where the others yield, makes sure that a cancellation runs the clean-up at once.
         async with reporting_errors(context):
-            check_generation(request, self._serving().description.model)
-            log.debug("request %r: %d prompt tokens", request.request_id, len(request.prompt_ids))
-            self.open_calls += 1
-            try:
-                async with aclosing(self._engine.generate(self._engine_request(request))) as updates:
-                    async for update in updates:
-                        await context.write(_response(update))
-            finally:
-                self.open_calls -= 1
+            with self._metrics.recording(request.request_id[:64]) as record:
+                description = self._serving().description
+                if request.fingerprint not in ("", description.fingerprint):
+                    raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, "the shard serves another model")
+                check_generation(request, description.model)
+                await self._generate(self._engine_request(request), context, record)
+
+    async def StartProfile(self, request: pb.StartProfileRequest, context: Context) -> pb.StartProfileResponse:
+        async with reporting_errors(context):
+            self._serving()
+            await self._engine.set_profiling(True)
+            return pb.StartProfileResponse()
+
+    async def StopProfile(self, request: pb.StopProfileRequest, context: Context) -> pb.StopProfileResponse:
+        async with reporting_errors(context):
+            self._serving()
+            return pb.StopProfileResponse(path=await self._engine.set_profiling(False))
+
+    async def _generate(self, request: Request, context: Context, record: RequestRecord) -> None:
+        record.prompt_tokens = len(request.prompt)
+        self.work[request.key] = outstanding_work(record.prompt_tokens, request.max_tokens)
+        try:
+            async with aclosing(self._engine.generate(request)) as updates:
+                async for update in updates:
+                    response = _response(update)
+                    record.add_tokens(len(update.token_ids))
+                    record.steps, record.finish_reason = update.stats.steps, response.finish_reason
+                    self.work[request.key] = outstanding_work(record.prompt_tokens, request.max_tokens, record.tokens)
+                    await context.write(response)
+        finally:
+            del self.work[request.key]
 
     def _serving(self) -> Ready:
         if self.loaded is None or self.draining:
-            raise DemaskError(grpc.StatusCode.UNAVAILABLE, f"the shard is {'draining' if self.draining else 'loading'}")
+            state = "draining" if self.draining else "loading"
+            raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, f"the shard is {state}")
         return self.loaded
 
     def _engine_request(self, request: pb.ShardGenerateRequest) -> Request:

@@ -1,0 +1,91 @@
+"""What routers and shards both record of each request, in Prometheus metrics and in the log."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from demask.errors import DemaskError
+from demask.v1 import inference_pb2 as pb
+from demask_common.logs import request_log
+
+SECONDS = (0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+TOKENS_PER_STEP = (1, 1.5, 2, 3, 4, 6, 8, 12, 16, 32)
+
+
+@dataclass
+class RequestRecord:
+    """Filled in as a request proceeds."""
+
+    request_id: str
+    prompt_tokens: int = 0
+    tokens: int = 0
+    steps: int = 0
+    finish_reason: int = pb.FINISH_REASON_UNSPECIFIED
+    first_block_seconds: float | None = None
+    began: float = field(default_factory=time.monotonic)
+
+    def add_tokens(self, count: int) -> None:
+        self.tokens += count
+        if count and self.first_block_seconds is None:
+            self.first_block_seconds = time.monotonic() - self.began
+
+
+class Metrics:
+    """Each server has a registry of its own, and names that start with `demask_router_` or `demask_shard_`."""
+
+    def __init__(self, role: str) -> None:
+        self.registry, self._prefix = CollectorRegistry(), f"demask_{role}_"
+        ProcessCollector(registry=self.registry)
+        self._requests = self.counter("requests", "Requests that ended", "outcome")
+        self._tokens = self.counter("tokens", "Tokens read and written", "kind")
+        self._first_block = self.histogram("first_block_seconds", "From arrival to the first tokens")
+        self._latency = self.histogram("request_seconds", "From arrival to the end of a finished request")
+        self._tokens_per_step = self.histogram("tokens_per_step", "Of each finished request", TOKENS_PER_STEP)
+
+    def counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(self._prefix + name, meaning, labels, registry=self.registry)
+
+    def gauge(self, name: str, meaning: str) -> Gauge:
+        return Gauge(self._prefix + name, meaning, registry=self.registry)
+
+    def histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
+        return Histogram(self._prefix + name, meaning, buckets=buckets, registry=self.registry)
+
+    @contextmanager
+    def recording(self, request_id: str) -> Iterator[RequestRecord]:
+        """Records the request once, however it ends."""
+        record, outcome = RequestRecord(request_id), "internal"
+        try:
+            yield record
+        except DemaskError as error:
+            outcome = error.code.name.lower()  # not the message, which may quote the request
+            raise
+        except (asyncio.CancelledError, GeneratorExit):
+            outcome = "cancelled"
+            raise
+        finally:
+            self._observe(record, "ok" if record.finish_reason else outcome)
+
+    def _observe(self, record: RequestRecord, outcome: str) -> None:
+        seconds = time.monotonic() - record.began
+        self._requests.labels(outcome).inc()
+        if record.first_block_seconds is not None:
+            self._first_block.observe(record.first_block_seconds)
+            self._tokens.labels("prompt").inc(record.prompt_tokens)
+            self._tokens.labels("completion").inc(record.tokens)
+        if outcome == "ok":
+            self._latency.observe(seconds)
+            self._tokens_per_step.observe(record.tokens / max(1, record.steps))
+        details = {
+            "request_id": record.request_id,
+            "outcome": outcome,
+            "prompt_tokens": record.prompt_tokens,
+            "tokens": record.tokens,
+            "steps": record.steps,
+            "ms": round(1000 * seconds, 1),
+        }
+        request_log.info("request ended", extra={"fields": details})

@@ -1,0 +1,99 @@
+"""Which shard a request tries next, and when it gives up."""
+
+import logging
+import time
+
+import grpc
+
+from demask.errors import DemaskError, invalid
+from demask.v1 import shard_pb2
+from demask_router.balancing import Balancer
+from demask_router.options import RouterOptions
+from demask_router.pool import ShardPool
+from demask_router.shard import Shard
+
+log = logging.getLogger(__name__)
+
+Code = grpc.StatusCode
+BROKEN = (Code.UNAVAILABLE, Code.CANCELLED, Code.UNKNOWN)  # how the death of a shard shows
+RETRY_FULL_SECONDS = 0.2
+DEADLINE_MARGIN = 0.05  # waiting ends this long before the deadline, so that the caller learns the cause
+
+
+class Deadline:
+    def __init__(self, timeout: float | None) -> None:
+        self._at = None if timeout is None else time.monotonic() + timeout
+
+    def remaining(self) -> float | None:
+        return None if self._at is None else max(0.0, self._at - time.monotonic())
+
+    def wait_until(self, patience: float) -> float:
+        latest = time.monotonic() + patience
+        return latest if self._at is None else min(latest, self._at - DEADLINE_MARGIN)
+
+
+class Journey:
+    """A request that two shards in a row died under, with no progress between, may be what kills them.
+
+    Such a suspect is not sent to the last shard standing. It waits for a second one.
+    """
+
+    def __init__(
+        self, pool: ShardPool, balancer: Balancer, options: RouterOptions, pin: str, deadline: Deadline
+    ) -> None:
+        if pin and pin not in pool.shards:
+            raise invalid(f"shard must be one of this router's ({', '.join(pool.shards):.400}), not {pin!r:.80}")
+        self.failovers = 0
+        self._pool, self._balancer, self._options, self._pin, self._deadline = pool, balancer, options, pin, deadline
+        self._full: dict[Shard, DemaskError] = {}
+        self._give_up_at: float | None = None
+        self._failed_at_length: int | None = None
+        self._suspect = False
+
+    async def next_shard(self, request: shard_pb2.ShardGenerateRequest) -> Shard:
+        self._give_up_at = self._give_up_at or self._deadline.wait_until(self._options.shard_wait)
+        while True:
+            ready = self._usable_shards(request.fingerprint)
+            if candidates := [shard for shard in ready if shard not in self._full]:
+                return self._balancer.choose(candidates)
+            patience = self._give_up_at - time.monotonic()
+            if ready and (not self.failovers or patience <= 0):  # one that has moved was admitted, and waits for room
+                raise self._full[ready[0]]
+            if patience <= 0:
+                raise DemaskError(Code.UNAVAILABLE, self._why_none(request))
+            await self._pool.changed(min(patience, RETRY_FULL_SECONDS) if ready else patience)
+            self._full.clear()
+
+    def record_failure(self, shard: Shard, request: shard_pb2.ShardGenerateRequest, error: DemaskError) -> bool:
+        """Takes what is left of the request. Returns whether this is a failover, or raises if it must not go on."""
+        if error.code == Code.RESOURCE_EXHAUSTED:
+            self._full[shard] = error
+            return False
+        if error.code not in (*BROKEN, Code.FAILED_PRECONDITION):
+            raise error
+        shard.ready = False  # until its next report says otherwise
+        if error.code == Code.FAILED_PRECONDITION:
+            return False
+
+        details = {"request_id": request.request_id, "shard": shard.address, "failovers": self.failovers}
+        log.warning("a shard failed under a request", extra={"fields": details})
+        if self.failovers >= self._options.max_failovers:
+            message = f"request {request.request_id} lost {self.failovers + 1} shard(s), and --max-failovers is spent"
+            raise DemaskError(Code.UNAVAILABLE, message)
+        self.failovers += 1
+        self._suspect = self._failed_at_length == len(request.prompt_ids)
+        self._failed_at_length = len(request.prompt_ids)
+        self._give_up_at = None
+        self._full.clear()
+        return True
+
+    def _usable_shards(self, fingerprint: str) -> list[Shard]:
+        ready = [s for s in self._pool.ready_shards() if s.description and s.description.fingerprint == fingerprint]
+        if self._pin:
+            return [shard for shard in ready if shard.address == self._pin]
+        return [] if self._suspect and len(ready) == 1 < len(self._pool.shards) else ready
+
+    def _why_none(self, request: shard_pb2.ShardGenerateRequest) -> str:
+        if self._suspect and self._pool.ready_shards():
+            return f"two shards failed under request {request.request_id}, so it is kept from the last that is ready"
+        return f"{f'shard {self._pin} did not become' if self._pin else 'no shard became'} ready in time (--shard-wait)"

@@ -1,0 +1,103 @@
+"""A router's connection to one shard."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+import grpc
+
+from demask.channels import key_metadata, open_async_channel
+from demask.errors import DemaskError, translating_errors
+from demask.v1 import shard_pb2 as pb
+from demask.v1.shard_pb2_grpc import ShardStub
+from demask_common.work import outstanding_work
+from demask_router.options import ShardAccess
+
+FETCH_SECONDS = 60
+
+
+class Shard:
+    def __init__(self, address: str, access: ShardAccess, server_name: str | None, timeout: float) -> None:
+        self.address = address
+        self.description: pb.DescribeResponse | None = None  # the last that it gave
+        self.ready = False
+        self.retired = False  # it has left the pool, but may still be finishing requests
+        self._tls, self._metadata = access.tls(server_name), key_metadata(access.shard_api_key)
+        self._timeout = timeout
+        self._calls: set[Any] = set()
+        self._own_work = 0  # counted here, since reports lag behind a burst
+        self._other_work = 0  # other routers', as of the last report
+        self._connect()
+
+    @property
+    def requests(self) -> int:
+        return len(self._calls)
+
+    @property
+    def work(self) -> int:
+        return self._own_work + self._other_work
+
+    async def describe(self) -> pb.DescribeResponse:
+        with translating_errors():
+            return await self._stub.Describe(pb.DescribeRequest(), timeout=self._timeout, metadata=self._metadata)
+
+    async def tokenizer_files(self) -> dict[str, bytes]:
+        files: dict[str, bytes] = {}
+        with translating_errors():
+            call = self._stub.FetchTokenizer(pb.FetchTokenizerRequest(), timeout=FETCH_SECONDS, metadata=self._metadata)
+            async for piece in call:
+                files[piece.name] = files.get(piece.name, b"") + piece.data
+        return files
+
+    async def reports(self) -> AsyncIterator[bool]:
+        """Yields its readiness several times a second. Silence means that it hangs, and ends every call to it."""
+        call: Any = self._stub.WatchLoad(pb.WatchLoadRequest(), metadata=self._metadata)
+        try:
+            with translating_errors():
+                while load := await asyncio.wait_for(call.read(), self._timeout):
+                    self._other_work = max(0, load.work - self._own_work)
+                    yield load.ready
+        except TimeoutError:
+            await self.close()
+            self._connect()
+            raise DemaskError(grpc.StatusCode.UNAVAILABLE, f"it has been silent for {self._timeout:g} s") from None
+        finally:
+            self._other_work = 0
+            call.cancel()
+
+    async def generate(
+        self, request: pb.ShardGenerateRequest, timeout: float | None
+    ) -> AsyncGenerator[pb.ShardGenerateResponse, None]:
+        """Closing the generator cancels the call."""
+        call = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
+        committed, work = 0, outstanding_work(len(request.prompt_ids), request.max_tokens)
+        self._calls.add(call)
+        self._own_work += work
+        try:
+            with translating_errors():
+                async for progress in call:
+                    committed += len(progress.token_ids)
+                    work, before = outstanding_work(len(request.prompt_ids), request.max_tokens, committed), work
+                    self._own_work += work - before
+                    yield progress
+                    if progress.finish_reason:
+                        return
+            raise DemaskError(grpc.StatusCode.UNAVAILABLE, "it ended the call without finishing")
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise DemaskError(grpc.StatusCode.UNAVAILABLE, "it stopped answering") from None  # `close` cancelled it
+        finally:
+            call.cancel()
+            self._calls.remove(call)
+            self._own_work -= work
+
+    async def close(self) -> None:
+        self.ready = False
+        for call in self._calls:
+            call.cancel()
+        await self._channel.close(None)
+
+    def _connect(self) -> None:
+        self._channel = open_async_channel(self.address, self._tls)
+        self._stub = ShardStub(self._channel)

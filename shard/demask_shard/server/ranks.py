@@ -1,0 +1,83 @@
+"""The rank processes of a shard, as its front process starts and ends them."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+from demask_common.errors import FatalError, StartupError
+from demask_shard.server.link import Setup, encode, receive_async
+from demask_shard.server.options import ShardConfig
+
+
+class Rank:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "demask_shard.server.rank", str(theirs.fileno())],
+                env=_environment(setup),
+                stdin=subprocess.DEVNULL,
+                stdout=sys.stderr,
+                pass_fds=[theirs.fileno(), *setup.peers],
+                start_new_session=True,  # away from a terminal's Ctrl-C
+            )
+
+    async def start(self) -> Any:
+        """Returns its first message, which it sends once it is warm."""
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+        self.send(self._setup)
+        if isinstance(message := await self.receive(), StartupError):
+            raise message
+        return message
+
+    def send(self, message: object) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(encode(message))
+
+    async def receive(self) -> Any:
+        try:
+            return await receive_async(self._reader)
+        except EOFError:
+            self._writer.close()
+            status = await asyncio.to_thread(self.process.wait)
+            raise FatalError(f"rank {self._setup.rank} ended with status {status}") from None
+
+
+class RankGroup:
+    def __init__(self, config: ShardConfig) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="demask-") if config.options.tp > 1 else None
+        rendezvous = f"{self._folder.name}/rendezvous" if self._folder else ""
+        pairs = [socket.socketpair() for _ in range(config.options.tp - 1)]
+        peers = [[leader.fileno() for leader, _ in pairs], *([follower.fileno()] for _, follower in pairs)]
+        self.ranks = [Rank(Setup(config, rank, rendezvous, own)) for rank, own in enumerate(peers)]
+        for ends in pairs:
+            for end in ends:
+                end.close()
+
+    def kill(self) -> None:
+        for rank in self.ranks:
+            rank.process.kill()
+        for rank in self.ranks:
+            rank.process.wait()
+        if self._folder:
+            self._folder.cleanup()
+
+
+def _environment(setup: Setup) -> dict[str, str]:
+    options = setup.config.options
+    if options.tp == 1:
+        return dict(os.environ)
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    defaults = {
+        "GLOO_SOCKET_IFNAME": loopback,  # all ranks are on this machine, and nothing outside should reach them
+        "NCCL_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // options.tp)),
+    }
+    if options.ranks_share_gpu:  # NCCL allows that only to ranks that it takes for different hosts
+        defaults |= {"NCCL_HOSTID": f"rank-{setup.rank}", "NCCL_IB_DISABLE": "1"}
+    return defaults | dict(os.environ)

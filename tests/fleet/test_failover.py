@@ -1,0 +1,180 @@
+"""Shards and routers that die, hang and drain."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from demask import Client, DemaskError
+from tests.support.checkpoints import random_prompt, reference_flags
+from tests.support.servers import Server, Stack, all_gone, free_port, frozen, is_serving, user, wait_until
+
+PROMPT = random_prompt(11)
+LONG = {"max_tokens": 240, "ignore_eos": True, "rule": "fixed", "steps": 8, "block_length": 8, "logprobs": True}
+SAMPLED = LONG | {"temperature": 1.0, "seed": 4}
+
+
+def disturbed(client, disturb, prompt=PROMPT, **options):
+    """Calls `disturb` after the first block. Returns the tokens, the last event and all events."""
+    events = client.stream(prompt, **options)
+    first = next(events)
+    disturb()
+    events = [first, *events]
+    return [token_id for event in events for token_id in event.token_ids], events[-1], events
+
+
+def test_a_stream_moves_from_a_killed_shard_with_no_gap_and_no_repeat():
+    with Stack(2, {"metrics_port": 0}, **reference_flags("llada2")) as stack:
+        expected = stack.client.generate(PROMPT, **SAMPLED)
+        token_ids, ending, events = disturbed(stack.client, lambda: stack.busy_shard().process.kill(), **SAMPLED)
+        assert (token_ids, ending.failovers) == (expected.token_ids, 1)
+        assert (ending.usage, ending.stats.steps) == (expected.usage, expected.stats.steps)
+        assert [step for event in events for step in event.fixed_at] == expected.fixed_at
+        assert stack.router.metrics()["demask_router_failovers_total"] == 1
+
+
+def test_text_and_a_stop_string_carry_over_a_move():
+    chat = user("What is 17 + 8 - 5 + 19 - 12 + 20 + 6 - 14?")
+    options = {"rule": "fixed", "steps": 32, "stop": "Step 7: 53"}
+    with Stack(2) as stack:
+        expected = stack.client.generate(chat, **options)
+        _, ending, events = disturbed(stack.client, lambda: stack.busy_shard().process.kill(), chat, **options)
+    assert ("".join(event.text for event in events), ending.failovers) == (expected.text, 1)
+
+
+def test_a_shard_that_hangs_with_its_connection_open_is_left_and_later_taken_back():
+    with Stack(2, {"shard_timeout": 1}, **reference_flags("llada2")) as stack:
+        expected = stack.client.generate(PROMPT, **LONG).token_ids
+        events = stack.client.stream(PROMPT, **LONG)
+        first, victim = next(events), stack.busy_shard()
+        with frozen(psutil.Process(victim.process.pid)):
+            rest = list(events)
+        assert [token_id for event in (first, *rest) for token_id in event.token_ids] == expected
+        assert rest[-1].shard != victim.address
+        assert "silent for 1 s" in stack.router.log
+        assert stack.client.generate(PROMPT, shard=victim.address, **LONG).token_ids == expected
+
+
+@pytest.mark.parametrize("cache", ["none", "dual"])
+def test_full_attention_resumes(cache):
+    options = LONG | {"max_tokens": 120, "cache": cache}
+    with Stack(2, **reference_flags("llada")) as stack:
+        expected = stack.client.generate(PROMPT, **options).token_ids
+        token_ids, ending, _ = disturbed(stack.client, lambda: stack.busy_shard().process.kill(), **options)
+    assert (token_ids, ending.failovers) == (expected, 1)
+
+
+def test_a_shard_that_dies_after_the_stop_id_costs_nothing():
+    with Stack(**reference_flags("llada2")) as stack:
+        answer = stack.client.generate(PROMPT, **SAMPLED).token_ids
+        options = SAMPLED | {"max_tokens": 20_000, "early_stop": False, "stop_token_ids": [answer[2]]}
+        token_ids, ending, _ = disturbed(stack.client, stack.shard.process.kill, **options)
+    assert (token_ids, ending.finish_reason) == (answer[: answer.index(answer[2])], "stop")
+
+
+@pytest.mark.parametrize("fault", ["kill", "suspend"])
+def test_when_one_rank_fails_streams_move_and_the_whole_group_exits(fault):
+    with (
+        Server("shard", **reference_flags("llada2", tp=2, step_timeout=3)) as split,
+        Server("shard", **reference_flags("llada2")) as spare,
+    ):
+        addresses = (split.address, spare.address)
+        with frozen(psutil.Process(spare.process.pid)):  # so that the stream starts on the other
+            router = Server("router", shard=addresses)
+            client = Client(router.address)
+            ranks, events = split.descendants(), client.stream(PROMPT, **SAMPLED)
+            first = next(events)
+            getattr(ranks[1], fault)()
+        with router, client:
+            rest = list(events)
+            assert [i for e in (first, *rest) for i in e.token_ids] == client.generate(PROMPT, **SAMPLED).token_ids
+        assert (rest[-1].failovers, split.process.wait(30)) == (1, 1)
+        assert all_gone(ranks)
+        assert ("a step has hung" if fault == "suspend" else "ended with status") in split.log
+
+
+def test_no_rank_outlives_its_killed_parent_even_when_frozen():
+    with Server("shard", **reference_flags("llada2", tp=2)) as shard:
+        ranks = shard.address and shard.descendants()
+        ranks[1].suspend()
+        shard.process.kill()
+        wait_until(lambda: all_gone(ranks))
+
+
+@pytest.mark.parametrize(("max_failovers", "message"), [(1, "--max-failovers is spent"), (9, "kept from the last")])
+def test_a_request_that_kills_shards_cannot_take_them_all(max_failovers, message):
+    flags = {"max_failovers": max_failovers, "shard_wait": 1}
+    deadly = {"max_tokens": 1000, "block_length": 1024, "rule": "fixed", "steps": 1024}  # long without a commit
+    with Stack(3, flags, **reference_flags("llada2")) as stack, ThreadPoolExecutor() as threads:
+        call = threads.submit(stack.client.generate, PROMPT, **deadly)
+        for _ in range(2):
+            victim = stack.busy_shard()
+            victim.process.kill()
+            victim.process.wait()
+        with pytest.raises(DemaskError, match=f"UNAVAILABLE.*{message}"):
+            call.result()
+        assert stack.client.generate(PROMPT, max_tokens=4).failovers == 0
+
+
+def test_with_every_shard_gone_the_router_is_alive_and_a_stream_waits_for_one_to_return():
+    flags = reference_flags("llada2", port=free_port())
+    with Stack(**flags) as stack:
+        expected = stack.client.generate(PROMPT, **LONG).token_ids
+
+        def outage():
+            stack.shard.process.kill()
+            wait_until(lambda: is_serving(stack.address) is False)
+            assert is_serving(stack.address, "liveness")
+            with pytest.raises(DemaskError, match="UNAVAILABLE: no shard"):
+                stack.client.generate(PROMPT, timeout=1)
+            assert stack.enter_context(Server("shard", **flags)).address
+
+        assert disturbed(stack.client, outage, **LONG)[0] == expected
+        assert is_serving(stack.address)
+
+
+@pytest.mark.slow
+def test_reconnecting_does_not_back_off_over_a_minutes_outage():
+    flags = reference_flags("llada2", port=free_port())
+    with Stack(router_flags={"shard_wait": 5}, **flags) as stack:
+        stack.shard.stop()
+        time.sleep(60)
+        assert (is_serving(stack.address), is_serving(stack.address, "liveness")) == (False, True)
+        assert stack.enter_context(Server("shard", **flags)).address
+        assert len(stack.client.generate(PROMPT, max_tokens=4, ignore_eos=True).token_ids) == 4
+
+
+@pytest.mark.parametrize("role", ["shard", "router"])
+def test_sigterm_lets_eight_streams_finish(role):
+    requests = [(random_prompt(n + 1), LONG | {"max_tokens": 160}) for n in range(8)]
+    with Stack(router_flags={"shard_wait": 0}, **reference_flags("llada2")) as stack:
+        server, expected = getattr(stack, role), [reply.token_ids for reply in stack.generate_all(requests)]
+        streams = [stack.client.stream(prompt, **options) for prompt, options in requests]
+        with ThreadPoolExecutor(8) as threads:
+            firsts = list(threads.map(next, streams))
+        with stack.shard.engine_frozen():
+            server.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: is_serving(server.address) is False)
+            assert is_serving(server.address, "liveness")
+            with pytest.raises(DemaskError, match="UNAVAILABLE"):
+                stack.client.generate(PROMPT)
+        answers = [
+            [i for e in (first, *rest) for i in e.token_ids] for first, rest in zip(firsts, streams, strict=True)
+        ]
+        assert (answers, server.process.wait(30)) == (expected, 0)
+
+
+def test_serve_restarts_a_shard_that_dies():
+    with Server("serve", dp=2, **reference_flags("llada2")) as server, Client(server.address) as client:
+        wait_until(lambda: [shard.ready for shard in client.shards()] == [True, True])
+        before, expected = {shard.address for shard in client.shards()}, client.generate(PROMPT, **LONG).token_ids
+        doomed = server.descendants()
+        fronts = psutil.Process(server.process.pid).children()
+        assert disturbed(client, lambda: [front.kill() for front in fronts], **LONG)[0] == expected
+        wait_until(lambda: sum(shard.ready and shard.address not in before for shard in client.shards()) == 2)
+        assert all_gone(doomed)
+        assert server.log.count("exited with status -9; restarting") == 2
+        successors = server.descendants()
+    assert all_gone(successors)

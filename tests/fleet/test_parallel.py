@@ -1,0 +1,95 @@
+"""Tensor and expert parallelism, on gloo."""
+
+from dataclasses import fields, is_dataclass
+
+import pytest
+import torch
+
+from demask_common.errors import StartupError
+from demask_launcher import DiffusionLLMServing, SamplingParams
+from demask_launcher.gpus import shard_environments
+from demask_shard.models.checkpoint import Checkpoint
+from demask_shard.models.parallel import Split
+from demask_shard.models.sources import SafetensorsSource
+from demask_shard.models.weights import WeightLoader
+from tests.support.checkpoints import DATA, EOS, MASK, llama_checkpoint, random_prompt, reference_flags
+from tests.support.engines import make_engine, request, run
+from tests.support.servers import Stack, run_demask
+from tests.support.traces import assert_matches, load_traces, options_of
+
+MOE = ("llada2", "llada_moe")
+NARROW = [("llada", 2, 1), *((family, 2, ep) for family in MOE for ep in (1, 2))]
+WIDE = [("llada", 4, 1), *((family, 4, ep) for family in MOE for ep in (1, 2, 4)), ("llada2", 8, 1), ("llada2", 8, 4)]
+
+
+@pytest.mark.parametrize(("family", "tp", "ep"), [*NARROW, *(pytest.param(*w, marks=pytest.mark.slow) for w in WIDE)])
+def test_traces_hold(family, tp, ep):
+    cases = load_traces(family)
+    with Stack(**reference_flags(family, tp=tp, ep=ep)) as stack:
+        assert len(stack.shard.descendants()) == tp
+        replies = stack.generate_all([(case["prompt"], options_of(case)) for case in cases])
+    for case, reply in zip(cases, replies, strict=True):
+        assert_matches(reply, case)
+
+
+@pytest.mark.parametrize("family", ["sdar", "llama"])
+def test_sampled_tokens_equal_those_of_one_rank(family, tmp_path):
+    folder, mask_id = (DATA / "sdar", MASK) if family == "sdar" else (llama_checkpoint(tmp_path), None)
+    prompt, settings = random_prompt(21), {"block_length": 4, "temperature": 3.0, "seed": 2}
+    with Stack(**reference_flags(folder, tp=2, mask_id=mask_id)) as stack:
+        reply = stack.client.generate(prompt, max_tokens=24, ignore_eos=True, **settings)
+    assert [reply.token_ids] == run(make_engine(folder, mask_id), [request(prompt, 24, **settings)])
+
+
+def test_dinfers_interface_splits_too():
+    case = load_traces("llada2")[2]
+    params = SamplingParams(mask_id=MASK, eos_id=EOS, ep_size=2)
+    with DiffusionLLMServing(DATA / "llada2_merged", sample_params=params, num_gpus=0, tpep_size=2) as server:
+        assert server.generate(torch.tensor([case["prompt"]]), 40, 32).tolist() == [case["prompt"] + case["expected"]]
+
+
+def bytes_held(node):
+    if isinstance(node, torch.Tensor):
+        return node.untyped_storage().nbytes()
+    children = [getattr(node, field.name) for field in fields(node)] if is_dataclass(node) else node
+    return sum(map(bytes_held, children)) if isinstance(children, list) else 0
+
+
+@pytest.mark.parametrize(("name", "tp", "ep"), [("llada", 4, 1), ("llada_moe_fused", 4, 2), ("llada2", 4, 4)])
+def test_each_rank_holds_only_its_share(name, tp, ep):
+    checkpoint = Checkpoint(str(DATA / name))
+
+    def load(split):
+        source = SafetensorsSource(checkpoint)
+        return WeightLoader(checkpoint.config, source, torch.device("cpu"), torch.float32, split).load(MASK)
+
+    whole, shares = load(Split()), [load(Split(rank, tp, ep)) for rank in range(tp)]
+    assert sum(map(bytes_held, shares)) < 1.03 * bytes_held(whole)  # norms and routers are copied
+    assert max(map(bytes_held, shares)) < 1.15 * bytes_held(whole) / tp  # one group has the shared expert
+    assert {share.digest for share in shares} == {whole.digest}
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "ep", "message"),
+    [
+        ("llada2", 3, 1, "--tp 3 must divide or be a multiple of the 4 key/value heads"),
+        ("llada2", 16, 1, "--tp 16 must divide the number of heads, 8"),
+        ("llada2", 2, 4, "--ep 4 must divide --tp 2"),
+        ("llada", 2, 2, "--ep 2 needs a model with experts"),
+    ],
+)
+def test_an_impossible_split_is_refused(name, tp, ep, message):
+    with pytest.raises(StartupError, match=message):
+        Split(0, tp, ep).check(Checkpoint(str(DATA / name)).config)
+
+
+def test_the_refusal_is_one_message_however_many_ranks_there_are():
+    result = run_demask("serve", port=0, device="cpu", **reference_flags("llada", tp=2, ep=2))
+    assert (result.returncode, result.stderr) == (1, b"Error: --ep 2 needs a model with experts\n")
+
+
+def test_shards_get_disjoint_gpus_from_the_chosen_first():
+    gpus = ["7", "6", "5", "4", "3"]
+    assert [each["CUDA_VISIBLE_DEVICES"] for each in shard_environments(gpus, 2, 2, first_gpu=1)] == ["6,5", "4,3"]
+    with pytest.raises(StartupError, match="need 6 GPUs, but there are 5"):
+        shard_environments(gpus, 2, 2, first_gpu=2)
