@@ -43,6 +43,9 @@ class ListenOptions(SecurityOptions):
     port: int = option(50051, "The gRPC port; 0 picks a free one.", low=0, high=65535)
     health_port: int | None = option(None, "A port with health alone and no TLS, for probes.", low=0, high=65535)
     metrics_port: int | None = option(None, "A port for Prometheus metrics over HTTP.", low=0, high=65535)
+    max_connection_age: float | None = option(
+        None, "Seconds after which callers are asked to reconnect, which spreads them. Calls run on.", low=1, high=1e6
+    )
     drain_timeout: float = option(30.0, "Seconds that requests get to finish after SIGTERM.", low=0, high=86400)
 
 
@@ -53,7 +56,9 @@ class Listener:
         self._host, self._service = options.host, service
         self._health = health.aio.HealthServicer()
         keys = options.api_keys()
-        self.server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[keys] if keys else None)
+        age = options.max_connection_age
+        ageing = [("grpc.max_connection_age_ms", int(1000 * age))] if age else []
+        self.server = grpc.aio.server(options=SERVER_OPTIONS + ageing, interceptors=[keys] if keys else None)
         reflection.enable_server_reflection([service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
         self._servers: list[grpc.aio.Server] = []
         self.address = self._bind(self.server, options.port, options.grpc_credentials())

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +12,8 @@ from tokenizers import AddedToken, Tokenizer
 from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
 from demask_common.chat_template import ChatTemplate
+
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one text at a time gains nothing from its thread pool
 
 PROBES = [("user",), ("system", "user", "assistant", "user")]  # chats that show which tokens a template uses
 

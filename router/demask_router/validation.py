@@ -2,6 +2,8 @@
 
 import asyncio
 import secrets
+from collections.abc import Callable
+from functools import partial
 
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
@@ -17,6 +19,8 @@ MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_IDS = 256
 CHARACTERS_PER_POSITION = 32  # far above any real text's; a prompt beyond it is refused without being tokenized
+INLINE_CHARACTERS = 500  # up to here, tokenizing takes the event loop less time than handing it to a thread
+TEMPLATE_COST = 50  # characters per message
 
 
 async def prepare(request: pb.GenerateRequest, model: Model, request_id: str) -> shard_pb2.ShardGenerateRequest:
@@ -49,7 +53,7 @@ async def encode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest, model:
     if request.HasField("text"):
         tokenizer = model.tokenizer_for("a text prompt")
         _check_size(len(request.text), model)
-        return await asyncio.to_thread(tokenizer.encode_text, request.text)
+        return await _encode(partial(tokenizer.encode_text, request.text), len(request.text))
     if not request.HasField("chat"):
         raise invalid("prompt is missing: set chat, text or token_ids")
 
@@ -65,7 +69,11 @@ async def encode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest, model:
     if not (characters := sum(len(message.content) for message in messages)):
         raise invalid("prompt is empty: the content of the messages needs at least 1 character")
     _check_size(characters, model)
-    return await asyncio.to_thread(tokenizer.encode_chat, messages)
+    return await _encode(partial(tokenizer.encode_chat, messages), characters + TEMPLATE_COST * len(messages))
+
+
+async def _encode(encode: Callable[[], list[int]], characters: int) -> list[int]:
+    return encode() if characters <= INLINE_CHARACTERS else await asyncio.to_thread(encode)
 
 
 def _check_size(characters: int, model: Model) -> None:

@@ -1,16 +1,23 @@
 """The rank processes of a shard, as its front process starts and ends them."""
 
 import asyncio
+import logging
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 from demask_common.errors import FatalError, StartupError
 from demask_shard.server.link import Setup, encode, receive_async
 from demask_shard.server.options import ShardConfig
+
+log = logging.getLogger(__name__)
+
+SHARED_MEMORY_BYTES = 512 << 20
 
 
 class Rank:
@@ -50,6 +57,8 @@ class Rank:
 
 class RankGroup:
     def __init__(self, config: ShardConfig) -> None:
+        if config.options.tp > 1 and config.options.device != "cpu":
+            _check_shared_memory()
         self._folder = tempfile.TemporaryDirectory(prefix="demask-") if config.options.tp > 1 else None
         rendezvous = f"{self._folder.name}/rendezvous" if self._folder else ""
         pairs = [socket.socketpair() for _ in range(config.options.tp - 1)]
@@ -66,6 +75,17 @@ class RankGroup:
             rank.process.wait()
         if self._folder:
             self._folder.cleanup()
+
+
+def _check_shared_memory() -> None:
+    """Only a warning: NCCL needs little of it where the GPUs reach each other directly."""
+    if Path("/dev/shm").is_dir() and (size := shutil.disk_usage("/dev/shm").total) < SHARED_MEMORY_BYTES:
+        log.warning(
+            "/dev/shm holds only %d MiB, and NCCL may fail with less than %d. In Kubernetes, mount an emptyDir with "
+            "'medium: Memory' at /dev/shm; in Docker, pass --shm-size=1g",
+            size >> 20,
+            SHARED_MEMORY_BYTES >> 20,
+        )
 
 
 def _environment(setup: Setup) -> dict[str, str]:
