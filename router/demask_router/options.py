@@ -8,6 +8,7 @@ from demask_common.security import checked_context
 
 @dataclass(frozen=True, kw_only=True)
 class RouterOptions:
+    http_port: int | None = option(None, "A port for the OpenAI-compatible HTTP API.", low=0, high=65535)
     balance: str = option("least-work", "How a shard is chosen.", choices=("least-work", "round-robin"))
     max_requests: int = option(4096, "Most requests in flight; further ones are refused.", low=1)
     max_failovers: int = option(3, "How often a request may move after its shard fails.", low=0)

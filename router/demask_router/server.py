@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 
 from demask.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from demask_common.lifetime import Lifetime, first_of
@@ -28,6 +29,9 @@ async def run_router(
     pool = ShardPool(access, options.shard_timeout, lambda ready: listener.set_ready(ready and not router.draining))
     router: Router = Router(pool, options, metrics)
     add_InferenceServicer_to_server(InferenceService(router), listener.server)
+    closing = AsyncExitStack()
+    closing.push_async_callback(pool.close)
+    closing.push_async_callback(listener.close)
 
     async def announce() -> None:
         while not pool.ready_shards():
@@ -40,12 +44,16 @@ async def run_router(
         router.draining = True
         await listener.set_ready(False)
         await lifetime.drain(lambda: router.in_flight > 0, listen.drain_timeout)
-        await listener.close()
-        await pool.close()  # before any shards of our own are stopped, which it would take for failures
+        await closing.aclose()  # before any shards of our own are stopped, which the pool would take for failures
 
     try:
         await listener.start()
+        if options.http_port is not None:
+            from demask_router.http.server import HttpFront  # aiohttp is slow to import
+
+            front = HttpFront(router, listen)
+            closing.push_async_callback(front.close)
+            await front.start(options.http_port)
         await first_of(membership(pool), announce(), drain_when_asked())
     finally:
-        await listener.close()
-        await pool.close()
+        await closing.aclose()

@@ -16,6 +16,9 @@ from demask_common.chat_template import ChatTemplate
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one text at a time gains nothing from its thread pool
 
 PROBES = [("user",), ("system", "user", "assistant", "user")]  # chats that show which tokens a template uses
+# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
+PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+BYTE_OF = {chr(b): b for b in PRINTABLE} | {chr(256 + n): b for n, b in enumerate(sorted(set(range(256)) - PRINTABLE))}
 
 
 class ModelTokenizer:
@@ -66,6 +69,15 @@ class ModelTokenizer:
         shown = [token_id for token_id in token_ids if keep_control_tokens or token_id not in self._hidden]
         text: str = self.backend.decode(shown, skip_special_tokens=False)
         return text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Also of a token that is only part of a character."""
+        text, spelling = self.decode([token_id]), self.backend.id_to_token(token_id) or ""
+        if "\ufffd" not in text:
+            return text.encode()
+        if fallback := re.fullmatch(r"<0x(..)>", spelling):
+            return bytes.fromhex(fallback[1])
+        return bytes(map(BYTE_OF.__getitem__, spelling)) if set(spelling) <= BYTE_OF.keys() else text.encode()
 
     def _chat_frame(self) -> str:
         frame = ""

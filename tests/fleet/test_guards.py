@@ -2,8 +2,10 @@
 
 import asyncio
 import re
+import ssl
 from types import SimpleNamespace
 
+import openai
 import pytest
 
 from demask import AsyncClient, Client, DemaskError, Tls
@@ -28,7 +30,8 @@ def guarded(tmp_path_factory):
         Server("shard", api_key=KEYS[2], **listen) as shard,
         Server(
             "router", {"DEMASK_API_KEY": f"other, {KEYS[1]}"},
-            shard=shard.address, api_key_file=folder / "keys", health_port=0, **listen, **access,
+            shard=shard.address, api_key_file=folder / "keys", health_port=0, http_port=0,
+            **listen, **access,
         ) as router,
     ):  # fmt: skip
         tls = Tls(ours.ca, ours.cert, ours.key)
@@ -85,6 +88,24 @@ def test_probes_need_neither_key_nor_tls_and_their_port_serves_nothing_else(guar
     assert is_serving(address)
     with Client(address) as client, pytest.raises(DemaskError, match="UNIMPLEMENTED"):
         client.model_info()
+
+
+def test_http_has_the_same_keys_and_certificates(guarded):
+    def models(key, certificate=guarded.ours):
+        tls = ssl.create_default_context(cafile=guarded.ours.ca)
+        tls.load_cert_chain(certificate.cert, certificate.key)
+        transport = openai.DefaultHttpxClient(verify=tls)
+        with openai.OpenAI(
+            base_url=guarded.router.http_url, api_key=key, http_client=transport, max_retries=0
+        ) as client:
+            return [model.id for model in client.models.list()]
+
+    assert models(KEYS[0]) == models(KEYS[1]) == ["demask-demo"]
+    with pytest.raises(openai.AuthenticationError) as raised:
+        models("wrong-key")
+    assert raised.value.code == "invalid_api_key"
+    with pytest.raises(openai.APIConnectionError):
+        models(KEYS[0], guarded.theirs)
 
 
 def test_the_command_brings_credentials(guarded):

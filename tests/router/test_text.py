@@ -87,3 +87,8 @@ def test_text_ends_at_the_first_stop_however_blocks_fall(tokenizer, text, stops,
     assert streamed == expected
     assert tokenizer.decode(token_ids[:count]).startswith(expected)
     assert count == 0 or not tokenizer.decode(token_ids[: count - 1]).startswith(expected)
+
+
+@given(text=st.text())
+def test_the_bytes_of_the_tokens_spell_the_text(tokenizer, text):
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode_text(text))) == text.encode()

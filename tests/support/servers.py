@@ -59,6 +59,10 @@ class Server(Child):
         with frozen(self.descendants()[0]):
             yield
 
+    @property
+    def http_url(self):
+        return self.address and re.search(r"OpenAI API on (\S+)", self.log)[1]
+
     def metrics(self):
         """Needs metrics_port=0. Returns the samples by name, with any label's value appended."""
         url = re.search(r"metrics on (http://[^\s\"]+)", self.log)[1]

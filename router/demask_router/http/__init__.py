@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP front. It only translates: requests take the same path as those over gRPC."""

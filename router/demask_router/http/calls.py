@@ -1,0 +1,141 @@
+"""From the JSON body of a completion call to our requests."""
+
+import reprlib
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from demask import Options, Prompt
+from demask.requests import generate_request
+from demask.v1 import inference_pb2 as pb
+from demask_common.checks import resolve_decoding
+from demask_router.http.errors import ApiError
+
+T = TypeVar("T")
+
+MAX_CHOICES = 128
+OPTIONS = Options.__annotations__.keys() - {"drafts", "logprobs"}
+LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # they ask nothing of the answer
+NEUTRAL: dict[str, tuple[Any, ...]] = {  # fields that we cannot honour, with the values at which they ask for nothing
+    "top_p": (1,),
+    "top_k": (0, -1),
+    "min_p": (0,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": ({},),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
+    "reasoning_effort": ("none",),
+    "service_tier": ("auto", "default"),
+    "store": (False,),
+    "echo": (False,),
+    "best_of": (1,),
+    "suffix": ("",),
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    chat: bool
+    requests: list[pb.GenerateRequest]  # one per choice
+    choices_per_prompt: int
+    stream: bool
+    stream_usage: bool
+    top_logprobs: int | None  # None if no log-probabilities are wanted
+
+
+def read_call(body: dict[str, Any], chat: bool, model: pb.ModelInfo) -> Call:
+    fields = {name: value for name, value in body.items() if value is not None}
+    check_model(_take(fields, "model", str, ""), model)
+    prompts = [_chat(_take(fields, "messages", list, []))] if chat else _prompts(fields.pop("prompt", None))
+    n = _take(fields, "n", int, 1)
+    if not 1 <= n <= MAX_CHOICES // len(prompts):
+        raise ApiError(f"n must be at least 1, and times the number of prompts at most {MAX_CHOICES}", "n")
+    stream, stream_options = _take(fields, "stream", bool, False), dict(_take(fields, "stream_options", dict, {}))
+    stream_usage = bool(stream_options.pop("include_usage", False))
+    if any(stream_options.values()):
+        raise ApiError("stream_options supports only include_usage", "stream_options")
+    top_logprobs = _top_logprobs(fields, chat)
+    if "max_completion_tokens" in fields:
+        limit = _take(fields, "max_completion_tokens", int, 0)
+        if fields.setdefault("max_tokens", limit) != limit:
+            raise ApiError("max_tokens and max_completion_tokens disagree", "max_completion_tokens")
+
+    options: Any = {name: fields.pop(name) for name in OPTIONS & fields.keys()} | {"logprobs": top_logprobs is not None}
+    _refuse_the_rest(fields)
+    requests = [_nth_choice(generate_request(prompt, options), index) for prompt in prompts for index in range(n)]
+    if top_logprobs and not _picks_the_likeliest(resolve_decoding(requests[0].decoding, model)):
+        name = "top_logprobs" if chat else "logprobs"
+        raise ApiError(f"{name} of 1 needs temperature 0, without credit or a penalty; 0 always works", name)
+    return Call(chat, requests, n, stream, stream_usage, top_logprobs)
+
+
+def check_model(name: str, model: pb.ModelInfo) -> None:
+    if name not in ("", model.name, model.name.rpartition("/")[2]):
+        raise ApiError(f"model {name!r:.80} is not served here; {model.name!r} is", "model", 404, "model_not_found")
+
+
+def _take(fields: dict[str, Any], name: str, kind: type[T], default: T) -> T:
+    value: T = fields.pop(name, default)
+    if type(value) is not kind:
+        raise ApiError(f"{name} must be of type {kind.__name__}, not {reprlib.repr(value)}", name)
+    return value
+
+
+def _chat(messages: list[Any]) -> Prompt:
+    if not messages or not all(isinstance(message, dict) for message in messages):
+        raise ApiError("messages must be a list of at least one message", "messages")
+    turns = []
+    for index, message in enumerate(messages):
+        if extra := [name for name, value in message.items() if value and name not in ("role", "content")]:
+            raise ApiError(f"messages[{index}].{extra[0]:.80} is not supported", "messages")
+        role, content = message.get("role", ""), message.get("content")
+        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in parts):
+            raise ApiError(f"messages[{index}].content must be text, or a list of parts of type 'text'", "messages")
+        turns.append({"role": "system" if role == "developer" else role, "content": "".join(p["text"] for p in parts)})
+    return turns
+
+
+def _prompts(prompt: Any) -> list[Prompt]:
+    def is_one(value: Any) -> bool:
+        return isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value))
+
+    if is_one(prompt):
+        return [prompt]
+    if isinstance(prompt, list) and all(map(is_one, prompt)):
+        return prompt
+    raise ApiError("prompt must be text, a list of token ids, or a list of either", "prompt")
+
+
+def _top_logprobs(fields: dict[str, Any], chat: bool) -> int | None:
+    name = "top_logprobs" if chat else "logprobs"
+    wanted = _take(fields, "logprobs", bool, False) if chat else "logprobs" in fields
+    count = _take(fields, name, int, 0)
+    if not 0 <= count <= wanted:
+        raise ApiError(f"{name} must be 0 or 1{', and needs logprobs' * chat}: no other tokens are ranked", name)
+    return count if wanted else None
+
+
+def _picks_the_likeliest(decoding: pb.Decoding) -> bool:
+    return not (
+        decoding.temperature or decoding.rule == "credit" or (decoding.rule == "joint" and decoding.penalty_lambda)
+    )
+
+
+def _refuse_the_rest(fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        if name not in LABELS and value not in NEUTRAL.get(name, ()):
+            unless = f" other than {NEUTRAL[name][0]!r}" if name in NEUTRAL else ""
+            raise ApiError(f"{name:.80}{unless} is not supported", name[:80])
+
+
+def _nth_choice(request: pb.GenerateRequest, index: int) -> pb.GenerateRequest:
+    if request.decoding.HasField("seed"):
+        request.decoding.seed = (request.decoding.seed + index + 2**63) % 2**64 - 2**63
+    return request

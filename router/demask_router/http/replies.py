@@ -1,0 +1,92 @@
+"""From our events to the JSON of a completion."""
+
+import time
+import uuid
+from typing import Any
+
+from demask.replies import FINISH_REASONS
+from demask.v1 import inference_pb2 as pb
+from demask_router.http.calls import Call
+from demask_router.tokenizer import ModelTokenizer
+
+Json = dict[str, Any]
+
+
+class Completion:
+    """Takes the events of all of a call's choices, in any interleaving."""
+
+    def __init__(self, call: Call, model_name: str, tokenizer: ModelTokenizer) -> None:
+        self._call, self._tokenizer = call, tokenizer
+        prefix = "chatcmpl" if call.chat else "cmpl"
+        self._header = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
+        self._commits: list[list[pb.Commit]] = [[] for _ in call.requests]
+        self._lengths = [0] * len(call.requests)  # of the text so far
+        self._endings: dict[int, pb.Ending] = {}
+
+    def add(self, index: int, event: pb.GenerateStreamResponse) -> None:
+        if event.HasField("ending"):
+            self._endings[index] = event.ending
+        else:
+            self._commits[index].append(event.commit)
+            self._lengths[index] += len(event.commit.text)
+
+    def whole(self) -> Json:
+        choices = [self._choice(index, commits, 0, "message") for index, commits in enumerate(self._commits)]
+        kind = "chat.completion" if self._call.chat else "text_completion"
+        return {**self._header, "object": kind, "choices": choices, "usage": self._usage()}
+
+    def chunk(self, index: int, event: pb.GenerateStreamResponse) -> Json:
+        """Adds the event, and returns what a stream says of it."""
+        is_first, offset = not self._commits[index], self._lengths[index]
+        self.add(index, event)
+        choice = self._choice(index, [event.commit], offset, "delta")
+        if self._call.chat and not is_first:
+            del choice["delta"]["role"]
+        return self._chunk_of([choice], None)
+
+    def usage_chunk(self) -> Json:
+        return self._chunk_of([], self._usage())
+
+    def _chunk_of(self, choices: list[Json], usage: Json | None) -> Json:
+        kind = "chat.completion.chunk" if self._call.chat else "text_completion"
+        return {
+            **self._header,
+            "object": kind,
+            "choices": choices,
+            **({"usage": usage} if self._call.stream_usage else {}),
+        }
+
+    def _choice(self, index: int, commits: list[pb.Commit], offset: int, chat_key: str) -> Json:
+        text, ending = "".join(commit.text for commit in commits), self._endings.get(index)
+        return {
+            "index": index,
+            **({chat_key: {"role": "assistant", "content": text}} if self._call.chat else {"text": text}),
+            "logprobs": None if self._call.top_logprobs is None else self._logprobs(commits, offset),
+            "finish_reason": FINISH_REASONS[ending.finish_reason] if ending else None,
+        }
+
+    def _logprobs(self, commits: list[pb.Commit], offset: int) -> Json:
+        """Where the likeliest token is asked for, `read_call` has made sure that it is the chosen one."""
+        pieces = [self._tokenizer.token_bytes(token_id) for commit in commits for token_id in commit.token_ids]
+        tokens = [piece.decode(errors="backslashreplace") for piece in pieces]
+        logprobs = [logprob for commit in commits for logprob in commit.logprobs]
+        if self._call.chat:
+            entries = [
+                {"token": t, "logprob": p, "bytes": list(b)} for t, p, b in zip(tokens, logprobs, pieces, strict=True)
+            ]
+            return {
+                "content": [{**entry, "top_logprobs": [entry] if self._call.top_logprobs else []} for entry in entries]
+            }
+        offsets = []
+        for piece in pieces:
+            offsets.append(offset)
+            offset += sum(byte & 0xC0 != 0x80 for byte in piece)  # the characters that start in it
+        top = [{token: logprob} for token, logprob in zip(tokens, logprobs, strict=True)]
+        return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": top, "text_offset": offsets}
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        usages = [self._endings[index].usage for index in range(len(self._commits))]
+        prompt = sum(usage.prompt_tokens for usage in usages[:: self._call.choices_per_prompt])
+        completion = sum(usage.completion_tokens for usage in usages)
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

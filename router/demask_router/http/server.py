@@ -1,0 +1,75 @@
+"""The HTTP port, with the same TLS, keys and limits as the gRPC one."""
+
+import logging
+import time
+from weakref import WeakKeyDictionary
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from demask import DemaskError
+from demask_common.errors import StartupError
+from demask_common.listener import MAX_MESSAGE_BYTES, ListenOptions, join_address, probe_port
+from demask_common.security import WRONG_KEY
+from demask_router.http.errors import ApiError
+from demask_router.http.routes import Routes
+from demask_router.router import Router
+
+log = logging.getLogger(__name__)
+
+
+class HttpFront:
+    def __init__(self, router: Router, listen: ListenOptions) -> None:
+        self._listen, self._keys = listen, listen.api_keys()
+        self._connected_at: WeakKeyDictionary[object, float] = WeakKeyDictionary()
+        application = web.Application(middlewares=[self._guard], client_max_size=MAX_MESSAGE_BYTES)
+        application.add_routes(Routes(router).table())
+        application.on_response_prepare.append(self._close_if_old)
+        logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)  # it quotes malformed requests, keys and all
+        # With handler_cancellation, a caller that hangs up cancels its handler, and so its work.
+        self._runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=0.3)
+
+    async def start(self, port: int) -> None:
+        host = self._listen.host
+        probe_port(host, port)
+        await self._runner.setup()
+        tls = self._listen.tls_context()
+        try:
+            await web.TCPSite(self._runner, host.strip("[]"), port, ssl_context=tls, backlog=4096).start()
+        except OSError as error:
+            raise StartupError(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
+        log.info("OpenAI API on http%s://%s/v1", "s" if tls else "", join_address(host, self._runner.addresses[0][1]))
+
+    async def close(self) -> None:
+        if self._runner.server:
+            await self._runner.cleanup()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Checks the key, and gives every error OpenAI's shape."""
+        self._connected_at.setdefault(request.task, time.monotonic())  # a connection has one task
+        try:
+            if (
+                self._keys
+                and request.path != "/health"
+                and not self._keys.accept(request.headers.get("Authorization", ""))
+            ):
+                raise ApiError(WRONG_KEY, status=401, code="invalid_api_key")
+            return await handler(request)
+        except ApiError as refusal:
+            error = refusal
+        except DemaskError as failure:
+            error = ApiError.translate(failure, set())
+        except web.HTTPException as refusal:
+            error = ApiError(refusal.text or refusal.reason, status=refusal.status)
+        except Exception:
+            log.exception("an HTTP request failed")
+            error = ApiError("internal error", status=500)
+        headers = {"Retry-After": "1"} if error.status in (429, 503) else None
+        return web.json_response(error.body(), status=error.status, headers=headers)
+
+    async def _close_if_old(self, request: web.Request, response: web.StreamResponse) -> None:
+        limit, now = self._listen.max_connection_age, time.monotonic()
+        if limit and now - self._connected_at.get(request.task, now) > limit:
+            response.force_close()
+            response.headers["Connection"] = "close"
