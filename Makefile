@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOC := .venv-protoc/bin
 STUBS ?= client
 
-.PHONY: demo test test-slow test-gpu lint format protos
+.PHONY: demo test test-slow test-gpu test-sglang lint format protos
 
 demo: .venv/installed  ## Start a router and a shard, stream a few answers and exit. MODEL=... picks the model.
 	@$(BIN)/python -m demo.show $(if $(MODEL),--model '$(MODEL)')
@@ -16,6 +16,9 @@ test-slow: .venv/installed-dev  ## Splits over 4 and 8 ranks, and the long fault
 
 test-gpu: .venv/installed-dev  ## The compiled kernels, and the whole stack on them.
 	$(BIN)/pytest tests/kernels tests/engine/test_on_each_device.py tests/gpu
+
+test-sglang: .venv/installed-dev .venv-sglang/installed  ## Real SGLang on CPU, in an environment of its own.
+	$(BIN)/pytest tests/sglang_engine
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -44,4 +47,10 @@ protos: .venv-protoc/installed  ## Regenerate the committed stubs.
 .venv-protoc/installed: protos/requirements.txt
 	$(PYTHON) -m venv .venv-protoc
 	$(PROTOC)/pip install --quiet -r $<
+	touch $@
+
+.venv-sglang/installed: pyproject.toml tests/sglang_engine/requirements.txt
+	$(PYTHON) -m venv .venv-sglang
+	.venv-sglang/bin/pip install --quiet -r tests/sglang_engine/requirements.txt --editable .
+	.venv-sglang/bin/pip install --quiet --no-deps sglang==1.0.1 xgrammar==0.2.9 apache-tvm-ffi==0.1.11
 	touch $@

@@ -1,6 +1,7 @@
 """The protos, and what must stay in step with them."""
 
 import ast
+import re
 import subprocess
 from dataclasses import fields
 
@@ -38,6 +39,18 @@ def test_the_proto_the_servers_and_the_client_know_the_same_settings():
     request = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - {"chat", "text", "token_ids", "decoding"}
     assert {field.name for field in fields(Settings)} == decoding
     assert set(Options.__annotations__) == decoding | request
+
+
+def test_one_file_imports_sglang():
+    sources = [
+        path
+        for package in ("client", "common", "launcher", "router", "shard")
+        for path in (ROOT / package).rglob("*.py")
+    ]
+    importers = [
+        path.name for path in sources if re.search(r"^\s*(import|from) sglang\b", path.read_text(), re.MULTILINE)
+    ]
+    assert importers == ["engine.py"]
 
 
 @pytest.mark.parametrize("package", FORBIDDEN)

@@ -34,9 +34,26 @@ def _check_values(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
     for field, value in decoding.ListFields():
         if complaint := SPECS[field.name].complaint(value):
             raise invalid(f"{field.name} {complaint}")
+    _check_fixed(decoding, model)
     rules = [rule.name for rule in model.rules]
     if rules and decoding.rule not in rules:
         raise invalid(f"rule must be one of {', '.join(rules)} in the {model.loop} loop, not {decoding.rule!r:.40}")
+
+
+def _check_fixed(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
+    for name in model.fixed_settings:
+        if (value := getattr(decoding, name)) != (fixed := getattr(model.defaults, name)):
+            raise invalid(
+                f"{name} is fixed at {fixed!r} under the {model.engine} engine, so it cannot be {value!r:.40}"
+            )
+
+
+def check_engine(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
+    """Refuses what the model's engine would ignore."""
+    _check_fixed(request.decoding, model)
+    for name in ("drafts", "logprobs"):
+        if getattr(request, name) and not getattr(model, f"has_{name}"):
+            raise invalid(f"{name} is not supported by the {model.engine} engine")
 
 
 def check_token_ids(field: str, token_ids: Sequence[int], model: pb.ModelInfo) -> None:
@@ -53,6 +70,7 @@ def room_for_answer(prompt_length: int, block_length: int, model: pb.ModelInfo) 
 def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
     """Shards check too, because one bad id would crash a GPU kernel and every request in it."""
     _check_values(request.decoding, model)
+    check_engine(request, model)
     prompt, block_length = list(request.prompt_ids), request.decoding.block_length or Settings.block_length
     if not prompt:
         raise invalid("prompt is empty; it needs at least 1 token")

@@ -79,7 +79,8 @@ class Metrics:
             self._tokens.labels("completion").inc(record.tokens)
         if outcome == "ok":
             self._latency.observe(seconds)
-            self._tokens_per_step.observe(record.tokens / max(1, record.steps))
+            if record.steps:
+                self._tokens_per_step.observe(record.tokens / record.steps)
         details = {
             "request_id": record.request_id,
             "outcome": outcome,

@@ -25,11 +25,12 @@ class Child:
         flags: Mapping[str, Any],
         environment: Mapping[str, str] | None = None,
         stderr: IO[Any] | int | None = None,
+        python: str = sys.executable,
     ) -> None:
         self._was_ready = False
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("DEMASK_")}
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "demask_launcher", command, *to_arguments(flags)],
+            [python, "-P", "-m", "demask_launcher", command, *to_arguments(flags)],
             env={**inherited, **(environment or {}), LIFELINE: "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

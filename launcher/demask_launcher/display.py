@@ -18,7 +18,9 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's t
 
 def show_answer(client: Client, prompt: Prompt, **options: Any) -> None:
     if sys.stdout.isatty():
-        _show_live(client.stream(prompt, drafts=True, **options))
+        _show_live(
+            client.stream(prompt, drafts=client.model_info(timeout=options.get("timeout")).has_drafts, **options)
+        )
         return
     for event in client.stream(prompt, **options):
         print(event.text, end="", flush=True)
@@ -41,7 +43,8 @@ def _show_live(events: Iterable[Event]) -> None:
     if event.usage and event.stats:
         tokens, steps = event.usage.completion_tokens, event.stats.steps
         seconds = event.stats.prefill_seconds + event.stats.decode_seconds
-        summary = f"{tokens} tokens in {steps} steps ({tokens / steps:.1f} per step), {seconds:.2f} s"
+        pace = f" in {steps} steps ({tokens / steps:.1f} per step)" if steps else ""
+        summary = f"{tokens} tokens{pace}, {seconds:.2f} s"
         console.print(summary + (", cut at max_tokens" if event.finish_reason == "length" else ""), style="dim")
         if not tokens:
             console.print("The model's answer was empty. If it is the demo model, try: Sort 42, 7, 93, 15", style="dim")

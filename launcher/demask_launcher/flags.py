@@ -23,7 +23,7 @@ class WholeText(click.types.StringParamType):
 
 def flag(name: str, *, switch: bool = False, **details: Any) -> Callable[[Command], Command]:
     spelling = name.replace("_", "-")
-    if details.get("multiple") and "type" not in details:
+    if details.get("multiple") and details.get("type", str) is str:
         details["type"] = WholeText()
     KNOWN_VARIABLES.add(f"DEMASK_{name.upper()}")
     declaration = f"--{spelling}/--no-{spelling}" if switch else f"--{spelling}"

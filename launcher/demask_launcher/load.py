@@ -66,8 +66,8 @@ async def measure(client: AsyncClient, workload: Workload, settings: dict[str, A
         "tokens_per_second_by_run": rates,
         "first_block_ms": percentiles([1000 * sample.first_block_seconds for sample in samples]),
         "latency_ms": percentiles([1000 * sample.seconds for sample in samples]),
-        "ms_per_step": 1000 * sum(sample.stats.decode_seconds for sample in samples) / steps,
-        "tokens_per_step": sum(sample.tokens for sample in samples) / steps,
+        "ms_per_step": 1000 * sum(sample.stats.decode_seconds for sample in samples) / steps if steps else None,
+        "tokens_per_step": sum(sample.tokens for sample in samples) / steps if steps else None,
         "experts_touched": statistics.mean(sample.stats.experts_touched for sample in samples),
     }
 

@@ -7,6 +7,7 @@ import grpc
 
 from demask.errors import DemaskError, invalid
 from demask.v1 import shard_pb2
+from demask_common.checks import check_engine
 from demask_router.balancing import Balancer
 from demask_router.options import RouterOptions
 from demask_router.pool import ShardPool
@@ -53,7 +54,7 @@ class Journey:
     async def next_shard(self, request: shard_pb2.ShardGenerateRequest) -> Shard:
         self._give_up_at = self._give_up_at or self._deadline.wait_until(self._options.shard_wait)
         while True:
-            ready = self._usable_shards(request.fingerprint)
+            ready = self._usable_shards(request)
             if candidates := [shard for shard in ready if shard not in self._full]:
                 return self._balancer.choose(candidates)
             patience = self._give_up_at - time.monotonic()
@@ -87,11 +88,24 @@ class Journey:
         self._full.clear()
         return True
 
-    def _usable_shards(self, fingerprint: str) -> list[Shard]:
-        ready = [s for s in self._pool.ready_shards() if s.description and s.description.fingerprint == fingerprint]
-        if self._pin:
-            return [shard for shard in ready if shard.address == self._pin]
-        return [] if self._suspect and len(ready) == 1 < len(self._pool.shards) else ready
+    def _usable_shards(self, request: shard_pb2.ShardGenerateRequest) -> list[Shard]:
+        """Raises the engine's refusal if no shard could ever take the request."""
+        able, refusal = [], None
+        for shard in self._pool.shards.values():
+            if (
+                self._pin in ("", shard.address)
+                and shard.description
+                and shard.description.fingerprint == request.fingerprint
+            ):
+                try:
+                    check_engine(request, shard.description.model)
+                    able.append(shard)
+                except DemaskError as error:
+                    refusal = error
+        if refusal and not (able or self.failovers):
+            raise refusal
+        ready = [shard for shard in able if shard.ready]
+        return [] if self._suspect and not self._pin and len(ready) == 1 < len(self._pool.shards) else ready
 
     def _why_none(self, request: shard_pb2.ShardGenerateRequest) -> str:
         if self._suspect and self._pool.ready_shards():

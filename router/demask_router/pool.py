@@ -89,9 +89,9 @@ class ShardPool:
                 files = await shard.tokenizer_files()
                 tokenizer = await asyncio.to_thread(ModelTokenizer, files, description.model) if files else None
                 log.info("serving %s", description.model.name)
-            # Defaults follow the newest shard, as a rollout would want. Any request must fit every shard.
-            info = deepcopy(description.model)
+            # Defaults follow the newest shard of the ablest engine, as a rollout would want. Any request must fit every shard.
             peers = [description, *self._descriptions_of(description.fingerprint)]
+            info = deepcopy(min(peers, key=lambda peer: len(peer.model.fixed_settings)).model)
             info.context_length = min(peer.model.context_length for peer in peers)
             self.model = Model(info, description.fingerprint, tokenizer)
 

@@ -42,6 +42,11 @@ def test_an_unsupported_checkpoint_ends_start_up(tmp_path):
     assert_one_message(run_demask("serve", port=0, model=folder), "'bert'", "not supported")
 
 
+def test_the_sglang_engine_says_what_to_install_and_its_flags_need_it():
+    assert_one_message(run_demask("serve", port=0, engine="sglang"), "pip install '.[sglang]'")
+    assert_one_message(run_demask("serve", port=0, trust_remote_code=True), "only to --engine sglang")
+
+
 def test_a_default_that_would_have_no_effect_ends_start_up():
     assert_one_message(run_demask("serve", port=0, steps=4), "steps does not apply to rule 'threshold'")
 

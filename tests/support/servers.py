@@ -27,10 +27,10 @@ DEMASK = [sys.executable, "-m", "demask_launcher"]
 
 
 class Server(Child):
-    def __init__(self, command, environment=None, **flags):
+    def __init__(self, command, environment=None, python=sys.executable, **flags):
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         device = {} if command == "router" else {"device": "cpu"}
-        super().__init__(command, {"port": 0, **device, **flags}, environment, self._log)
+        super().__init__(command, {"port": 0, **device, **flags}, environment, self._log, python)
 
     @cached_property
     def address(self):

@@ -390,7 +390,7 @@ class Stats(_message.Message):
     EXPERTS_TOUCHED_FIELD_NUMBER: _builtins.int
     FORWARDS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
-    """Denoising steps: forwards after which the rule was applied."""
+    """Denoising steps: forwards after which the rule was applied. 0 from the sglang engine, which does not tell."""
     queue_seconds: _builtins.float
     """Time spent waiting for room on the shard."""
     prefill_seconds: _builtins.float
@@ -869,6 +869,10 @@ class ModelInfo(_message.Message):
     SETTINGS_FIELD_NUMBER: _builtins.int
     RULES_FIELD_NUMBER: _builtins.int
     WHOLE_BLOCKS_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
+    FIXED_SETTINGS_FIELD_NUMBER: _builtins.int
+    HAS_DRAFTS_FIELD_NUMBER: _builtins.int
+    HAS_LOGPROBS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The hub id, or the name of the folder."""
     family: _builtins.str
@@ -893,6 +897,12 @@ class ModelInfo(_message.Message):
     """Whether the last block is decoded whole, so that prompt plus max_tokens must fit the context after rounding up to a
     multiple of the block length.
     """
+    engine: _builtins.str
+    """"native" or "sglang". With shards of both, a router describes the native ones, which can do all that the others can."""
+    has_drafts: _builtins.bool
+    """Whether a request may ask for drafts."""
+    has_logprobs: _builtins.bool
+    """Whether a request may ask for logprobs."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end an answer."""
@@ -908,6 +918,10 @@ class ModelInfo(_message.Message):
     @_builtins.property
     def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___RuleInfo]:
         """The rules that a request may choose."""
+
+    @_builtins.property
+    def fixed_settings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The fields of Decoding that the engine cannot vary: a request may give them only their value in `defaults`."""
 
     def __init__(
         self,
@@ -927,10 +941,14 @@ class ModelInfo(_message.Message):
         settings: _abc.Iterable[_builtins.str] | None = ...,
         rules: _abc.Iterable[Global___RuleInfo] | None = ...,
         whole_blocks: _builtins.bool = ...,
+        engine: _builtins.str = ...,
+        fixed_settings: _abc.Iterable[_builtins.str] | None = ...,
+        has_drafts: _builtins.bool = ...,
+        has_logprobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "defaults", b"defaults", "mask_id", b"mask_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "family", b"family", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "rules", b"rules", "settings", b"settings", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_blocks", b"whole_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_logprobs", b"has_logprobs", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "rules", b"rules", "settings", b"settings", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_blocks", b"whole_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mask_id: _TypeAlias = _typing.Literal["mask_id"]  # noqa: Y015
     _WhichOneofArgType__mask_id: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id"]  # noqa: Y015

@@ -37,8 +37,9 @@ def _table(result: dict[str, Any]) -> str:
         "tokens/s": f"{result['tokens_per_second']:,.0f}",
         "first block, ms": spread("first_block_ms"),
         "latency, ms": spread("latency_ms"),
-        "ms per step": f"{result['ms_per_step']:.2f}",
-        "tokens per step": f"{result['tokens_per_step']:.2f}",
-        "experts per layer": f"{result['experts_touched']:.1f}",
     }
+    if result["ms_per_step"] is not None:  # SGLang does not tell its steps
+        rows["ms per step"] = f"{result['ms_per_step']:.2f}"
+        rows["tokens per step"] = f"{result['tokens_per_step']:.2f}"
+        rows["experts per layer"] = f"{result['experts_touched']:.1f}"
     return "\n".join(f"{name:<19}{value}" for name, value in rows.items())

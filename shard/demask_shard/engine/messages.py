@@ -21,6 +21,7 @@ class Request:
 class Failure(enum.Enum):
     QUEUE_FULL = enum.auto()
     NOT_FINITE = enum.auto()  # the logits held NaN or infinity
+    ENGINE = enum.auto()  # another engine than ours gave up
 
 
 @dataclass

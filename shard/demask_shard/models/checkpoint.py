@@ -39,12 +39,14 @@ class Checkpoint:
 
         if not self.has("config.json"):
             raise StartupError(f"{model} has no config.json")
-        reader = ConfigReader(self.read_json("config.json"))
+        self._recognize(ConfigReader(self.read_json("config.json")))
+
+    def _recognize(self, reader: ConfigReader) -> None:
         self.family = find_family(reader)
         reader.refuse("quantization_config")
         reader.refuse_rotary_scaling()
         if self.has("hf_quant_config.json"):
-            raise StartupError(f"{model} is quantized (hf_quant_config.json), which is not supported")
+            raise StartupError(f"{self.name} is quantized (hf_quant_config.json), which is not supported")
         self.config = self.family.read_config(reader)
 
     def has(self, name: str) -> bool:

@@ -1,5 +1,6 @@
 """Where the values of weights come from: safetensors files, or a seeded random recipe."""
 
+import hashlib
 import zlib
 from collections.abc import Collection
 from pathlib import Path
@@ -18,6 +19,17 @@ class WeightSource(Protocol):
     layout: Layout
 
     def read(self, stored: Stored) -> Tensor: ...
+
+
+def digest(source: WeightSource) -> str:
+    """Of a few rows from all over the model: any fine-tuning changes them, and no layout, split or dtype does."""
+    samples = [source.layout.embedding, source.layout.head]
+    for layer in source.layout.layers:
+        ffn = layer.mlp.experts[0] if isinstance(layer.mlp, MoeLayout) else layer.mlp
+        samples += [layer.attention.query, layer.attention.value, ffn.down]
+    return hashlib.sha256(
+        b"".join(source.read(each[:4]).float().cpu().numpy().tobytes() for each in samples)
+    ).hexdigest()
 
 
 class SafetensorsSource:

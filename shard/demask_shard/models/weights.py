@@ -1,6 +1,5 @@
 """One rank's share of the weights as the kernels want them, and their assembly from a source."""
 
-import hashlib
 import logging
 import time
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from demask_shard.kernels.routing import RoutingRule
 from demask_shard.models.config import ModelConfig, MoeConfig
 from demask_shard.models.layout import LayerLayout, MoeLayout, Stored
 from demask_shard.models.parallel import Split
-from demask_shard.models.sources import WeightSource
+from demask_shard.models.sources import WeightSource, digest
 
 log = logging.getLogger(__name__)
 
@@ -74,18 +73,7 @@ class WeightLoader:
         embedding = self._read(layout.embedding[token_ids])
         head = embedding if self.config.tied_head else self._read(layout.head[token_ids])
         mask_embedding = self._read(layout.embedding[mask_id or 0])  # unused where there is no mask
-        return Weights(embedding, mask_embedding, layers, self._read(layout.final_norm), head, self._digest())
-
-    def _digest(self) -> str:
-        """Of a few rows from all over the model: any fine-tuning changes them, and no layout, split or dtype does."""
-        layout, digest = self.source.layout, hashlib.sha256()
-        samples = [layout.embedding, layout.head]
-        for layer in layout.layers:
-            ffn = layer.mlp.experts[0] if isinstance(layer.mlp, MoeLayout) else layer.mlp
-            samples += [layer.attention.query, layer.attention.value, ffn.down]
-        for stored in samples:
-            digest.update(self.source.read(stored[:4]).float().cpu().numpy().tobytes())
-        return digest.hexdigest()
+        return Weights(embedding, mask_embedding, layers, self._read(layout.final_norm), head, digest(self.source))
 
     def _layer(self, layer: LayerLayout) -> Layer:
         attention, mlp = layer.attention, layer.mlp

@@ -41,6 +41,9 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
         settings=loop.reads,
         rules=[pb.RuleInfo(name=rule, settings=RULES[rule].reads) for rule in loop.rules],
         whole_blocks=loop.whole_blocks,
+        engine="native",
+        has_drafts=True,
+        has_logprobs=True,
     )
     try:
         model.defaults.CopyFrom(resolve_decoding(pb.Decoding(**config.defaults), model))

@@ -1,4 +1,8 @@
-"""Messages between the processes of one shard, over socket pairs that nothing else can reach."""
+"""Messages between the processes of one shard, over socket pairs that nothing else can reach.
+
+This is also all that an engine is to the front: a process that answers Setup with Ready or a StartupError, then takes
+Request, Cancel and SetProfiling, and keeps sending Report for as long as it has work.
+"""
 
 import asyncio
 import pickle
@@ -21,7 +25,7 @@ class Setup:
 
     config: ShardConfig
     rank: int
-    rendezvous: str  # a file's path, for torch.distributed
+    scratch: str  # a folder that the front removes; empty for a native engine of one rank
     peers: list[int]  # sockets: rank 0's to each other rank, or another's to rank 0
 
 
@@ -54,7 +58,7 @@ class Report:
 
     updates: list[Update]
     load: Load
-    seconds: float
+    seconds: float = 0.0  # that the forward took
 
 
 def encode(message: object) -> bytes:

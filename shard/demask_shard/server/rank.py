@@ -1,9 +1,7 @@
 """A process that holds a share of the model: `python -m demask_shard.server.rank SOCKET`."""
 
 import contextlib
-import ctypes
 import gc
-import signal
 import sys
 import time
 from dataclasses import replace
@@ -20,14 +18,11 @@ from demask_shard.models.vocabulary import Vocabulary
 from demask_shard.server.description import describe, fingerprint, log_description
 from demask_shard.server.link import BlockingLink, Cancel, Ready, Report, SetProfiling, Setup
 from demask_shard.server.profiler import Profiler
-
-PR_SET_PDEATHSIG = 1
+from demask_shard.server.ranks import die_with_front
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front process decides when draining is over
-    if sys.platform == "linux":  # die with it even in the middle of a step, so that no orphan keeps a GPU
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_front()
     link = BlockingLink(int(sys.argv[1]))
     with contextlib.suppress(EOFError, ConnectionError):
         setup: Setup = link.receive()
@@ -49,11 +44,13 @@ def main() -> None:
 
 
 def start(setup: Setup) -> tuple[Engine, Ready | None]:
+    if setup.config.options.engine_option or setup.config.options.trust_remote_code:
+        raise StartupError("--engine-option and --trust-remote-code apply only to --engine sglang")
     checkpoint = Checkpoint(setup.config.options.model)
     vocabulary = Vocabulary(checkpoint)
     model = describe(checkpoint, vocabulary, setup.config)
     mask_id = model.mask_id if model.HasField("mask_id") else None
-    engine = build_engine(checkpoint, mask_id, setup.config.options, setup.rank, setup.rendezvous)
+    engine = build_engine(checkpoint, mask_id, setup.config.options, setup.rank, f"{setup.scratch}/rendezvous")
     if setup.rank:
         return engine, None
     model.context_length = engine.limits.context_length

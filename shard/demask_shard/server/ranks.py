@@ -1,13 +1,16 @@
 """The rank processes of a shard, as its front process starts and ends them."""
 
 import asyncio
+import ctypes
 import logging
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,8 @@ from demask_shard.server.options import ShardConfig
 
 log = logging.getLogger(__name__)
 
+ENGINES = {"native": "demask_shard.server.rank", "sglang": "demask_shard.sglang_engine.worker"}
+PR_SET_PDEATHSIG = 1
 SHARED_MEMORY_BYTES = 512 << 20
 
 
@@ -26,7 +31,7 @@ class Rank:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "demask_shard.server.rank", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", ENGINES[setup.config.options.engine], str(theirs.fileno())],
                 env=_environment(setup),
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,
@@ -57,24 +62,35 @@ class Rank:
 
 class RankGroup:
     def __init__(self, config: ShardConfig) -> None:
-        if config.options.tp > 1 and config.options.device != "cpu":
+        options = config.options
+        if options.tp > 1 and options.device != "cpu":
             _check_shared_memory()
-        self._folder = tempfile.TemporaryDirectory(prefix="demask-") if config.options.tp > 1 else None
-        rendezvous = f"{self._folder.name}/rendezvous" if self._folder else ""
-        pairs = [socket.socketpair() for _ in range(config.options.tp - 1)]
+        processes = options.tp if options.engine == "native" else 1  # SGLang starts its own ranks
+        needs_folder = options.tp > 1 or options.engine != "native"
+        self._folder = tempfile.TemporaryDirectory(prefix="demask-") if needs_folder else None
+        scratch = self._folder.name if self._folder else ""
+        pairs = [socket.socketpair() for _ in range(processes - 1)]
         peers = [[leader.fileno() for leader, _ in pairs], *([follower.fileno()] for _, follower in pairs)]
-        self.ranks = [Rank(Setup(config, rank, rendezvous, own)) for rank, own in enumerate(peers)]
+        self.ranks = [Rank(Setup(config, rank, scratch, own)) for rank, own in enumerate(peers)]
         for ends in pairs:
             for end in ends:
                 end.close()
 
     def kill(self) -> None:
         for rank in self.ranks:
-            rank.process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(rank.process.pid, signal.SIGKILL)  # with any processes that it started
         for rank in self.ranks:
             rank.process.wait()
         if self._folder:
             self._folder.cleanup()
+
+
+def die_with_front() -> None:
+    """For an engine's process. It dies even in the middle of a step, so that no orphan keeps a GPU."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front decides when draining is over
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _check_shared_memory() -> None:

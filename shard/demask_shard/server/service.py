@@ -30,6 +30,7 @@ FINISH_REASONS = {
 FAILURES = {
     Failure.QUEUE_FULL: (grpc.StatusCode.RESOURCE_EXHAUSTED, "the shard's queue is full (--max-waiting); retry later"),
     Failure.NOT_FINITE: (grpc.StatusCode.INTERNAL, "the model's logits for this request held NaN or infinity"),
+    Failure.ENGINE: (grpc.StatusCode.INTERNAL, "the engine failed this request; see the shard's log"),
 }
 
 

@@ -1,0 +1,96 @@
+"""From our options to the arguments of `sglang.Engine`. What it would ignore is refused."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from demask.v1 import inference_pb2 as pb
+from demask_common.errors import StartupError
+from demask_shard.decoding.rules import RULES
+from demask_shard.server.options import ShardOptions
+from demask_shard.sglang_engine.folder import SglangCheckpoint, stage_folder
+
+ALGORITHMS = {"threshold": "LowConfidence", "joint": "JointThreshold"}
+NATIVE_ONLY = ("step_tokens", "ranks_share_gpu", "profile_dir")
+
+
+def restrict(model: pb.ModelInfo, checkpoint: SglangCheckpoint) -> None:
+    """Narrows a description to what SGLang does: greedy decoding, with one set of settings for all requests."""
+    defaults, mask = model.defaults, checkpoint.family.mask
+    if defaults.rule not in ALGORITHMS:
+        raise StartupError(f"--engine sglang has the rules {' and '.join(ALGORITHMS)}, not {defaults.rule!r}")
+    if defaults.temperature or not defaults.early_stop:
+        raise StartupError("--engine sglang supports neither --temperature nor --no-early-stop")
+    if mask and model.mask_id != mask.published_id:
+        raise StartupError(
+            f"SGLang takes id {mask.published_id} for this family's mask, but {model.name} uses {model.mask_id}"
+        )
+    reads = RULES[defaults.rule].reads
+    del model.rules[:]
+    model.rules.add(name=defaults.rule, settings=reads)
+    model.fixed_settings.extend(["rule", "temperature", "block_length", "early_stop", *reads])
+    model.engine, model.has_drafts, model.has_logprobs = "sglang", False, False
+
+
+def engine_arguments(
+    checkpoint: SglangCheckpoint, model: pb.ModelInfo, options: ShardOptions, scratch: Path
+) -> dict[str, Any]:
+    for name in NATIVE_ONLY:
+        if getattr(options, name):
+            raise StartupError(f"--{name.replace('_', '-')} does not apply to --engine sglang; see --engine-option")
+    if not options.trust_remote_code:
+        stage_folder(checkpoint, scratch, with_weights=options.load_format != "random")
+    settings = {name: getattr(model.defaults, name) for name in model.rules[0].settings}
+    algorithm_file = scratch / "algorithm.yaml"
+    lines = [
+        f"{name}: {value:.17f}" if isinstance(value, float) else f"{name}: {value}" for name, value in settings.items()
+    ]
+    algorithm_file.write_text("\n".join([f"block_size: {model.defaults.block_length}", *lines]))
+
+    required = {
+        "model_path": options.model if options.trust_remote_code else str(scratch),
+        "trust_remote_code": True,
+        "skip_tokenizer_init": True,
+        "incremental_streaming_output": False,
+        "dllm_algorithm": ALGORITHMS[model.defaults.rule],
+        "dllm_algorithm_config": str(algorithm_file),
+    }
+    extra = _parse(options.engine_option)
+    if reserved := sorted(extra.keys() & required.keys()):
+        raise StartupError(f"--engine-option cannot set {reserved[0]}, which demask sets from its own flags")
+    return _from_flags(options) | extra | required
+
+
+def _from_flags(options: ShardOptions) -> dict[str, Any]:
+    on_cpu = options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available())
+    fraction = options.gpu_memory_fraction
+    arguments = {
+        "device": "cpu" if on_cpu else "cuda",
+        "dtype": options.dtype if options.dtype != "auto" else "float32" if on_cpu else "bfloat16",
+        "load_format": "dummy" if options.load_format == "random" else "safetensors",
+        "tp_size": options.tp,
+        "ep_size": options.ep,
+        "max_running_requests": options.max_running,
+        "max_total_tokens": options.kv_tokens,
+        "mem_fraction_static": None if fraction == ShardOptions.gpu_memory_fraction else fraction,
+        "disable_cuda_graph": on_cpu or not options.cuda_graphs,
+        "attention_backend": "torch_native" if on_cpu else "flashinfer",
+        "sleep_on_idle": on_cpu,
+    }
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _parse(entries: tuple[str, ...]) -> dict[str, Any]:
+    """Values are JSON, or else text."""
+    arguments = {}
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if not (name and equals):
+            raise StartupError(f"--engine-option takes KEY=VALUE, not {entry!r}")
+        try:
+            arguments[name.replace("-", "_")] = json.loads({"True": "true", "False": "false"}.get(value, value))
+        except ValueError:
+            arguments[name.replace("-", "_")] = value
+    return arguments

@@ -1,0 +1,166 @@
+"""The process that holds SGLang: `python -m demask_shard.sglang_engine.worker SOCKET`."""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+import time
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from demask.v1 import shard_pb2
+from demask_common.errors import StartupError
+from demask_common.logs import configure_logging
+from demask_shard.decoding.answer import Answer
+from demask_shard.engine.messages import Failure, Load, Request, Stats, Update
+from demask_shard.engine.pages import pages_for
+from demask_shard.models.layout import MoeLayout
+from demask_shard.models.sources import SafetensorsSource, digest
+from demask_shard.models.vocabulary import Vocabulary
+from demask_shard.server.description import describe, fingerprint, log_description
+from demask_shard.server.link import Cancel, ProfilingSet, Ready, Report, SetProfiling, Setup, encode, receive_async
+from demask_shard.server.ranks import die_with_front
+from demask_shard.sglang_engine.arguments import engine_arguments, restrict
+from demask_shard.sglang_engine.folder import SglangCheckpoint
+
+if TYPE_CHECKING:
+    from demask_shard.sglang_engine.engine import Sglang
+
+log = logging.getLogger("demask_shard.sglang_engine")
+
+IDLE_REPORT_SECONDS = 0.25
+
+
+class Worker:
+    """Keeps the queue on our side, so that it is bounded and measured as the native engine's is."""
+
+    def __init__(self, engine: "Sglang", max_running: int, front: asyncio.StreamWriter) -> None:
+        self._engine, self._front = engine, front
+        self._places = asyncio.Semaphore(max_running)
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._running = 0
+
+    async def load(self) -> Load:
+        used, total = map(pages_for, await self._engine.kv_positions())
+        return Load(self._running, len(self._tasks) - self._running, total - used, total)
+
+    async def serve(self, reader: asyncio.StreamReader) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._report_while_idle())
+            while True:
+                match await receive_async(reader):
+                    case Cancel(key):
+                        if task := self._tasks.get(key):
+                            task.cancel()
+                    case SetProfiling():
+                        self._front.write(encode(ProfilingSet(error="the sglang engine cannot be profiled from here")))
+                    case request:
+                        self._tasks[request.key] = task = group.create_task(self._answer(request))
+                        task.add_done_callback(lambda _, key=request.key: self._tasks.pop(key))  # type: ignore[misc]
+
+    async def _report_while_idle(self) -> None:
+        """Only then: with requests in flight, the front takes silence to mean that SGLang hangs."""
+        while True:
+            await asyncio.sleep(IDLE_REPORT_SECONDS)
+            if not self._tasks:
+                await self._report()
+
+    async def _answer(self, request: Request) -> None:
+        arrived = time.monotonic()
+        async with self._places:
+            self._running += 1
+            try:
+                await self._relay(request, Stats(queue_seconds=time.monotonic() - arrived))
+            except Exception as error:
+                log.error("SGLang failed a request: %s", type(error).__name__)  # its message may quote the prompt
+                await self._report(Update(request.key, failure=Failure.ENGINE))
+            finally:
+                self._running -= 1
+
+    async def _relay(self, request: Request, stats: Stats) -> None:
+        answer, began = Answer(request.max_tokens, request.stop_ids), time.monotonic()
+        async with aclosing(self._engine.generate(request.prompt, request.max_tokens)) as chunks:
+            async for token_ids in chunks:
+                kept = answer.extend(token_ids)
+                timed = replace(
+                    stats, decode_seconds=time.monotonic() - began
+                )  # SGLang tells neither prefill nor steps
+                await self._report(*[Update(request.key, kept, stats=timed, finish=answer.finish)] if kept else [])
+                if answer.finish:
+                    return
+        raise EOFError
+
+    async def _report(self, *updates: Update) -> None:
+        self._front.write(encode(Report(list(updates), await self.load())))
+
+
+async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Ready]:
+    if find_spec("sglang") is None:
+        raise StartupError(
+            "--engine sglang needs SGLang: install demask's extra of that name, as in pip install '.[sglang]'"
+        )
+    options = setup.config.options
+    checkpoint = SglangCheckpoint(options.model)
+    vocabulary = Vocabulary(checkpoint)
+    model = describe(checkpoint, vocabulary, setup.config)
+    restrict(model, checkpoint)
+    weights_digest = "random, by SGLang" if options.load_format == "random" else _digest(checkpoint)
+    arguments = engine_arguments(checkpoint, model, options, Path(setup.scratch))
+
+    from demask_shard.sglang_engine.engine import Sglang
+
+    log.info("starting SGLang with %s", checkpoint.name)
+    engine, block_length = Sglang(arguments), model.defaults.block_length
+    # SGLang would cut an answer short, without a word, within two blocks of its own limit.
+    longest = (engine.longest_input // block_length - 2) * block_length
+    if (options.context_length or 0) > longest:
+        raise StartupError(
+            f"--context-length {options.context_length} exceeds the {longest} positions that SGLang holds"
+        )
+    model.context_length = options.context_length or longest
+    async for _ in engine.generate([0] * (block_length + 1), block_length):  # the warm-up
+        pass
+    log.info("SGLang %s is warm", engine.version)
+    log_description(model)
+
+    worker, files = Worker(engine, options.max_running, front), vocabulary.files()
+    description = shard_pb2.DescribeResponse(
+        model=model, fingerprint=fingerprint(checkpoint, weights_digest, model, files)
+    )
+    return worker, Ready(description, files, await worker.load())
+
+
+def _digest(checkpoint: SglangCheckpoint) -> str:
+    """The native engine's wherever it could serve the checkpoint, so that streams can move between the two."""
+    if not checkpoint.native:
+        return repr((checkpoint.read_json("config.json"), [path.stat().st_size for path in checkpoint.weight_files()]))
+    source = SafetensorsSource(checkpoint)
+    mlp = source.layout.layers[-1].mlp
+    if isinstance(mlp, MoeLayout) and len(mlp.experts[0].gate.full_shape) == 3:
+        raise StartupError("--engine sglang needs the published layout, not one with merged experts")
+    return digest(source)
+
+
+async def main() -> None:
+    reader, writer = await asyncio.open_unix_connection(sock=socket.socket(fileno=int(sys.argv[1])))
+    os.set_inheritable(int(sys.argv[1]), False)
+    with suppress(EOFError):
+        setup: Setup = await receive_async(reader)
+        configure_logging("shard", setup.config.logs)
+        try:
+            worker, ready = await start(setup, writer)
+        except StartupError as error:
+            writer.write(encode(error))
+            await receive_async(reader)
+        else:
+            writer.write(encode(ready))
+            await worker.serve(reader)
+
+
+if __name__ == "__main__":  # SGLang's processes import this module again
+    die_with_front()
+    asyncio.run(main())
