@@ -1,41 +1,59 @@
 """`demask generate`."""
 
 import sys
+from dataclasses import fields
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from demask import Prompt
 from demask_common.settings import Settings
 from demask_common.text import decode_text
+from demask_launcher.batch.options import BatchOptions
+from demask_launcher.batch.parsing import Defaults
 from demask_launcher.connection import Connection
 from demask_launcher.flags import collect, flag, flags, given
 
 
 @click.command()
-@click.argument("prompt")
+@click.argument("prompt", required=False)
 @flag("system", help="A system message to put before the prompt.")
 @flag("raw", is_flag=True, help="Continue the text as it is, without the chat template.")
 @flag("max_tokens", type=int, help="The most tokens to return.")
 @flag("stop", multiple=True, help="A string that ends the answer; repeatable.")
-@flag("timeout", type=click.FloatRange(0, min_open=True), help="Seconds after which to give up.")
-@flags(Connection)
+@flag("timeout", type=click.FloatRange(0, min_open=True), help="Seconds after which to give up on a prompt.")
+@flag("input", metavar="FILE", help="Answer each line of a JSON Lines or text file, or of standard input if it is -.")
+@flags(BatchOptions, Connection)
 @flags(Settings, unset=True)
-def generate(prompt: str, system: str | None, raw: bool, **values: Any) -> None:
-    """Answer PROMPT, or standard input if it is "-".
+def generate(prompt: str | None, system: str | None, raw: bool, **values: Any) -> None:
+    """Answer PROMPT, or standard input if it is "-"; or else each line of --input.
 
-    A terminal shows each block being unmasked. A pipe gets plain text.
+    For PROMPT, a terminal shows each block being unmasked, and a pipe gets plain text. For --input, the answers are
+    JSON Lines in the order of the input.
     """
+    from demask_launcher.batch.run import run_batch
     from demask_launcher.display import show_answer
 
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, which --raw leaves out")
-    text = _read_input() if prompt == "-" else prompt
-    turns = [{"role": "system", "content": system}] if system is not None else []
-    request: Prompt = text if raw else [*turns, {"role": "user", "content": text}]
+    if (prompt is None) == (values["input"] is None):
+        raise click.UsageError("give either PROMPT or --input")
     options = given(Settings, values) | {name: values[name] for name in ("max_tokens", "stop", "timeout")}
-    with collect(Connection, values).client() as client:
+    defaults, connection = Defaults(system, raw, options), collect(Connection, values)
+    if prompt is None:
+        run_batch(values["input"], collect(BatchOptions, values), defaults, connection)
+        return
+    _refuse_batch_flags()
+    request = defaults.prompt_for(_read_input() if prompt == "-" else prompt)
+    with connection.client() as client:
         show_answer(client, request, **options)
+
+
+def _refuse_batch_flags() -> None:
+    """Their variables pass: DEMASK_CONCURRENCY may be set for `demask bench`."""
+    for declared in fields(BatchOptions):
+        if click.get_current_context().get_parameter_source(declared.name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"--{declared.name.replace('_', '-')} needs --input")
 
 
 def _read_input() -> str:

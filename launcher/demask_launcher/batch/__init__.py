@@ -1,0 +1,1 @@
+"""`demask generate --input`: a file of requests in, a file of answers out."""

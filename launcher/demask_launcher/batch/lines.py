@@ -1,0 +1,47 @@
+"""From a file's bytes to its numbered lines, and the format that they share."""
+
+import json
+import re
+from pathlib import PurePath
+from typing import NamedTuple
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+JSON_OPENING = re.compile(r"""[\s\[]*\{\s*(["']|$)""")
+UNDECODABLE = "\udcff"  # a lone surrogate, which no text holds
+NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
+
+
+class Line(NamedTuple):
+    number: int  # from 1, counting blank lines, as an editor does
+    text: str
+
+    @property
+    def is_text(self) -> bool:
+        return not NOT_TEXT.search(self.text)
+
+
+def split_lines(data: bytes) -> list[Line]:
+    """Those that are not blank. Unlike `str.splitlines`, it leaves U+2028 and its like inside a line."""
+    text = _decode(data)
+    pieces = text.split("\n" if "\n" in text else "\r")
+    # Files joined with `cat` have byte-order marks in the middle.
+    lines = (Line(number, piece.lstrip("\ufeff").rstrip("\r")) for number, piece in enumerate(pieces, 1))
+    return [line for line in lines if line.text.strip()]
+
+
+def is_json_lines(name: str, lines: list[Line]) -> bool:
+    """Leans to JSON: text taken for JSON fails aloud, while JSON taken for text would get answers."""
+    return (
+        PurePath(name).suffix.lower() in JSON_SUFFIXES
+        or any(line.text.lstrip().startswith("{") for line in lines[:1])
+        or any(JSON_OPENING.match(line.text) for line in lines)
+    )
+
+
+def _decode(data: bytes) -> str:
+    """Bad bytes become lone surrogates, so that they spoil only their own line."""
+    encoding = json.detect_encoding(data)  # by the byte-order mark, or else by where the zero bytes are
+    if encoding.startswith("utf-8"):
+        return data.decode(encoding, "surrogateescape")
+    cut = len(data) % 2
+    return data[: len(data) - cut].decode(encoding, "surrogatepass") + UNDECODABLE * cut

@@ -1,0 +1,31 @@
+"""What is written for each line."""
+
+import json
+import re
+from typing import Any
+
+from demask import DemaskError, Reply
+
+Record = dict[str, Any]
+
+# JSON allows these as they are, but they would steer a terminal, end a line for some readers, or not encode.
+ESCAPED = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def answer_fields(reply: Reply) -> Record:
+    return {
+        "text": reply.text,
+        "finish_reason": reply.finish_reason,
+        "usage": {"prompt_tokens": reply.usage.prompt_tokens, "completion_tokens": reply.usage.completion_tokens},
+        "steps": reply.stats.steps,
+        "seed": reply.seed,
+        "token_ids": reply.token_ids,
+    } | ({"logprobs": reply.logprobs, "fixed_at": reply.fixed_at} if reply.logprobs else {})
+
+
+def error_fields(error: DemaskError) -> Record:
+    return {"error": {"code": error.code.name, "message": error.message}}
+
+
+def to_json(record: Record) -> str:
+    return ESCAPED.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(record, ensure_ascii=False))

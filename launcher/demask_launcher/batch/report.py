@@ -1,0 +1,40 @@
+"""Writes records to the output, and errors and progress to standard error."""
+
+import sys
+from typing import IO, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+from demask_launcher.batch.records import Record, to_json
+from demask_launcher.display import CONTROL_CHARACTERS
+
+
+class Report:
+    def __init__(self, output: IO[bytes], total: int) -> None:
+        self.written = self.failed = 0
+        self._output = output
+        # Records that scroll past are progress enough, and a bar would be drawn over them.
+        self._shows_bar = sys.stderr.isatty() and not output.isatty()
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=Console(stderr=True, soft_wrap=True), redirect_stdout=False)
+        self._task = self._bar.add_task("", total=total)
+
+    def write(self, record: Record) -> None:
+        self._output.write(f"{to_json(record)}\n".encode())
+        self._output.flush()
+        self.written += 1
+        self._bar.advance(self._task)
+        if error := record.get("error"):
+            self.failed += 1
+            message = CONTROL_CHARACTERS.sub("", error["message"]).replace("\n", " ")
+            print(f"line {record['line']}: {error['code']}: {message}", file=sys.stderr)
+
+    def __enter__(self) -> Self:
+        if self._shows_bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._shows_bar:
+            self._bar.stop()
