@@ -1,0 +1,19 @@
+# Tests that need heavy installs. Missing Debian packages are installed with apt-get, which needs root.
+
+GRPCURL := .tools/grpcurl
+CPP_PACKAGES := g++ pkgconf libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
+APT_INSTALL := apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends
+
+.PHONY: test-languages test-installs
+
+test-languages: .venv/installed-dev $(GRPCURL)/bin/grpcurl  ## The commands of examples/README.md, on a live server.
+	dpkg -s $(CPP_PACKAGES) >/dev/null 2>&1 || { $(APT_INSTALL) $(CPP_PACKAGES); }
+	command -v npm >/dev/null || { $(APT_INSTALL) nodejs npm; }
+	PATH="$(abspath $(GRPCURL))/bin:$$PATH" $(BIN)/pytest tests/languages
+
+test-installs: .venv/installed-dev  ## The wheel, a git URL and the client alone, each in a clean environment.
+	command -v git >/dev/null || { $(APT_INSTALL) git; }
+	$(BIN)/pytest -n 2 --dist worksteal --durations=3 tests/installs
+
+$(GRPCURL)/bin/grpcurl:
+	micromamba create --yes --quiet --prefix $(abspath $(GRPCURL)) --channel conda-forge grpcurl

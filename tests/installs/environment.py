@@ -1,0 +1,29 @@
+import os
+import subprocess
+import sys
+
+from demask_launcher.child import LIFELINE
+
+
+class Environment:
+    """A new virtual environment, whose programs run in its own folder and cannot see the checkout."""
+
+    def __init__(self, folder):
+        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+        self._folder, self._bin = folder, folder / "venv" / "bin"
+        foreign = ("PYTHON", "DEMASK_", "VIRTUAL_ENV")
+        self._variables = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+
+    def install(self, *requirements):
+        self.run("pip", "install", "--quiet", "--no-compile", *requirements)  # most of torch is never imported
+
+    def run(self, program, *arguments):
+        """Returns its standard output."""
+        line = [self._bin / program, *arguments]
+        return subprocess.check_output(line, cwd=self._folder, env=self._variables, text=True)
+
+    def start_server(self, *arguments):
+        """`demask ARGUMENTS`, which exits when its standard input closes, as leaving a `with` block makes it."""
+        line, variables = [self._bin / "demask", *arguments], self._variables | {LIFELINE: "1"}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        return subprocess.Popen(line, cwd=self._folder, env=variables, text=True, **pipes)
