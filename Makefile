@@ -54,3 +54,5 @@ protos: .venv-protoc/installed  ## Regenerate the committed stubs.
 	.venv-sglang/bin/pip install --quiet -r tests/sglang_engine/requirements.txt --editable .
 	.venv-sglang/bin/pip install --quiet --no-deps sglang==1.0.1 xgrammar==0.2.9 apache-tvm-ffi==0.1.11
 	touch $@
+
+include deploy/Makefile.inc tests/Makefile.inc

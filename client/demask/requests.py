@@ -80,10 +80,18 @@ def build(kind: type[M], /, **fields: Any) -> M:
     message = kind()
     for name, value in fields.items():
         try:
+            _refuse_lookalikes(kind, name, value)
             message.MergeFrom(kind(**{name: value}))
         except (TypeError, ValueError, OverflowError) as error:
             raise invalid(f"{name} cannot be {reprlib.repr(value)}: {error}") from None
     return message
+
+
+def _refuse_lookalikes(kind: type[Message], name: str, value: Any) -> None:
+    """protobuf would take True for 1, and a mapping for the list of its keys."""
+    field = kind.DESCRIPTOR.fields_by_name.get(name)
+    if field and (isinstance(value, Mapping) or (isinstance(value, bool) and field.type != field.TYPE_BOOL)):
+        raise TypeError("wrong type")
 
 
 def deadline_in(timeout: float | None) -> float | None:

@@ -23,11 +23,11 @@ class Formatter(logging.Formatter):
 
     def __init__(self, process: str, as_json: bool) -> None:
         super().__init__(f"%(asctime)s %(levelname)-7s {process}: %(message)s", "%H:%M:%S")
-        self._process, self._as_json = process, as_json
+        self._process, self.as_json = process, as_json
 
     def format(self, record: logging.LogRecord) -> str:
         details = getattr(record, "fields", {})
-        if not self._as_json:
+        if not self.as_json:
             return super().format(record) + "".join(f" {name}={json.dumps(value)}" for name, value in details.items())
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         entry = {"time": time, "level": record.levelname.lower(), "process": self._process}
@@ -43,3 +43,7 @@ def configure_logging(process: str, options: LogOptions) -> None:
     for package in PACKAGES:
         logging.getLogger(package).setLevel(options.log_level.upper())
     request_log.disabled = not options.log_requests
+
+
+def logs_as_json() -> bool:
+    return any(isinstance(h.formatter, Formatter) and h.formatter.as_json for h in logging.getLogger().handlers)

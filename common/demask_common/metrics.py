@@ -56,7 +56,7 @@ class Metrics:
         return Histogram(self._prefix + name, meaning, buckets=buckets, registry=self.registry)
 
     @contextmanager
-    def recording(self, request_id: str) -> Iterator[RequestRecord]:
+    def recording(self, request_id: str, timeout: float | None) -> Iterator[RequestRecord]:
         """Records the request once, however it ends."""
         record, outcome = RequestRecord(request_id), "internal"
         try:
@@ -65,10 +65,16 @@ class Metrics:
             outcome = error.code.name.lower()  # not the message, which may quote the request
             raise
         except (asyncio.CancelledError, GeneratorExit):
-            outcome = "cancelled"
+            # gRPC ends a call in the same way for both, a few milliseconds to either side of our own clock.
+            late = timeout is not None and time.monotonic() - record.began > timeout - 0.02
+            outcome = "deadline_exceeded" if late else "cancelled"
             raise
         finally:
             self._observe(record, "ok" if record.finish_reason else outcome)
+
+    def count_refusal(self, outcome: str) -> None:
+        """For a call that was refused before it became a request."""
+        self._requests.labels(outcome).inc()
 
     def _observe(self, record: RequestRecord, outcome: str) -> None:
         seconds = time.monotonic() - record.began

@@ -1,4 +1,5 @@
 import difflib
+import logging
 import os
 from typing import Any
 
@@ -6,6 +7,7 @@ import click
 
 from demask import DemaskError
 from demask_common.errors import FatalError
+from demask_common.logs import logs_as_json
 from demask_launcher.commands.bench import bench
 from demask_launcher.commands.generate import generate
 from demask_launcher.commands.profile import profile
@@ -18,6 +20,9 @@ class Commands(click.Group):
         try:
             return super().invoke(context)
         except (FatalError, DemaskError) as error:
+            if logs_as_json():
+                logging.getLogger(__name__).error("%s", error)
+                raise click.exceptions.Exit(1) from None
             raise click.ClickException(str(error)) from None
 
 

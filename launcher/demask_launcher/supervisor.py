@@ -14,11 +14,14 @@ from demask_common.options import option
 from demask_launcher.child import Child
 from demask_launcher.gpus import shard_environments, visible_gpus
 from demask_router.pool import ShardPool
+from demask_router.shard import Shard
 
 log = logging.getLogger(__name__)
 
 FIRST_DELAY, LONGEST_DELAY = 0.5, 30.0  # seconds before a restart; doubles until a shard lives for HEALTHY_SECONDS
 HEALTHY_SECONDS = 60.0
+SHORTEST_SILENCE = 5.0  # a router may take a second or two to reconnect
+TICK = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,26 +55,34 @@ class Supervised:
             raise FatalError(f"a shard was killed by signal {-status} while it loaded; is there enough memory?")
         raise click.exceptions.Exit(1)  # it has said why
 
-    async def keep_alive(self, address: str | None, pool: ShardPool) -> None:
-        delay = FIRST_DELAY
+    async def keep_alive(self, address: str, pool: ShardPool) -> None:
+        """A successor takes the same port if it can, so that requests pinned to the address find it."""
+        pool.add(address)
+        delay, successor = FIRST_DELAY, address
         while True:
             began = time.monotonic()
-            if address:
-                pool.add(address)
-            status = await self._exit()
-            if address:
-                pool.remove(address)
+            status = await self._exit(pool.shards[address] if successor else None)
             if time.monotonic() - began > HEALTHY_SECONDS:
                 delay = FIRST_DELAY
-            log.warning("a shard exited with status %d; restarting it in %g s", status, delay)
+            log.warning("shard %s exited with status %d; restarting it in %g s", address, status, delay)
             await asyncio.sleep(delay)
             delay = min(2 * delay, LONGEST_DELAY)
-            self.child = Child("shard", self._flags, self._environment)
-            address = await self.address()
+            port = int(address.rpartition(":")[2]) if successor else 0
+            self.child = Child("shard", self._flags | {"port": port}, self._environment)
+            successor = await self.address() or ""
+            if successor not in ("", address):
+                pool.remove(address)
+                pool.add(address := successor)
 
-    async def _exit(self) -> int:
-        while (status := self.child.process.poll()) is None:  # noqa: ASYNC110
-            await asyncio.sleep(0.1)
+    async def _exit(self, shard: Shard | None = None) -> int:
+        """Kills one whose front process hangs, as it then cannot end itself and would keep its GPUs."""
+        silent_ticks, heard = 0, None
+        while (status := self.child.process.poll()) is None:
+            await asyncio.sleep(TICK)
+            if shard:
+                silent_ticks, heard = silent_ticks + 1 if shard.last_heard == heard else 0, shard.last_heard
+                if silent_ticks * TICK > max(self._flags["step_timeout"], SHORTEST_SILENCE):
+                    self.child.process.kill()
         self.child.stop()
         return status
 

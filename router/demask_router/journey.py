@@ -21,6 +21,11 @@ RETRY_FULL_SECONDS = 0.2
 DEADLINE_MARGIN = 0.05  # waiting ends this long before the deadline, so that the caller learns the cause
 
 
+class ModelChangedError(DemaskError):
+    def __init__(self) -> None:
+        super().__init__(Code.UNAVAILABLE, "the shards now serve another model than the one that began this answer")
+
+
 class Deadline:
     def __init__(self, timeout: float | None) -> None:
         self._at = None if timeout is None else time.monotonic() + timeout
@@ -50,10 +55,12 @@ class Journey:
         self._give_up_at: float | None = None
         self._failed_at_length: int | None = None
         self._suspect = False
+        self._has_peers = len(pool.shards) > 1  # now, since shards that die may leave the pool
 
     async def next_shard(self, request: shard_pb2.ShardGenerateRequest) -> Shard:
         self._give_up_at = self._give_up_at or self._deadline.wait_until(self._options.shard_wait)
         while True:
+            self._check_router(request)
             ready = self._usable_shards(request)
             if candidates := [shard for shard in ready if shard not in self._full]:
                 return self._balancer.choose(candidates)
@@ -67,6 +74,7 @@ class Journey:
 
     def record_failure(self, shard: Shard, request: shard_pb2.ShardGenerateRequest, error: DemaskError) -> bool:
         """Takes what is left of the request. Returns whether this is a failover, or raises if it must not go on."""
+        self._check_router(request)
         if error.code == Code.RESOURCE_EXHAUSTED:
             self._full[shard] = error
             return False
@@ -88,6 +96,12 @@ class Journey:
         self._full.clear()
         return True
 
+    def _check_router(self, request: shard_pb2.ShardGenerateRequest) -> None:
+        if self._pool.closed:
+            raise DemaskError(Code.UNAVAILABLE, "the router shut down before the answer was complete (--drain-timeout)")
+        if self._pool.model and self._pool.model.fingerprint != request.fingerprint:
+            raise ModelChangedError
+
     def _usable_shards(self, request: shard_pb2.ShardGenerateRequest) -> list[Shard]:
         """Raises the engine's refusal if no shard could ever take the request."""
         able, refusal = [], None
@@ -105,7 +119,7 @@ class Journey:
         if refusal and not (able or self.failovers):
             raise refusal
         ready = [shard for shard in able if shard.ready]
-        return [] if self._suspect and not self._pin and len(ready) == 1 < len(self._pool.shards) else ready
+        return [] if self._suspect and self._has_peers and not self._pin and len(ready) == 1 else ready
 
     def _why_none(self, request: shard_pb2.ShardGenerateRequest) -> str:
         if self._suspect and self._pool.ready_shards():

@@ -12,6 +12,7 @@ class Model:
     info: inference_pb2.ModelInfo
     fingerprint: str
     tokenizer: ModelTokenizer | None
+    names: frozenset[str]  # all that its shards have had for it: a copy in another folder must not lock callers out
 
     def tokenizer_for(self, field: str) -> ModelTokenizer:
         if self.tokenizer is None:

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from copy import deepcopy
+from dataclasses import replace
 
 from demask.errors import DemaskError
 from demask.v1 import shard_pb2
 from demask_router.model import Model
-from demask_router.options import ShardAccess
+from demask_router.options import RouterOptions, ShardAccess
 from demask_router.shard import Shard
 from demask_router.tokenizer import ModelTokenizer
 
@@ -23,12 +25,16 @@ class OtherModelError(Exception):
 
 
 class ShardPool:
-    """It serves the model of the first shard that answers, for as long as any member was last seen serving it."""
+    """It serves the model of the first shard that answers, for as long as a member has lately been heard serving it."""
 
-    def __init__(self, access: ShardAccess, timeout: float, on_readiness: Callable[[bool], Awaitable[None]]) -> None:
+    def __init__(
+        self, access: ShardAccess, options: RouterOptions, on_readiness: Callable[[bool], Awaitable[None]]
+    ) -> None:
         self.model: Model | None = None
         self.shards: dict[str, Shard] = {}
-        self._access, self._timeout, self._on_readiness = access, timeout, on_readiness
+        self._access, self._timeout, self._on_readiness = access, options.shard_timeout, on_readiness
+        self._memory = max(options.shard_wait, options.shard_timeout)  # as long as a stream would wait for it
+        self.closed = False
         self._watchers: dict[Shard, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
         self._admitting = asyncio.Lock()
@@ -40,6 +46,7 @@ class ShardPool:
     def remove(self, address: str) -> None:
         """The shard gets no new requests, and is let go once it has finished ours."""
         self.shards.pop(address).retired = True
+        self._refresh_info()
 
     def ready_shards(self) -> list[Shard]:
         return [shard for shard in self.shards.values() if shard.ready]
@@ -50,6 +57,9 @@ class ShardPool:
             await asyncio.wait_for(self._changed.wait(), timeout)
 
     async def close(self) -> None:
+        """Ends the requests that are left, too."""
+        self.closed = True
+        self._changed.set()
         for watcher in self._watchers.values():
             watcher.cancel()
         await asyncio.gather(*self._watchers.values(), return_exceptions=True)
@@ -76,34 +86,41 @@ class ShardPool:
 
     async def _admit(self, shard: Shard, description: shard_pb2.DescribeResponse) -> None:
         async with self._admitting:
-            shard.description, model = description, self.model
-            if model and model.fingerprint == description.fingerprint:
-                tokenizer = model.tokenizer
-            elif model and self._descriptions_of(model.fingerprint):
-                its = f"{description.model.name}, {description.fingerprint:.8}"
-                ours = f"{model.info.name}, {model.fingerprint:.8}"
+            shard.description, shard.last_heard, model = description, time.monotonic(), self.model
+            name, fingerprint = description.model.name, description.fingerprint
+            if model and model.fingerprint == fingerprint:
+                self.model = replace(model, names=model.names | {name})
+            elif model and any(time.monotonic() - peer.last_heard < self._memory for peer in self._serving(model)):
                 raise OtherModelError(
-                    f"it is kept out, as it serves another model or tokenizer ({its}) than ours ({ours})"
+                    f"it is kept out, as it serves another model or tokenizer ({name}, {fingerprint:.8}) "
+                    f"than ours ({model.info.name}, {model.fingerprint:.8})"
                 )
             else:
                 files = await shard.tokenizer_files()
                 tokenizer = await asyncio.to_thread(ModelTokenizer, files, description.model) if files else None
-                log.info("serving %s", description.model.name)
-            # Defaults follow the newest shard of the ablest engine, as a rollout would want. Any request must fit every shard.
-            peers = [description, *self._descriptions_of(description.fingerprint)]
-            info = deepcopy(min(peers, key=lambda peer: len(peer.model.fixed_settings)).model)
-            info.context_length = min(peer.model.context_length for peer in peers)
-            self.model = Model(info, description.fingerprint, tokenizer)
+                self.model = Model(description.model, fingerprint, tokenizer, frozenset([name]))
+                log.info("serving %s", name)
+            shard.joined = time.monotonic()
 
-    def _descriptions_of(self, fingerprint: str) -> list[shard_pb2.DescribeResponse]:
-        descriptions = (shard.description for shard in self.shards.values())
-        return [description for description in descriptions if description and description.fingerprint == fingerprint]
+    def _serving(self, model: Model) -> list[Shard]:
+        return [s for s in self.shards.values() if s.description and s.description.fingerprint == model.fingerprint]
+
+    def _refresh_info(self) -> None:
+        """Defaults follow the newest shard of the ablest engine, as a rollout would want. A request must fit any."""
+        if self.model is None:
+            return
+        newest_first = sorted(self._serving(self.model), key=lambda shard: -shard.joined)
+        if infos := [shard.description.model for shard in newest_first if shard.ready and shard.description]:
+            info = deepcopy(min(infos, key=lambda each: len(each.fixed_settings)))
+            info.context_length = min(each.context_length for each in infos)
+            self.model = replace(self.model, info=info)
 
     async def _set_state(self, shard: Shard, problem: str | None, logged: str | None) -> str:
         """Returns the state, which is logged only when it differs from the last."""
         state = f"not ready: {problem}" if problem else "ready"
         if state != logged or shard.ready != (problem is None):
             shard.ready = problem is None
+            self._refresh_info()
             await self._on_readiness(bool(self.ready_shards()))
             self._changed.set()
             self._changed = asyncio.Event()

@@ -12,7 +12,7 @@ from demask.v1 import inference_pb2 as pb
 from demask_common.metrics import Metrics
 from demask_router.answer import Answer
 from demask_router.balancing import Balancer
-from demask_router.journey import Deadline, Journey
+from demask_router.journey import Deadline, Journey, ModelChangedError
 from demask_router.model import Model
 from demask_router.options import RouterOptions
 from demask_router.pool import ShardPool
@@ -26,7 +26,7 @@ class Router:
         self.pool = pool
         self.in_flight = 0
         self.draining = False
-        self._options, self._metrics = options, metrics
+        self.options, self.metrics = options, metrics
         self._balancer = Balancer(options.balance)
         self._failovers = metrics.counter("failovers", "Requests moved because their shard failed")
         metrics.gauge("in_flight", "Requests being served").set_function(lambda: self.in_flight)
@@ -37,7 +37,7 @@ class Router:
         """Holds one of the places for requests in flight."""
         if self.draining:
             raise DemaskError(grpc.StatusCode.UNAVAILABLE, "this router is shutting down; try again")
-        if self.in_flight >= self._options.max_requests:
+        if self.in_flight >= self.options.max_requests:
             message = f"the router has {self.in_flight} requests in flight (--max-requests); retry later"
             raise DemaskError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
         self.in_flight += 1
@@ -47,26 +47,31 @@ class Router:
             self.in_flight -= 1
 
     async def model(self, timeout: float | None) -> Model:
-        give_up_at = Deadline(timeout).wait_until(self._options.shard_wait)
+        give_up_at = Deadline(timeout).wait_until(self.options.shard_wait)
         while self.pool.model is None:
-            if (patience := give_up_at - time.monotonic()) <= 0:
+            if (patience := give_up_at - time.monotonic()) <= 0 or self.pool.closed:
                 raise DemaskError(grpc.StatusCode.UNAVAILABLE, "no shard became ready in time (--shard-wait)")
             await self.pool.changed(patience)
         return self.pool.model
 
-    async def generate(self, request: pb.GenerateRequest, timeout: float | None) -> Events:
+    async def generate(self, request: pb.GenerateRequest, timeout: float | None, request_id: str = "") -> Events:
         """Yields a request's events, or raises DemaskError. Closing the generator cancels the work."""
-        with self._metrics.recording(uuid.uuid4().hex) as record, self.admitting():
+        with self.metrics.recording(request_id or uuid.uuid4().hex, timeout) as record, self.admitting():
             deadline = Deadline(timeout)
-            model = await self.model(timeout)
-            prepared = await prepare(request, model, record.request_id)
-            record.prompt_tokens = len(prepared.prompt_ids)
-            journey = Journey(self.pool, self._balancer, self._options, request.shard, deadline)
-            async with aclosing(self._relay(Answer(request, prepared, model), journey, deadline)) as events:
-                async for event in events:
-                    record.add_tokens(len(event.commit.token_ids))
-                    record.steps, record.finish_reason = event.ending.stats.steps, event.ending.finish_reason
-                    yield event
+            while not record.finish_reason:
+                model = await self.model(deadline.remaining())
+                prepared = await prepare(request, model, record.request_id)
+                record.prompt_tokens = len(prepared.prompt_ids)
+                journey = Journey(self.pool, self._balancer, self.options, request.shard, deadline)
+                try:
+                    async with aclosing(self._relay(Answer(request, prepared, model), journey, deadline)) as events:
+                        async for event in events:
+                            record.add_tokens(len(event.commit.token_ids))
+                            record.steps, record.finish_reason = event.ending.stats.steps, event.ending.finish_reason
+                            yield event
+                except ModelChangedError:
+                    if record.tokens:  # otherwise the new model can start afresh
+                        raise
 
     async def _relay(self, answer: Answer, journey: Journey, deadline: Deadline) -> Events:
         while not answer.finish_reason:

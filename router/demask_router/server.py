@@ -26,7 +26,7 @@ async def run_router(
     access.check()
     lifetime, metrics = Lifetime(), Metrics("router")
     listener = Listener(listen, "demask.v1.Inference", metrics)
-    pool = ShardPool(access, options.shard_timeout, lambda ready: listener.set_ready(ready and not router.draining))
+    pool = ShardPool(access, options, lambda ready: listener.set_ready(ready and not router.draining))
     router: Router = Router(pool, options, metrics)
     add_InferenceServicer_to_server(InferenceService(router), listener.server)
     closing = AsyncExitStack()
@@ -44,7 +44,8 @@ async def run_router(
         router.draining = True
         await listener.set_ready(False)
         await lifetime.drain(lambda: router.in_flight > 0, listen.drain_timeout)
-        await closing.aclose()  # before any shards of our own are stopped, which the pool would take for failures
+        await pool.close()  # first, so that callers are told why their requests end
+        await closing.aclose()
 
     try:
         await listener.start()

@@ -1,6 +1,7 @@
 """A router's connection to one shard."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
@@ -21,6 +22,7 @@ class Shard:
         self.address = address
         self.description: pb.DescribeResponse | None = None  # the last that it gave
         self.ready = False
+        self.joined = self.last_heard = time.monotonic()
         self.retired = False  # it has left the pool, but may still be finishing requests
         self._tls, self._metadata = access.tls(server_name), key_metadata(access.shard_api_key)
         self._timeout = timeout
@@ -55,6 +57,7 @@ class Shard:
         try:
             with translating_errors():
                 while load := await asyncio.wait_for(call.read(), self._timeout):
+                    self.last_heard = time.monotonic()
                     self._other_work = max(0, load.work - self._own_work)
                     yield load.ready
         except TimeoutError:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
 
 import grpc
@@ -199,3 +200,31 @@ def test_shards_come_and_go_with_their_dns_records(tmp_path):
                 assert client.generate([1], **SHORT).shard == new.address
             ending = list(events)[-1]
     assert (ending.shard, ending.failovers) == (old.address, 0)  # leaving DNS does not cut a stream
+
+
+def test_a_request_that_waits_through_a_change_of_model_gets_the_new_one():
+    ports = free_port(), free_port()
+    addresses = tuple(f"127.0.0.1:{port}" for port in ports)
+    with (
+        Server("shard", **reference_flags("llada2", port=ports[0])) as old,
+        Server("router", shard=addresses, shard_wait=6) as router,
+        Client(router.address) as client,
+        Server("shard", **reference_flags("sdar", port=ports[1])),
+    ):
+        wait_until(lambda: "kept out" in router.log)
+        old.stop()  # for good, though it stays on the list
+        time.sleep(3)
+        assert client.generate([1], **SHORT).shard == addresses[1]
+        assert client.model_info().family == "sdar"
+
+
+def test_the_context_length_is_the_shortest_of_the_ready_shards(fleet):
+    with (
+        Server("shard", **reference_flags("llada2_merged", context_length=64)) as small,
+        Server("router", shard=(fleet.shard.address, small.address)) as router,
+        Client(router.address) as client,
+    ):
+        wait_until(lambda: all(shard.ready for shard in client.shards()))
+        assert client.model_info().context_length == 64
+        small.stop()
+        wait_until(lambda: client.model_info().context_length == 32768)

@@ -9,7 +9,7 @@ import pytest
 
 from demask import Client, DemaskError
 from tests.support.checkpoints import random_prompt, reference_flags
-from tests.support.servers import Server, Stack, all_gone, free_port, frozen, is_serving, user, wait_until
+from tests.support.servers import Server, Stack, all_gone, free_port, frozen, is_serving, run_demask, user, wait_until
 
 PROMPT = random_prompt(11)
 LONG = {"max_tokens": 240, "ignore_eos": True, "rule": "fixed", "steps": 8, "block_length": 8, "logprobs": True}
@@ -166,15 +166,30 @@ def test_sigterm_lets_eight_streams_finish(role):
         assert (answers, server.process.wait(30)) == (expected, 0)
 
 
-def test_serve_restarts_a_shard_that_dies():
-    with Server("serve", dp=2, **reference_flags("llada2")) as server, Client(server.address) as client:
+def test_serve_restarts_dead_and_hung_shards_where_pinned_streams_find_them():
+    with Server("serve", dp=2, step_timeout=5, **reference_flags("llada2")) as server, Client(server.address) as client:
         wait_until(lambda: [shard.ready for shard in client.shards()] == [True, True])
-        before, expected = {shard.address for shard in client.shards()}, client.generate(PROMPT, **LONG).token_ids
-        doomed = server.descendants()
-        fronts = psutil.Process(server.process.pid).children()
-        assert disturbed(client, lambda: [front.kill() for front in fronts], **LONG)[0] == expected
-        wait_until(lambda: sum(shard.ready and shard.address not in before for shard in client.shards()) == 2)
-        assert all_gone(doomed)
+        expected, doomed = client.generate(PROMPT, **LONG), server.descendants()
+        dead, hung = psutil.Process(server.process.pid).children()
+        token_ids, ending, _ = disturbed(client, lambda: (dead.kill(), hung.suspend()), shard=expected.shard, **LONG)
+        assert (token_ids, ending.shard, ending.failovers) == (expected.token_ids, expected.shard, 1)
+        wait_until(lambda: all_gone(doomed) and all(shard.ready for shard in client.shards()))
         assert server.log.count("exited with status -9; restarting") == 2
         successors = server.descendants()
     assert all_gone(successors)
+
+
+def test_streams_that_outlast_a_routers_drain_are_told_why_they_end():
+    with Stack(router_flags={"drain_timeout": 0}, **reference_flags("llada2")) as stack:
+        with pytest.raises(DemaskError, match=r"UNAVAILABLE.*--drain-timeout"):
+            disturbed(stack.client, stack.router.process.terminate, **LONG | {"max_tokens": 20_000})
+        assert stack.router.process.wait(30) == 0
+
+
+def test_asking_for_a_profile_does_not_excuse_a_hung_step(tmp_path):
+    with Stack(**reference_flags("llada2", step_timeout=3, profile_dir=tmp_path)) as stack:
+        events = stack.client.stream(PROMPT, **LONG | {"max_tokens": 20_000})
+        next(events)
+        with stack.shard.engine_frozen():
+            assert run_demask("profile", address=stack.shard.address).returncode == 1
+        assert stack.shard.process.wait(30) == 1

@@ -46,9 +46,10 @@ def test_models(api):
     assert raised.value.code == "model_not_found"
 
 
-def test_a_chat_equals_the_answer_over_grpc(api, expected):
+def test_a_chat_equals_the_answer_over_grpc(api, stack, expected):
     reply = api.chat.completions.create(model=MODEL, messages=SUM, logprobs=True, top_logprobs=1)
     type(reply).model_validate(reply.to_dict())
+    wait_until(lambda: reply.id in stack.router.log)
     [choice] = reply.choices
     assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", expected.text, "stop")
     assert "".join(entry.token for entry in choice.logprobs.content) == expected.text
@@ -118,6 +119,10 @@ def test_parts_stops_neutral_values_and_diffusion_settings(api):
         ("made_up", 1),
         ("n", 0),
         ("n", "2"),
+        ("n", 9),
+        ("stop", {"a": 1}),
+        ("temperature", True),
+        ("max_completion_tokens", 5000),
         ("temperature", -1),
         ("temperature", "hot"),
         ("max_tokens", 5000),
@@ -155,8 +160,11 @@ def test_every_error_has_openais_shape(connection, method, path, body, status):
 
 
 def test_a_full_router_answers_429_and_keeps_none_of_the_calls_choices(api, stack):
+    other = stack.client.stream([5], **ENDLESS)
+    next(other)
     with pytest.raises(openai.RateLimitError):
-        api.chat.completions.create(model=MODEL, messages=SUM, n=9, extra_body=ENDLESS)
+        api.chat.completions.create(model=MODEL, messages=SUM, n=8, extra_body=ENDLESS)
+    other.close()
     stack.shard.wait_idle()
 
 

@@ -32,12 +32,12 @@ def serve(**values: Any) -> None:
     Decoding flags, from --temperature on, change the defaults for requests.
     """
     shard_flags = given(ShardOptions, values) | given(LogOptions, values) | given(Settings, values)
-    shard_flags |= {"metrics_port": values["metrics_port"], "log_requests": False}
+    shard_flags |= {name: values[name] for name in ("metrics_port", "api_key_file")} | {"log_requests": False}
     # Otherwise another user of this machine could go round a guarded router.
     key = secrets.token_hex() if any(values[name] for name in ("api_key", "api_key_file", "tls_client_ca")) else None
-    _run_router(
-        values, ShardAccess(shard_api_key=key), partial(supervise, collect(FleetOptions, values), shard_flags, key)
-    )
+    shard_keys = ",".join(filter(None, [key, values["api_key"]]))  # the operator's too, for `demask profile`
+    membership = partial(supervise, collect(FleetOptions, values), shard_flags, shard_keys)
+    _run_router(values, ShardAccess(shard_api_key=key), membership)
 
 
 @click.command()

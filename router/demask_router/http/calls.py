@@ -9,6 +9,7 @@ from demask.requests import generate_request
 from demask.v1 import inference_pb2 as pb
 from demask_common.checks import resolve_decoding
 from demask_router.http.errors import ApiError
+from demask_router.model import Model
 
 T = TypeVar("T")
 
@@ -49,15 +50,15 @@ class Call:
     top_logprobs: int | None  # None if no log-probabilities are wanted
 
 
-def read_call(body: dict[str, Any], chat: bool, model: pb.ModelInfo) -> Call:
+def read_call(body: dict[str, Any], chat: bool, model: Model, max_requests: int) -> Call:
     fields = {name: value for name, value in body.items() if value is not None}
     check_model(_take(fields, "model", str, ""), model)
     prompts = [_chat(_take(fields, "messages", list, []))] if chat else _prompts(fields.pop("prompt", None))
     n = _take(fields, "n", int, 1)
-    if not 1 <= n <= MAX_CHOICES // len(prompts):
-        raise ApiError(f"n must be at least 1, and times the number of prompts at most {MAX_CHOICES}", "n")
+    if not 1 <= n * len(prompts) <= (most := min(MAX_CHOICES, max_requests)):
+        raise ApiError(f"n must be at least 1, and times the number of prompts at most {most}", "n")
     stream, stream_options = _take(fields, "stream", bool, False), dict(_take(fields, "stream_options", dict, {}))
-    stream_usage = bool(stream_options.pop("include_usage", False))
+    stream_usage = _take(stream_options, "include_usage", bool, False)
     if any(stream_options.values()):
         raise ApiError("stream_options supports only include_usage", "stream_options")
     top_logprobs = _top_logprobs(fields, chat)
@@ -69,15 +70,17 @@ def read_call(body: dict[str, Any], chat: bool, model: pb.ModelInfo) -> Call:
     options: Any = {name: fields.pop(name) for name in OPTIONS & fields.keys()} | {"logprobs": top_logprobs is not None}
     _refuse_the_rest(fields)
     requests = [_nth_choice(generate_request(prompt, options), index) for prompt in prompts for index in range(n)]
-    if top_logprobs and not _picks_the_likeliest(resolve_decoding(requests[0].decoding, model)):
+    if top_logprobs and not _picks_the_likeliest(resolve_decoding(requests[0].decoding, model.info)):
         name = "top_logprobs" if chat else "logprobs"
         raise ApiError(f"{name} of 1 needs temperature 0, without credit or a penalty; 0 always works", name)
     return Call(chat, requests, n, stream, stream_usage, top_logprobs)
 
 
-def check_model(name: str, model: pb.ModelInfo) -> None:
-    if name not in ("", model.name, model.name.rpartition("/")[2]):
-        raise ApiError(f"model {name!r:.80} is not served here; {model.name!r} is", "model", 404, "model_not_found")
+def check_model(name: str, model: Model) -> None:
+    if name and not any(name in (known, known.rpartition("/")[2]) for known in model.names):
+        raise ApiError(
+            f"model {name!r:.80} is not served here; {model.info.name!r} is", "model", 404, "model_not_found"
+        )
 
 
 def _take(fields: dict[str, Any], name: str, kind: type[T], default: T) -> T:

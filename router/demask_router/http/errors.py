@@ -23,8 +23,18 @@ class ApiError(Exception):
     @classmethod
     def translate(cls, error: DemaskError, fields: set[str]) -> "ApiError":
         """Our messages open with the field that they are about."""
-        subject = error.message.replace("[", " ").partition(" ")[0]
-        return cls(error.message, subject if subject in fields else None, STATUSES.get(error.code, 500))
+        message = error.message
+        if "max_completion_tokens" in fields:
+            message = message.replace("max_tokens", "max_completion_tokens")
+        subject = message.replace("[", " ").partition(" ")[0]
+        return cls(message, subject if subject in fields else None, STATUSES.get(error.code, 500))
+
+    @property
+    def outcome(self) -> str:
+        """As the metrics name it."""
+        return next(
+            (code.name.lower() for code, status in STATUSES.items() if status == self.status), "invalid_argument"
+        )
 
     def body(self) -> dict[str, Any]:
         kind = (

@@ -18,7 +18,8 @@ class Completion:
     def __init__(self, call: Call, model_name: str, tokenizer: ModelTokenizer) -> None:
         self._call, self._tokenizer = call, tokenizer
         prefix = "chatcmpl" if call.chat else "cmpl"
-        self._header = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
+        self.id = f"{prefix}-{uuid.uuid4().hex}"
+        self._header = {"id": self.id, "created": int(time.time()), "model": model_name}
         self._commits: list[list[pb.Commit]] = [[] for _ in call.requests]
         self._lengths = [0] * len(call.requests)  # of the text so far
         self._endings: dict[int, pb.Ending] = {}

@@ -38,18 +38,24 @@ class Routes:
         return web.json_response({"ready": ready}, status=200 if ready else 503)
 
     async def _models(self, request: web.Request) -> web.Response:
-        info = (await self._router.model(None)).info
-        entry = {"id": info.name, "object": "model", "created": self._started, "owned_by": "demask"}
-        check_model(request.match_info.get("name", ""), info)
+        model = await self._router.model(None)
+        entry = {"id": model.info.name, "object": "model", "created": self._started, "owned_by": "demask"}
+        check_model(request.match_info.get("name", ""), model)
         return web.json_response(entry if request.match_info else {"object": "list", "data": [entry]})
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        body = await _read_json(request)
+        body: dict[str, Any] = {}
         try:
-            model = await self._router.model(None)
-            call = read_call(body, chat="chat" in request.path, model=model.info)
+            with self._router.admitting():  # its choices then take places of their own
+                body, model = await _read_json(request), await self._router.model(None)
+            call = read_call(body, "chat" in request.path, model, self._router.options.max_requests)
+        except (ApiError, DemaskError) as error:
+            refusal = error if isinstance(error, ApiError) else ApiError.translate(error, set(body))
+            self._router.metrics.count_refusal(refusal.outcome)
+            raise refusal from None
+        try:
             completion = Completion(call, model.info.name, model.tokenizer_for("the HTTP API"))
-            async with aclosing(self._events(call)) as events:
+            async with aclosing(self._events(call, completion.id)) as events:
                 if call.stream:
                     return await _stream(request, call, completion, events)
                 async for index, event in events:
@@ -58,13 +64,14 @@ class Routes:
         except DemaskError as error:
             raise ApiError.translate(error, set(body)) from None
 
-    async def _events(self, call: Call) -> AsyncGenerator[IndexedEvent, None]:
+    async def _events(self, call: Call, call_id: str) -> AsyncGenerator[IndexedEvent, None]:
         """Those of all choices as they come. One's failure, or closing the generator, cancels all."""
         queue: asyncio.Queue[IndexedEvent | Exception] = asyncio.Queue(maxsize=1)
 
         async def generate(index: int, request: pb.GenerateRequest) -> None:
             try:
-                async with aclosing(self._router.generate(request, None)) as events:
+                request_id = call_id if len(call.requests) == 1 else f"{call_id}-{index}"
+                async with aclosing(self._router.generate(request, None, request_id)) as events:
                     async for event in events:
                         await queue.put((index, event))
             except Exception as error:

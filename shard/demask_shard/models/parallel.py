@@ -9,6 +9,8 @@ from torch import Tensor
 from demask_common.errors import StartupError
 from demask_shard.models.config import ModelConfig
 
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before torch 2.13
+
 
 @dataclass(frozen=True)
 class Split:
@@ -82,7 +84,7 @@ class Split:
         if self.ranks == 1:
             return own[:, None]
         everyones = own.new_empty(self.ranks, *own.shape)
-        dist.all_gather_into_tensor(everyones.flatten(0, 1), own)
+        all_gather(everyones.flatten(0, 1), own)
         return everyones.transpose(0, 1).contiguous()
 
 

@@ -10,7 +10,7 @@ from demask.errors import DemaskError
 from demask_common.errors import FatalError
 from demask_common.lifetime import first_of
 from demask_shard.engine.messages import Failure, Load, Request, Update
-from demask_shard.server.link import Cancel, ProfilingSet, Ready, Report, SetProfiling
+from demask_shard.server.link import Cancel, Pause, ProfilingSet, Ready, Report, SetProfiling
 from demask_shard.server.mailbox import Mailbox
 from demask_shard.server.options import ShardConfig
 from demask_shard.server.ranks import RankGroup
@@ -57,6 +57,10 @@ class EngineProcess:
 
     async def set_profiling(self, on: bool) -> str:
         """Returns the trace's path when it stops one."""
+        if not self._options.profile_dir:
+            raise DemaskError(
+                grpc.StatusCode.FAILED_PRECONDITION, "profiling is off; start the shard with --profile-dir"
+            )
         self._profile_calls.append(call := asyncio.get_running_loop().create_future())
         self._leader.send(SetProfiling(on))
         result: ProfilingSet = await asyncio.shield(call)
@@ -69,8 +73,11 @@ class EngineProcess:
 
     async def _relay(self) -> None:
         while True:
-            message: Report | ProfilingSet = await self._leader.receive()
+            message: Report | Pause | ProfilingSet = await self._leader.receive()
             self._silent_ticks = 0
+            if isinstance(message, Pause):
+                self._silent_ticks = -int(message.seconds / WATCHDOG_TICK)
+                continue
             if isinstance(message, ProfilingSet):
                 self._profile_calls.popleft().set_result(message)
                 continue
@@ -89,5 +96,5 @@ class EngineProcess:
         timeout = self._options.step_timeout
         while self._silent_ticks * WATCHDOG_TICK <= timeout:
             await asyncio.sleep(WATCHDOG_TICK)
-            self._silent_ticks += self._owes_report and not self._profile_calls  # writing a trace takes long
+            self._silent_ticks += self._owes_report
         raise FatalError(f"a step has hung for {timeout:g} s; if steps can take that long, raise --step-timeout")

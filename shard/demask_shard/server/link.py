@@ -41,6 +41,13 @@ class ProfilingSet:
 
 
 @dataclass(frozen=True)
+class Pause:
+    """Rank 0 is about to be silent for a good reason."""
+
+    seconds: float  # at most
+
+
+@dataclass(frozen=True)
 class Cancel:
     key: int
 

@@ -1,25 +1,26 @@
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from demask_shard.server.link import ProfilingSet
+from demask_shard.server.link import Pause, ProfilingSet
 
 MAX_STEPS = 200  # so that a forgotten profile cannot fill the memory
+PAUSE = Pause(300)  # starting, stopping and writing a profile are all slow
 
 
 class Profiler:
     """A PyTorch profile of this process. It holds times and kernel names, and no tokens."""
 
-    def __init__(self, folder: str | None) -> None:
-        self._folder = folder
+    def __init__(self, folder: str, tell_front: Callable[[Pause], None]) -> None:
+        self._folder, self._tell_front = folder, tell_front
         self._profile: torch.profiler.profile | None = None
         self._steps_left = 0
 
     def switch(self, on: bool) -> ProfilingSet:
-        if self._folder is None:
-            return ProfilingSet(error="profiling is off; start the shard with --profile-dir")
+        self._tell_front(PAUSE)
         if on == (self._profile is not None):
             return ProfilingSet(error="a profile is already running" if on else "no profile is running")
         if self._profile is None:
@@ -44,4 +45,5 @@ class Profiler:
         if self._profile and self._steps_left:
             self._steps_left -= 1
             if not self._steps_left:
+                self._tell_front(PAUSE)
                 self._profile.stop()

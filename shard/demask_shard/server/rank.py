@@ -38,7 +38,7 @@ def main() -> None:
         link.send(ready)
         peers = [BlockingLink(descriptor) for descriptor in setup.peers]
         if setup.rank == 0:
-            lead(engine, link, peers, Profiler(setup.config.options.profile_dir))
+            lead(engine, link, peers, Profiler(setup.config.options.profile_dir or "", link.send))
         else:
             follow(engine, peers[0])
 

@@ -68,7 +68,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
     async def Generate(self, request: pb.ShardGenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Writing to the context, where the others yield, makes sure that a cancellation runs the clean-up at once.
         async with reporting_errors(context):
-            with self._metrics.recording(request.request_id[:64]) as record:
+            with self._metrics.recording(request.request_id[:64], context.time_remaining()) as record:
                 description = self._serving().description
                 if request.fingerprint not in ("", description.fingerprint):
                     raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, "the shard serves another model")

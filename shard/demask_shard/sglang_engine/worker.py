@@ -22,7 +22,7 @@ from demask_shard.models.layout import MoeLayout
 from demask_shard.models.sources import SafetensorsSource, digest
 from demask_shard.models.vocabulary import Vocabulary
 from demask_shard.server.description import describe, fingerprint, log_description
-from demask_shard.server.link import Cancel, ProfilingSet, Ready, Report, SetProfiling, Setup, encode, receive_async
+from demask_shard.server.link import Cancel, Ready, Report, Setup, encode, receive_async
 from demask_shard.server.ranks import die_with_front
 from demask_shard.sglang_engine.arguments import engine_arguments, restrict
 from demask_shard.sglang_engine.folder import SglangCheckpoint
@@ -56,8 +56,6 @@ class Worker:
                     case Cancel(key):
                         if task := self._tasks.get(key):
                             task.cancel()
-                    case SetProfiling():
-                        self._front.write(encode(ProfilingSet(error="the sglang engine cannot be profiled from here")))
                     case request:
                         self._tasks[request.key] = task = group.create_task(self._answer(request))
                         task.add_done_callback(lambda _, key=request.key: self._tasks.pop(key))  # type: ignore[misc]
