@@ -59,7 +59,7 @@ class ShardPool:
     async def close(self) -> None:
         """Ends the requests that are left, too."""
         self.closed = True
-        self._changed.set()
+        self._wake_waiters()
         for watcher in self._watchers.values():
             watcher.cancel()
         await asyncio.gather(*self._watchers.values(), return_exceptions=True)
@@ -115,6 +115,10 @@ class ShardPool:
             info.context_length = min(each.context_length for each in infos)
             self.model = replace(self.model, info=info)
 
+    def _wake_waiters(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
     async def _set_state(self, shard: Shard, problem: str | None, logged: str | None) -> str:
         """Returns the state, which is logged only when it differs from the last."""
         state = f"not ready: {problem}" if problem else "ready"
@@ -122,8 +126,7 @@ class ShardPool:
             shard.ready = problem is None
             self._refresh_info()
             await self._on_readiness(bool(self.ready_shards()))
-            self._changed.set()
-            self._changed = asyncio.Event()
+            self._wake_waiters()
         if state != logged:
             log.log(logging.WARNING if problem else logging.INFO, "shard %s is %s", shard.address, state)
         return state
