@@ -1,4 +1,7 @@
-"""Each way to install, in a clean environment outside the checkout."""
+"""Each way to install, in a clean environment outside the checkout.
+
+Two workers take half of the file each, so the two tests that install torch are in different halves.
+"""
 
 import json
 import re
@@ -34,18 +37,18 @@ def test_the_wheel_serves_the_demo_model(clean, tmp_path):
     assert_serves_the_demo_model(clean)
 
 
-def test_a_git_url_serves_the_demo_model(clean):
-    """This installs the last commit, not the working tree."""
-    clean.install(TORCH, f"git+{ROOT.as_uri()}")
-    assert_serves_the_demo_model(clean)
-
-
 def test_the_client_alone_has_no_torch_and_runs_its_readme(clean, demo):
     clean.install(ROOT / "client")
     installed = {package["name"].replace("_", "-") for package in json.loads(clean.run("pip", "list", "--format=json"))}
     assert installed - {"pip", "setuptools", "typing-extensions"} == {"demask-client", "grpcio", "protobuf"}
     [program] = re.findall(r"```python\n(.*?)```", (ROOT / "client" / "README.md").read_text(), re.DOTALL)
     assert clean.run("python", "-c", program.replace("localhost:50051", demo.address)) == "7, 15, 42, 93"
+
+
+def test_a_git_url_serves_the_demo_model(clean):
+    """This installs the last commit, not the working tree."""
+    clean.install(TORCH, f"git+{ROOT.as_uri()}")
+    assert_serves_the_demo_model(clean)
 
 
 def test_the_two_distributions_agree_on_versions():
