@@ -6,11 +6,11 @@ RUN useradd --uid 10001 --user-group --no-create-home demask
 ENV PATH=/opt/demask/bin:$PATH
 WORKDIR /opt/source
 COPY pyproject.toml .
-# --group needs pip 25.1. tokenizers 1.0 dropped calls that the router makes.
+# --group needs pip 25.1.
 # hadolint ignore=DL3013
 RUN python3 -m venv /opt/demask \
     && pip install --no-cache-dir 'pip>=25.1' \
-    && pip install --no-cache-dir --group router 'tokenizers<1'
+    && pip install --no-cache-dir --group router
 COPY . .
 RUN pip install --no-cache-dir --no-deps .
 
