@@ -55,7 +55,8 @@ def read_call(body: dict[str, Any], chat: bool, model: Model, max_requests: int)
     check_model(_take(fields, "model", str, ""), model)
     prompts = [_chat(_take(fields, "messages", list, []))] if chat else _prompts(fields.pop("prompt", None))
     n = _take(fields, "n", int, 1)
-    if not 1 <= n * len(prompts) <= (most := min(MAX_CHOICES, max_requests)):
+    most = min(MAX_CHOICES, max_requests)
+    if not 1 <= n * len(prompts) <= most:
         raise ApiError(f"n must be at least 1, and times the number of prompts at most {most}", "n")
     stream, stream_options = _take(fields, "stream", bool, False), dict(_take(fields, "stream_options", dict, {}))
     stream_usage = _take(stream_options, "include_usage", bool, False)
