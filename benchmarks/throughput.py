@@ -3,35 +3,48 @@
 import asyncio
 import time
 from pathlib import Path
+from typing import Any
 
 from demask import AsyncClient
 from demask_launcher.child import serving
 from demask_launcher.load import Workload, measure
 
 SHAPE = Path(__file__).parent / "shapes" / "llada2-mini"
-WORKLOADS = [(1, 256), (8, 256), (32, 256), (64, 256), (1, 2048), (32, 2048)]  # requests, prompt tokens
-SETTINGS = {"rule": "fixed", "steps": 8, "block_length": 32}  # random weights are never confident
+WORKLOADS = [
+    Workload(requests=requests, prompt_tokens=prompt_tokens, runs=5)
+    for requests, prompt_tokens in [(1, 256), (8, 256), (32, 256), (64, 256), (1, 2048), (32, 2048)]
+]
+STEPS, BLOCK_LENGTH = 8, 32
+SETTINGS = {"rule": "fixed", "steps": STEPS, "block_length": BLOCK_LENGTH}  # random weights are never confident
 
 
-async def report(address: str) -> None:
-    print("| Requests | Prompt | Tokens/s | Range | First block, ms | ms per step | Experts per layer |")
-    print("|---|---|---|---|---|---|---|")
-    async with AsyncClient(address) as client:
-        for requests, prompt_tokens in WORKLOADS:
-            result = await measure(client, Workload(requests=requests, prompt_tokens=prompt_tokens, runs=5), SETTINGS)
-            rates = result["tokens_per_second_by_run"]
-            print(
-                f"| {requests} | {prompt_tokens:,} | {result['tokens_per_second']:,.0f} "
-                f"| {min(rates):,.0f} to {max(rates):,.0f} | {result['first_block_ms']['p50']:,.0f} "
-                f"| {result['ms_per_step']:.1f} | {result['experts_touched']:.0f} |"
-            )
+def measure_workloads() -> list[dict[str, Any]]:
+    """Starts a server, and gives what `measure` finds for each workload."""
+
+    async def load(address: str) -> list[dict[str, Any]]:
+        async with AsyncClient(address) as client:
+            return [await measure(client, workload, SETTINGS) for workload in WORKLOADS]
+
+    began = time.monotonic()
+    with serving(model=SHAPE, load_format="random", device="cuda") as address:
+        print(f"demask was ready after {time.monotonic() - began:.0f} s.\n")
+        return asyncio.run(load(address))
+
+
+def spread(rates: list[float]) -> str:
+    return f"{min(rates):,.0f} to {max(rates):,.0f}"
 
 
 def main() -> None:
-    began = time.monotonic()
-    with serving(model=SHAPE, load_format="random", device="cuda") as address:
-        print(f"Ready after {time.monotonic() - began:.0f} s.\n")
-        asyncio.run(report(address))
+    results = measure_workloads()
+    print("| Requests | Prompt | Tokens/s | Range | First block, ms | ms per step | Experts per layer |")
+    print("|---|---|---|---|---|---|---|")
+    for result in results:
+        print(
+            f"| {result['requests']} | {result['prompt_tokens']:,} | {result['tokens_per_second']:,.0f} "
+            f"| {spread(result['tokens_per_second_by_run'])} | {result['first_block_ms']['p50']:,.0f} "
+            f"| {result['ms_per_step']:.1f} | {result['experts_touched']:.0f} |"
+        )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,41 @@
+"""Runs this package under the Python that has SGLang, whose pins rarely suit another environment."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.versus_sglang.figures import Timing
+from benchmarks.versus_sglang.peer.plan import Plan
+
+ROOT = Path(__file__).parents[3]
+SOURCES = [ROOT, ROOT / "common", ROOT / "shard"]  # so that demask need not be installed there
+PACKAGES = ["sglang", "sglang-kernel", "flashinfer-python", "torch", "triton", "transformers"]
+
+
+class Environment:
+    def __init__(self, python: str | None, path: str | None) -> None:
+        self._python = python or sys.executable
+        folders = [path, *SOURCES, os.environ.get("PYTHONPATH")]
+        self._variables = os.environ | {"PYTHONPATH": os.pathsep.join(str(folder) for folder in folders if folder)}
+
+    def versions(self) -> dict[str, str]:
+        script = f"from importlib.metadata import version; print(*map(version, {PACKAGES}))"
+        return dict(zip(PACKAGES, self._run("-c", script, stdout=subprocess.PIPE).split(), strict=True))
+
+    def measure(self, plan: Plan) -> list[Timing]:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / "plan").write_bytes(pickle.dumps(plan))
+            self._run("-m", "benchmarks.versus_sglang.peer", name)
+            timings: list[Timing] = pickle.loads((folder / "timings").read_bytes())
+        return timings
+
+    def _run(self, *arguments: str, stdout: int | None = None) -> str:
+        try:
+            done = subprocess.run([self._python, *arguments], env=self._variables, stdout=stdout, text=True, check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise SystemExit(f"SGLang did not run (see --sglang-python and --sglang-path): {error}") from None
+        return done.stdout
