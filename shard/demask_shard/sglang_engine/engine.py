@@ -13,6 +13,9 @@ class Sglang:
     """Must be made in the main thread, inside the event loop that will use it."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
+        if sglang.__version__.startswith("0."):
+            # An abort in the middle of a block leaks its KV page there, which SGLang takes for fatal once it is idle.
+            arguments = {"dllm_fdfo": False} | arguments
         try:
             self._engine = sglang.Engine(**arguments)
         except Exception as error:
