@@ -22,6 +22,7 @@ class RequestRecord:
 
     request_id: str
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     tokens: int = 0
     steps: int = 0
     finish_reason: int = pb.FINISH_REASON_UNSPECIFIED
@@ -82,6 +83,7 @@ class Metrics:
         if record.first_block_seconds is not None:
             self._first_block.observe(record.first_block_seconds)
             self._tokens.labels("prompt").inc(record.prompt_tokens)
+            self._tokens.labels("cached").inc(record.cached_tokens)
             self._tokens.labels("completion").inc(record.tokens)
         if outcome == "ok":
             self._latency.observe(seconds)

@@ -22,6 +22,7 @@ class Answer:
         self._logprobs: list[float] = []
         self._fixed_at: list[int] = []
         self._reached_stop_id = False
+        self.cached_tokens = 0
         self._earlier_stats = pb.Stats()  # on shards that have failed
         self._stats = pb.Stats()  # on the current shard, up to its last commit
 
@@ -29,6 +30,8 @@ class Answer:
         token_ids = list(progress.token_ids)
         if token_ids or progress.finish_reason:
             self._stats = progress.stats
+        if not self._token_ids:
+            self.cached_tokens = progress.stats.cached_tokens
         if token_ids and token_ids[-1] in self._stop_ids:
             self._reached_stop_id = True
             token_ids = token_ids if self._include_stop else token_ids[:-1]
@@ -65,7 +68,11 @@ class Answer:
     def ending(self, shard: str, failovers: int) -> pb.Ending:
         return pb.Ending(
             finish_reason=self.finish_reason,
-            usage=pb.Usage(prompt_tokens=len(self._prepared.prompt_ids), completion_tokens=self.sent),
+            usage=pb.Usage(
+                prompt_tokens=len(self._prepared.prompt_ids),
+                completion_tokens=self.sent,
+                cached_tokens=self.cached_tokens,
+            ),
             stats=self._total_stats(),
             seed=self._prepared.decoding.seed,
             request_id=self._prepared.request_id,

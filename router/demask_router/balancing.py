@@ -1,7 +1,28 @@
+"""Which of the ready shards gets a request."""
+
+import hashlib
 import itertools
 import random
+from array import array
 
+from demask.v1 import inference_pb2, shard_pb2
+from demask_common.work import outstanding_work
 from demask_router.shard import Shard
+
+AFFINITY_TOKENS = 64  # a shorter prompt has too little to gain from a prefix cache
+IMBALANCE = 1.25  # how far above the mean work a shard may be and still get the prompts that it is home to
+
+
+def affinity_of(request: inference_pb2.GenerateRequest, prepared: shard_pb2.ShardGenerateRequest) -> bytes | None:
+    """What stays the same as a conversation or a text grows: its first user turn with all before it, or its start."""
+    if len(prepared.prompt_ids) < AFFINITY_TOKENS:
+        return None
+    roles = [message.role for message in request.chat.messages]
+    if "user" in roles:
+        opening = b"".join(turn.SerializeToString() for turn in request.chat.messages[: roles.index("user") + 1])
+    else:
+        opening = array("i", prepared.prompt_ids[:AFFINITY_TOKENS]).tobytes()
+    return hashlib.sha256(opening).digest()
 
 
 class Balancer:
@@ -9,8 +30,15 @@ class Balancer:
         self._policy = policy
         self._turns = itertools.count()
 
-    def choose(self, shards: list[Shard]) -> Shard:
+    def choose(self, shards: list[Shard], request: shard_pb2.ShardGenerateRequest, affinity: bytes | None) -> Shard:
         if self._policy == "round-robin":
             return shards[next(self._turns) % len(shards)]
-        # Ties fall at random, or every router would pick the same idle shard.
-        return min(shards, key=lambda shard: (shard.work, random.random()))
+        if affinity is None:
+            # Ties fall at random, or every router would pick the same idle shard.
+            return min(shards, key=lambda shard: (shard.work, random.random()))
+
+        # Every router ranks the shards alike for one affinity, without keeping anything. The first that is not too
+        # busy wins, and the prefill that it may save counts in its favour.
+        work = outstanding_work(len(request.prompt_ids), request.max_tokens)
+        limit = IMBALANCE * (sum(shard.work for shard in shards) + work) / len(shards) + work - request.max_tokens
+        return min(shards, key=lambda s: (s.work >= limit, hashlib.sha256(affinity + s.address.encode()).digest()))

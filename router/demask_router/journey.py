@@ -45,12 +45,19 @@ class Journey:
     """
 
     def __init__(
-        self, pool: ShardPool, balancer: Balancer, options: RouterOptions, pin: str, deadline: Deadline
+        self,
+        pool: ShardPool,
+        balancer: Balancer,
+        options: RouterOptions,
+        pin: str,
+        affinity: bytes | None,
+        deadline: Deadline,
     ) -> None:
         if pin and pin not in pool.shards:
             raise invalid(f"shard must be one of this router's ({', '.join(pool.shards):.400}), not {pin!r:.80}")
         self.failovers = 0
         self._pool, self._balancer, self._options, self._pin, self._deadline = pool, balancer, options, pin, deadline
+        self._affinity = affinity
         self._full: dict[Shard, DemaskError] = {}
         self._give_up_at: float | None = None
         self._failed_at_length: int | None = None
@@ -63,7 +70,7 @@ class Journey:
             self._check_router(request)
             ready = self._usable_shards(request)
             if candidates := [shard for shard in ready if shard not in self._full]:
-                return self._balancer.choose(candidates)
+                return self._balancer.choose(candidates, request, self._affinity)
             patience = self._give_up_at - time.monotonic()
             if ready and (not self.failovers or patience <= 0):  # one that has moved was admitted, and waits for room
                 raise self._full[ready[0]]

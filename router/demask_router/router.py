@@ -11,7 +11,7 @@ from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
 from demask_common.metrics import Metrics
 from demask_router.answer import Answer
-from demask_router.balancing import Balancer
+from demask_router.balancing import Balancer, affinity_of
 from demask_router.journey import Deadline, Journey, ModelChangedError
 from demask_router.model import Model
 from demask_router.options import RouterOptions
@@ -62,11 +62,14 @@ class Router:
                 model = await self.model(deadline.remaining())
                 prepared = await prepare(request, model, record.request_id)
                 record.prompt_tokens = len(prepared.prompt_ids)
-                journey = Journey(self.pool, self._balancer, self.options, request.shard, deadline)
+                affinity = affinity_of(request, prepared) if model.info.has_prefix_cache else None
+                journey = Journey(self.pool, self._balancer, self.options, request.shard, affinity, deadline)
+                answer = Answer(request, prepared, model)
                 try:
-                    async with aclosing(self._relay(Answer(request, prepared, model), journey, deadline)) as events:
+                    async with aclosing(self._relay(answer, journey, deadline)) as events:
                         async for event in events:
                             record.add_tokens(len(event.commit.token_ids))
+                            record.cached_tokens = answer.cached_tokens
                             record.steps, record.finish_reason = event.ending.stats.steps, event.ending.finish_reason
                             yield event
                 except ModelChangedError:

@@ -228,3 +228,14 @@ def test_the_context_length_is_the_shortest_of_the_ready_shards(fleet):
         assert client.model_info().context_length == 64
         small.stop()
         wait_until(lambda: client.model_info().context_length == 32768)
+
+
+def test_any_router_sends_a_growing_text_to_the_shard_that_holds_its_prefix(fleet):
+    wait_unloaded(fleet.client)
+    with another_router(fleet) as other:
+        firsts = [fleet.client.generate(random_prompt(100, n), **SHORT) for n in range(12)]
+        seconds = [other.generate(random_prompt(100, n) + random_prompt(50), **SHORT) for n in range(12)]
+    assert [reply.shard for reply in seconds] == [reply.shard for reply in firsts]
+    assert len({reply.shard for reply in firsts}) > 1
+    assert {reply.usage.cached_tokens for reply in seconds} == {96}
+    assert sum(shard.metrics().get("demask_shard_tokens_total cached", 0) for shard in fleet.shards) >= 12 * 96

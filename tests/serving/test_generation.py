@@ -36,7 +36,7 @@ def test_a_stream_adds_up_to_the_reply_and_ends_once(demo):
     assert "".join(event.text for event in events) == reply.text
     assert [token_id for event in events for token_id in event.token_ids] == reply.token_ids
     assert [event.finish_reason for event in events] == [None] * (len(events) - 1) + ["stop"]
-    assert events[-1].usage == reply.usage
+    assert events[-1].usage.completion_tokens == reply.usage.completion_tokens == len(reply.token_ids)
     assert reply.usage.prompt_tokens == len(demo.client.tokenize(SUM))
     assert not any(event.draft for event in events)
 

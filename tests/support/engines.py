@@ -20,7 +20,7 @@ _keys = itertools.count()
 
 
 def make_engine(model="llada2", mask_id=MASK, **options):
-    options = {"device": "cpu", "dtype": "float32", "kv_tokens": 8192} | options
+    options = {"device": "cpu", "dtype": "float32", "kv_tokens": 8192, "prefix_cache": False} | options
     return build_engine(Checkpoint(str(DATA / model)), mask_id, EngineOptions(**options))
 
 

@@ -359,19 +359,23 @@ class Usage(_message.Message):
 
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Tokens in the prompt, chat template included."""
     completion_tokens: _builtins.int
     """Token ids returned."""
+    cached_tokens: _builtins.int
+    """Prompt tokens whose KV came from the prefix cache."""
     def __init__(
         self,
         *,
         prompt_tokens: _builtins.int = ...,
         completion_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -389,6 +393,7 @@ class Stats(_message.Message):
     DECODE_SECONDS_FIELD_NUMBER: _builtins.int
     EXPERTS_TOUCHED_FIELD_NUMBER: _builtins.int
     FORWARDS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """Denoising steps: forwards after which the rule was applied. 0 from the sglang engine, which does not tell."""
     queue_seconds: _builtins.float
@@ -403,6 +408,8 @@ class Stats(_message.Message):
     """
     forwards: _builtins.int
     """All forwards that the request took part in: its steps, and any that only read its prompt."""
+    cached_tokens: _builtins.int
+    """Positions that the prefix cache spared it. After a failover these can include committed tokens."""
     def __init__(
         self,
         *,
@@ -412,10 +419,11 @@ class Stats(_message.Message):
         decode_seconds: _builtins.float = ...,
         experts_touched: _builtins.float = ...,
         forwards: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_seconds", b"decode_seconds", "experts_touched", b"experts_touched", "forwards", b"forwards", "prefill_seconds", b"prefill_seconds", "queue_seconds", b"queue_seconds", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "decode_seconds", b"decode_seconds", "experts_touched", b"experts_touched", "forwards", b"forwards", "prefill_seconds", b"prefill_seconds", "queue_seconds", b"queue_seconds", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -873,6 +881,7 @@ class ModelInfo(_message.Message):
     FIXED_SETTINGS_FIELD_NUMBER: _builtins.int
     HAS_DRAFTS_FIELD_NUMBER: _builtins.int
     HAS_LOGPROBS_FIELD_NUMBER: _builtins.int
+    HAS_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The hub id, or the name of the folder."""
     family: _builtins.str
@@ -903,6 +912,8 @@ class ModelInfo(_message.Message):
     """Whether a request may ask for drafts."""
     has_logprobs: _builtins.bool
     """Whether a request may ask for logprobs."""
+    has_prefix_cache: _builtins.bool
+    """Whether requests that begin alike share KV."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end an answer."""
@@ -945,10 +956,11 @@ class ModelInfo(_message.Message):
         fixed_settings: _abc.Iterable[_builtins.str] | None = ...,
         has_drafts: _builtins.bool = ...,
         has_logprobs: _builtins.bool = ...,
+        has_prefix_cache: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "defaults", b"defaults", "mask_id", b"mask_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_logprobs", b"has_logprobs", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "rules", b"rules", "settings", b"settings", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_blocks", b"whole_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "rules", b"rules", "settings", b"settings", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_blocks", b"whole_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mask_id: _TypeAlias = _typing.Literal["mask_id"]  # noqa: Y015
     _WhichOneofArgType__mask_id: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id"]  # noqa: Y015

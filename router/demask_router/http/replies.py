@@ -88,6 +88,12 @@ class Completion:
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
         usages = [self._endings[index].usage for index in range(len(self._commits))]
-        prompt = sum(usage.prompt_tokens for usage in usages[:: self._call.choices_per_prompt])
+        firsts = usages[:: self._call.choices_per_prompt]
+        prompt, cached = sum(usage.prompt_tokens for usage in firsts), sum(usage.cached_tokens for usage in firsts)
         completion = sum(usage.completion_tokens for usage in usages)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }

@@ -51,7 +51,7 @@ def build_engine(
             f"{checkpoint.name} does not fit in the GPU's free memory: free some, raise --tp, "
             "or lower --step-tokens, --kv-tokens or --gpu-memory-fraction"
         ) from None
-    return Engine(runner, loop, mask_id, limits)
+    return Engine(runner, loop, mask_id, limits, options.prefix_cache)
 
 
 def load_model(

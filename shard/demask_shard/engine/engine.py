@@ -19,11 +19,14 @@ from demask_shard.engine.scheduler import Scheduler
 class Engine:
     """Requests join and leave between any two steps. They must be valid: the server checks them."""
 
-    def __init__(self, runner: Runner, loop: type[Loop], mask_id: int | None, limits: Limits) -> None:
+    def __init__(
+        self, runner: Runner, loop: type[Loop], mask_id: int | None, limits: Limits, prefix_cache: bool
+    ) -> None:
         self.runner, self.limits = runner, limits
         self._loop, self._mask_id = loop, -1 if mask_id is None else mask_id
         pool = PagePool(limits.total_pages)
         self._scheduler = Scheduler(pool, limits.max_running, limits.max_waiting, limits.token_budget)
+        self._prefix_cache = prefix_cache and loop.exact_cache
         self._refusals: list[Update] = []
         self._forwards = 0
 
@@ -39,7 +42,7 @@ class Engine:
 
     def add(self, request: Request) -> None:
         loop = self._loop(request.prompt, request.max_tokens, request.settings, self._mask_id)
-        if not self._scheduler.add(Job(request, loop)):
+        if not self._scheduler.add(Job(request, loop, self._prefix_cache)):
             self._refusals.append(Update(request.key, failure=Failure.QUEUE_FULL))
 
     def cancel(self, key: int) -> None:
@@ -64,6 +67,8 @@ class Engine:
             if np.isfinite(own).all():
                 predictions = dict(zip(segment.rows, map(Prediction._make, own.tolist()), strict=True))
                 update = job.advance(segment, predictions, began, experts)
+                if predictions:
+                    job.share_prefix(self._scheduler.pool)
             else:
                 update = Update(job.request.key, failure=Failure.NOT_FINITE)
             if update:

@@ -7,19 +7,34 @@ from demask_shard.decoding.answer import Answer
 from demask_shard.decoding.loops.loop import Loop
 from demask_shard.decoding.segment import Predictions, Segment
 from demask_shard.engine.messages import Request, Stats, Update
+from demask_shard.engine.pages import PagePool, pages_for
+from demask_shard.engine.prefixes import Prefix
+from demask_shard.kernels.batch import PAGE_SIZE
 
 
 class Job:
-    def __init__(self, request: Request, loop: Loop) -> None:
+    def __init__(self, request: Request, loop: Loop, shares_prefix: bool = False) -> None:
         self.request, self.loop = request, loop
         self.pages: list[int] = []
+        self._prefix = Prefix(loop.canvas, loop.attention_block) if shares_prefix else None
         self._answer = Answer(request.max_tokens, request.stop_ids)
         self._stats = Stats()
         self._phase_began = time.monotonic()  # of queueing, then of prefill, then of decoding
 
-    def admit(self, pages: list[int]) -> None:
+    def admit(self, pool: PagePool) -> bool:
+        """Takes all the pages that it will need, or returns False."""
+        shared = self._prefix.find(pool, self.loop.prefill_length) if self._prefix else []
+        if (pages := pool.take(pages_for(self.loop.length), shared)) is None:
+            return False
         self.pages = pages
+        self.loop.cached = self._stats.cached_tokens = len(shared) * PAGE_SIZE
         self._stats.queue_seconds = self._next_phase(time.monotonic())
+        return True
+
+    def share_prefix(self, pool: PagePool) -> None:
+        """Call it only after finite predictions, which show that no NaN hides in the KV."""
+        if self._prefix:
+            self._prefix.publish(pool, self.pages, self.loop.cached)
 
     def advance(self, segment: Segment, predictions: Predictions, began: float, experts: float) -> Update | None:
         """Takes the result of a step that began at `began`. Returns an update if the caller has anything to see."""

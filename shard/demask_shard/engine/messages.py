@@ -30,6 +30,7 @@ class Stats:
 
     steps: int = 0
     forwards: int = 0
+    cached_tokens: int = 0
     queue_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0

@@ -28,4 +28,5 @@ class EngineOptions:
     step_tokens: int | None = option(None, "Token budget of a step. Default: 8192 on CUDA, 1024 on CPU.", low=1)
     kv_tokens: int | None = option(None, "Positions in the KV cache. Default: what free memory holds.", low=1)
     gpu_memory_fraction: float = option(0.9, "How full the GPU's memory may get.", low=0.01, high=1.0)
+    prefix_cache: bool = option(True, "Reuse the KV of earlier requests that began with the same tokens.")
     cuda_graphs: bool = option(True, "Replay CUDA graphs. Without, start-up is quicker and steps are slower.")

@@ -2,7 +2,7 @@
 
 from demask_shard.decoding.segment import Segment
 from demask_shard.engine.job import Job
-from demask_shard.engine.pages import PagePool, pages_for
+from demask_shard.engine.pages import PagePool
 
 PREFILL_SHARE = 4  # a prompt is sure of one in this many of a step's tokens, however many requests are decoding
 
@@ -36,10 +36,8 @@ class Scheduler:
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._max_running:
             key, job = next(iter(self.waiting.items()))
-            needed = pages_for(job.loop.length)
-            if needed > self.pool.free:
+            if not job.admit(self.pool):
                 return
-            job.admit(self.pool.take(needed))
             self.running[key] = self.waiting.pop(key)
 
     def next_step(self) -> list[tuple[Job, Segment]]:

@@ -43,6 +43,7 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
         whole_blocks=loop.whole_blocks,
         engine="native",
         has_drafts=True,
+        has_prefix_cache=options.prefix_cache and loop.exact_cache,
         has_logprobs=True,
     )
     try:

@@ -94,6 +94,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                 async for update in updates:
                     response = _response(update)
                     record.add_tokens(len(update.token_ids))
+                    record.cached_tokens = update.stats.cached_tokens
                     record.steps, record.finish_reason = update.stats.steps, response.finish_reason
                     self.work[request.key] = outstanding_work(record.prompt_tokens, request.max_tokens, record.tokens)
                     await context.write(response)

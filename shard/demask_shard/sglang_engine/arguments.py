@@ -77,6 +77,7 @@ def _from_flags(options: ShardOptions) -> dict[str, Any]:
         "mem_fraction_static": None if fraction == ShardOptions.gpu_memory_fraction else fraction,
         "disable_cuda_graph": on_cpu or not options.cuda_graphs,
         "attention_backend": "torch_native" if on_cpu else "flashinfer",
+        "disable_radix_cache": None if options.prefix_cache else True,
         "sleep_on_idle": on_cpu,
     }
     return {name: value for name, value in arguments.items() if value is not None}

@@ -15,8 +15,7 @@ class BlockDiffusion(MaskedLoop):
     rules = tuple(RULES)
     default_max_tokens = 1024
     whole_blocks = True
-
-    _cached = 0  # positions below this have their final KV
+    exact_cache = True
 
     @staticmethod
     def longest_segment(context_length: int, max_block_length: int) -> int:
@@ -24,18 +23,18 @@ class BlockDiffusion(MaskedLoop):
 
     @property
     def prefilling(self) -> bool:
-        return self._start - self._cached > self.settings.block_length
+        return self._start - self.cached > self.settings.block_length
 
     @property
     def smallest_segment(self) -> int:
-        return self.settings.block_length if self.prefilling else self._end - self._cached
+        return self.settings.block_length if self.prefilling else self._end - self.cached
 
     def next_segment(self, budget: int) -> Segment:
-        first, block_length = self._cached, self.settings.block_length
+        first, block_length = self.cached, self.settings.block_length
         if self._end - first > budget:
             return Segment(first, self.canvas[first : first + budget - budget % block_length], block_length)
-        return self._denoising_segment(first, self._end, block_length)
+        return self._denoising_segment(first, self._end)
 
     def advance(self, segment: Segment, predictions: Predictions) -> list[int]:
-        self._cached = min(self._start, segment.start + len(segment.token_ids))
+        self.cached = min(self._start, segment.start + len(segment.token_ids))
         return self._apply_rule(predictions, self.settings.threshold) if segment.rows else []

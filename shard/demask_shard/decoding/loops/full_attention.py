@@ -30,6 +30,10 @@ class FullAttention(MaskedLoop):
         return context_length
 
     @property
+    def attention_block(self) -> int:
+        return self.length
+
+    @property
     def prefilling(self) -> bool:
         return False
 
@@ -39,7 +43,7 @@ class FullAttention(MaskedLoop):
 
     def next_segment(self, budget: int) -> Segment:
         window = self._window()
-        segment = self._denoising_segment(window.start, window.stop, self.length)
+        segment = self._denoising_segment(window.start, window.stop)
         if self.settings.cont_weight:
             segment.rows = [*segment.rows, *range(self._end, window.stop)]  # every mask that it forwards
             segment.smoothing = {p: self._smoothing[p] for p in segment.rows if p in self._smoothing}

@@ -13,11 +13,11 @@ class Jacobi(Loop):
     reads = ("temperature", "seed", "block_length")
     rules = ()
     default_max_tokens = 1024
+    exact_cache = True
 
     def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
         super().__init__(prompt, max_tokens, settings, mask_id)
         self._accepted = len(prompt)
-        self._cached = 0  # positions below this have their final KV
         self._after_pair: dict[tuple[int, int], int] = {}  # where the text went on after a pair of tokens, last time
         self._indexed = 2
         self._guess([])
@@ -27,8 +27,16 @@ class Jacobi(Loop):
         return min(context_length, max_block_length)
 
     @property
+    def attention_block(self) -> int:
+        return 1
+
+    @property
+    def prefill_length(self) -> int:
+        return self.prompt_length - 1
+
+    @property
     def prefilling(self) -> bool:
-        return self._cached < self._accepted - 1
+        return self.cached < self._accepted - 1
 
     @property
     def smallest_segment(self) -> int:
@@ -39,7 +47,7 @@ class Jacobi(Loop):
         return self._accepted == self.length
 
     def next_segment(self, budget: int) -> Segment:
-        first, last, end = self._cached, self._accepted - 1, self._accepted + len(self._guesses)
+        first, last, end = self.cached, self._accepted - 1, self._accepted + len(self._guesses)
         if end - first > budget:
             return Segment(first, self.canvas[first : min(last, first + budget)], 1)
         token_ids = self.canvas[first : self._accepted] + self._guesses
@@ -47,7 +55,7 @@ class Jacobi(Loop):
 
     def advance(self, segment: Segment, predictions: Predictions) -> list[int]:
         if not segment.rows:
-            self._cached += len(segment.token_ids)
+            self.cached += len(segment.token_ids)
             return []
         tokens = [predictions[position].token for position in segment.rows]
         count = 1 + next((n for n, guess in enumerate(self._guesses) if guess != tokens[n]), len(self._guesses))
@@ -56,7 +64,7 @@ class Jacobi(Loop):
         )
         self.canvas[self._accepted : self._accepted + count] = tokens[:count]
         self._accepted += count
-        self._cached = self._accepted - 1
+        self.cached = self._accepted - 1
         self._guess(tokens[count:])
         return tokens[:count]
 

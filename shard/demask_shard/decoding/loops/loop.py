@@ -12,6 +12,7 @@ class Loop(ABC):
     rules: ClassVar[tuple[str, ...]]
     default_max_tokens: ClassVar[int]
     whole_blocks: ClassVar[bool] = False  # whether the canvas is rounded up to a multiple of the block length
+    exact_cache: ClassVar[bool] = False  # whether a prefix's KV is independent of what follows, and can be shared
     smooths: ClassVar[bool] = False  # whether its segments may keep vectors
 
     def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
@@ -21,6 +22,7 @@ class Loop(ABC):
         if self.whole_blocks:
             self.length += -self.length % settings.block_length
         self.canvas = prompt + [mask_id] * (self.length - len(prompt))
+        self.cached = 0  # positions below this have their final KV
         self.steps = 0
         self.fixings: dict[int, tuple[float, int]] = {}  # by position, its token's log-probability and step
 
@@ -29,6 +31,16 @@ class Loop(ABC):
         for position, logprob in logprobs.items():
             self.fixings[position] = logprob, self.steps
         self.steps += 1
+
+    @property
+    def attention_block(self) -> int:
+        """A position attends up to the end of its own block of this length."""
+        return self.settings.block_length
+
+    @property
+    def prefill_length(self) -> int:
+        """Before the first step, `cached` may be raised up to here, in whole blocks, if that KV is at hand."""
+        return self.prompt_length - self.prompt_length % self.attention_block
 
     @staticmethod
     @abstractmethod

@@ -25,14 +25,22 @@ class MaskedLoop(Loop):
         block = Block(self.canvas, range(start, self._end), writable, self.mask_id)
         self._rule = RULES[self.settings.rule](block, self.settings)
 
-    def _denoising_segment(self, first: int, end: int, attention_block: int) -> Segment:
+    def _denoising_segment(self, first: int, end: int) -> Segment:
         """Forwards [first, end), which covers the block, with all that the rule asks for."""
         rule, settings, token_ids, shares = self._rule, self.settings, self.canvas[first:end], {}
         for position, (token_id, share) in rule.mixes.items():
             token_ids[position - first], shares[position] = token_id, share
         rows = rule.rows()
         return Segment(
-            first, token_ids, attention_block, rows, settings.temperature, settings.seed, rule.step, rule.biases, shares
+            first,
+            token_ids,
+            self.attention_block,
+            rows,
+            settings.temperature,
+            settings.seed,
+            rule.step,
+            rule.biases,
+            shares,
         )
 
     def _apply_rule(self, predictions: Predictions, threshold: float) -> list[int]:

@@ -1,0 +1,112 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from demask_shard.engine.messages import Failure
+from demask_shard.engine.pages import PagePool
+from tests.support.checkpoints import llama_checkpoint, poisoned_checkpoint, random_prompt
+from tests.support.engines import make_engine, request, run
+
+
+@pytest.fixture(scope="module")
+def cold():
+    return make_engine()
+
+
+def answer(engine, each):
+    """Returns its tokens and its last stats."""
+    engine.add(each)
+    updates = []
+    while not engine.idle:
+        updates += engine.step()
+    return [token_id for update in updates for token_id in update.token_ids], updates[-1].stats
+
+
+def test_whole_shared_blocks_are_reused_even_from_a_cancelled_request(cold):
+    engine, common = make_engine(prefix_cache=True), random_prompt(40)
+    first, second = (request([*common, *random_prompt(9, seed)], 40, rule="fixed", steps=8) for seed in (1, 2))
+    engine.add(first)
+    engine.step()
+    engine.cancel(first.key)
+    token_ids, stats = answer(engine, second)
+    assert ([token_ids], stats.cached_tokens) == (run(cold, [second]), 32)
+    assert engine.load.free_pages == engine.load.total_pages
+
+
+def test_the_second_turn_of_a_long_chat_reads_only_what_is_new(cold):
+    engine, prompt = make_engine(prefix_cache=True, step_tokens=256), random_prompt(4000)
+    reply, stats = answer(engine, request(prompt, 64))
+    assert stats.forwards - stats.steps == 15
+    second = request(prompt + reply + random_prompt(20), 12)
+    token_ids, stats = answer(engine, second)
+    assert (stats.cached_tokens, stats.forwards) == (4032, stats.steps)  # a last block is never committed
+    assert [token_ids] == run(cold, [second])
+
+
+@pytest.mark.parametrize("rule", ["threshold", "joint"])
+def test_each_block_length_has_a_cache_of_its_own(cold, rule):
+    engine, prompt = make_engine(prefix_cache=True), random_prompt(250)
+    for block_length in (32, 8, 7, 48, 64):
+        each = request(prompt, 10, rule=rule, block_length=block_length, max_post_edit_steps=1)
+        results = [answer(engine, each) for _ in range(2)]
+        unit = math.lcm(block_length, 32)
+        assert [stats.cached_tokens for _, stats in results] == [0, 250 // unit * unit]
+        assert [token_ids for token_ids, _ in results] == run(cold, [each]) * 2
+
+
+def test_sharing_and_eviction_under_pressure_change_no_tokens(cold):
+    engine, openings = make_engine(prefix_cache=True, kv_tokens=384), [random_prompt(96, seed) for seed in range(4)]
+    prompts = [openings[n * n % 7 % 4][: 40 + 7 * (n % 9)] + random_prompt(n % 5, n) for n in range(24)]
+    requests = [request(prompt, 12, block_length=8) for prompt in prompts]
+    assert run(engine, requests, stagger=3) == run(cold, requests)
+    assert engine.load.free_pages == engine.load.total_pages
+
+
+def test_a_request_that_computes_nan_leaves_nothing_behind(tmp_path, cold):
+    engine, clean = (
+        make_engine(poisoned_checkpoint(tmp_path, 505), prefix_cache=True, step_tokens=96),
+        random_prompt(64),
+    )
+    assert run(engine, [request([*clean, 505, *random_prompt(99)])]) == [Failure.NOT_FINITE]
+    assert run(engine, [request(clean)]) == run(cold, [request(clean)])
+
+
+def test_jacobi_shares_too_and_full_attention_does_not(tmp_path):
+    for engine, cached in (
+        (make_engine(llama_checkpoint(tmp_path), None, prefix_cache=True), 32),  # its last prompt token needs a row
+        (make_engine("llada", prefix_cache=True), 0),
+    ):
+        (first, _), (second, stats) = (answer(engine, request(random_prompt(64), 9)) for _ in range(2))
+        assert (second, stats.cached_tokens) == (first, cached)
+
+
+def test_the_least_recently_used_page_goes_first():
+    pool = PagePool(3)
+    for key in "abc":
+        pages = pool.take(1, [])
+        pool.publish(key, pages[0])
+        pool.release(pages)
+    pool.release(pool.take(1, pool.find("a")))
+    pool.take(1, [])
+    assert [bool(pool.find(key)) for key in "abc"] == [True, False, True]
+
+
+@given(st.lists(st.text("ab", min_size=1, max_size=4) | st.integers(0, 9), max_size=40))
+def test_a_page_that_is_found_holds_what_was_published_and_a_held_page_is_never_overwritten(actions):
+    pool, content, held = PagePool(7), {}, []
+    for action in actions:
+        if isinstance(action, int):
+            if held:
+                pool.release(held.pop(action % len(held))[1])
+        else:
+            keys = [action[: n + 1] for n in range(len(action))]
+            shared = pool.find(keys)
+            if (pages := pool.take(len(keys), shared)) is not None:
+                for key, page in list(zip(keys, pages, strict=True))[len(shared) :]:
+                    content[page] = key
+                    pool.publish(key, page)
+                held.append((keys, pages))
+        assert all([content[page] for page in pages] == keys for keys, pages in held)
+        assert pool.free == 7 - len({page for _, pages in held for page in pages})
