@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from demask.errors import invalid
@@ -16,6 +17,13 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 M = TypeVar("M", bound=Message)
 
 LONGEST_TIMEOUT = 1e8  # seconds; three years
+TYPE_NAMES = {
+    FieldDescriptor.TYPE_BOOL: "true or false",
+    FieldDescriptor.TYPE_DOUBLE: "a number",
+    FieldDescriptor.TYPE_INT32: "a 32-bit integer",
+    FieldDescriptor.TYPE_INT64: "a 64-bit integer",
+    FieldDescriptor.TYPE_STRING: "Unicode text",
+}
 
 
 class Options(TypedDict, total=False):
@@ -83,8 +91,14 @@ def build(kind: type[M], /, **fields: Any) -> M:
             _refuse_lookalikes(kind, name, value)
             message.MergeFrom(kind(**{name: value}))
         except (TypeError, ValueError, OverflowError) as error:
-            raise invalid(f"{name} cannot be {reprlib.repr(value)}: {error}") from None
+            raise invalid(f"{name} cannot be {reprlib.repr(value)}: {_expectation(kind, name) or error}") from None
     return message
+
+
+def _expectation(kind: type[Message], name: str) -> str | None:
+    if (field := kind.DESCRIPTOR.fields_by_name.get(name)) is None or field.type not in TYPE_NAMES:
+        return None
+    return f"it takes {'a list, each item ' * field.is_repeated}{TYPE_NAMES[field.type]}"
 
 
 def _refuse_lookalikes(kind: type[Message], name: str, value: Any) -> None:

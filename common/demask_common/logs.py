@@ -38,7 +38,7 @@ class Formatter(logging.Formatter):
 def configure_logging(process: str, options: LogOptions) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(Formatter(process, options.log_format == "json"))
-    logging.basicConfig(handlers=[handler])
+    logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     for package in PACKAGES:
         logging.getLogger(package).setLevel(options.log_level.upper())

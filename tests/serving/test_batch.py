@@ -276,3 +276,25 @@ def test_retries_back_off_and_end_with_the_timeout():
 def test_a_request_that_alone_is_unavailable_costs_no_other():
     lost, good = ScriptedClient().answer(["lost", "a"])
     assert (lost["error"]["code"], good["text"]) == ("UNAVAILABLE", "a")
+
+
+def test_mixed_line_endings_never_merge_prompts():
+    assert [line.text for line in split_lines(b"a\rb\r\nc\r\r\nd\n")] == ["a", "b", "c", "d"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "message"),
+    [
+        ("in.txt", SORT, {"steps": 4}, b"steps does not apply"),
+        ("in.csv", f'id,prompt\n1,"{SORT}"', {}, b"it is a table"),
+        ("in.json", json.dumps([{"prompt": SORT}] * 2, indent=2), {}, b"one JSON array"),
+    ],
+)
+def test_a_mistake_that_would_spoil_every_line_leaves_the_output_as_it_was(
+    demo, tmp_path, name, content, flags, message
+):
+    (tmp_path / name).write_text(content)
+    (tmp_path / "out").write_text("precious")
+    result = run_demask("generate", input=tmp_path / name, output=tmp_path / "out", address=demo.address, **flags)
+    assert (result.returncode, (tmp_path / "out").read_text()) == (1, "precious")
+    assert message in result.stderr

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from demask import Client, DemaskError
 from demask_shard.models.checkpoint import DEMO_MODEL, Checkpoint
 from tests.support.checkpoints import ROOT, random_prompt
-from tests.support.servers import Server, all_gone, is_serving, wait_until
+from tests.support.servers import Server, all_gone, generate_all, is_serving, wait_until
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -169,6 +169,19 @@ def test_a_stream_moves_from_a_killed_sglang_shard_to_a_native_one(sglang, nativ
     assert (events[-1].shard, events[-1].failovers) == (native.address, 1)
     assert tokens_of(events) == client.generate(random_prompt(40), **long).token_ids
     wait_until(lambda: all_gone(processes))
+
+
+def test_requests_that_together_exceed_its_cache_wait_their_turn(model, native, connect, tmp_path):
+    requests = [(random_prompt(200, seed), ANSWER | {"max_tokens": 120}) for seed in range(3)]
+    with sglang_shard(model, tmp_path, kv_tokens=512, max_waiting=1, log_format="json") as shard:
+        with Server("router", shard=shard.address, max_failovers=0) as router:
+            results = generate_all(router.address, requests)
+        assert '"message": "SGLang 1.0.1 is warm"' in shard.log
+    client = connect(native)
+    refused = [result for result in results if isinstance(result, DemaskError)]
+    assert [error.code.name for error in refused] == ["RESOURCE_EXHAUSTED"]
+    for result, (prompt, options) in zip(results, requests, strict=True):
+        assert result in refused or result.token_ids == client.generate(prompt, **options).token_ids
 
 
 def test_the_joint_rule_matches_too_and_sigterm_drains(model, native, connect, tmp_path):

@@ -22,10 +22,9 @@ class Line(NamedTuple):
 
 def split_lines(data: bytes) -> list[Line]:
     """Those that are not blank. Unlike `str.splitlines`, it leaves U+2028 and its like inside a line."""
-    text = _decode(data)
-    pieces = text.split("\n" if "\n" in text else "\r")
+    pieces = re.split(r"\r*\n|\r", _decode(data))
     # Files joined with `cat` have byte-order marks in the middle.
-    lines = (Line(number, piece.lstrip("\ufeff").rstrip("\r")) for number, piece in enumerate(pieces, 1))
+    lines = (Line(number, piece.lstrip("\ufeff")) for number, piece in enumerate(pieces, 1))
     return [line for line in lines if line.text.strip()]
 
 
@@ -36,6 +35,15 @@ def is_json_lines(name: str, lines: list[Line]) -> bool:
         or any(line.text.lstrip().startswith("{") for line in lines[:1])
         or any(JSON_OPENING.match(line.text) for line in lines)
     )
+
+
+def other_format(name: str, lines: list[Line]) -> str | None:
+    """What to say of a file that is plainly neither format, whose lines would get senseless answers."""
+    if PurePath(name).suffix.lower() in (".csv", ".tsv"):
+        return "it is a table; convert it to JSON Lines, or pass --input-format text to send each whole row"
+    if lines and lines[0].text.strip() in ("[", "[{") and lines[-1].text.strip() in ("]", "}]"):
+        return "it is one JSON array; convert it to JSON Lines, as with jq -c '.[]'"
+    return None
 
 
 def _decode(data: bytes) -> str:

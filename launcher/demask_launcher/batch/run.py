@@ -10,8 +10,10 @@ from pathlib import Path
 import click
 
 from demask import DemaskError
+from demask.v1 import inference_pb2 as pb
+from demask_common.checks import SPECS, resolve_decoding
 from demask_launcher.batch.answering import PROBE_SECONDS, Answerer
-from demask_launcher.batch.lines import Line, is_json_lines, split_lines
+from demask_launcher.batch.lines import Line, is_json_lines, other_format, split_lines
 from demask_launcher.batch.options import BatchOptions
 from demask_launcher.batch.parsing import Defaults
 from demask_launcher.batch.report import Report
@@ -24,9 +26,12 @@ def run_batch(source: str, options: BatchOptions, defaults: Defaults, connection
     lines = _read(source, options.output)
     if not lines:
         click.echo(f"Warning: --input {source} holds no requests", err=True)
+    if options.input_format == "auto" and (problem := other_format(source, lines)):
+        raise click.ClickException(f"cannot read --input {source}: {problem}")
     json_lines = is_json_lines(source, lines) if options.input_format == "auto" else options.input_format == "jsonl"
-    with connection.client() as client:  # first, so that a wrong address or key does not empty an earlier output
-        client.model_info(timeout=PROBE_SECONDS)
+    with connection.client() as client:  # first, so that a wrong address, key or flag does not empty an earlier output
+        settings = {name: value for name, value in defaults.options.items() if name in SPECS}
+        resolve_decoding(pb.Decoding(**settings), client.model_info(timeout=PROBE_SECONDS))
 
     async def answer(report: Report) -> None:
         async with connection.async_client() as client:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import socket
 import sys
@@ -24,6 +25,7 @@ from demask_shard.models.vocabulary import Vocabulary
 from demask_shard.server.description import describe, fingerprint, log_description
 from demask_shard.server.link import Cancel, Ready, Report, Setup, encode, receive_async
 from demask_shard.server.ranks import die_with_front
+from demask_shard.sglang_engine.admission import Admission, QueueFullError
 from demask_shard.sglang_engine.arguments import engine_arguments, restrict
 from demask_shard.sglang_engine.folder import SglangCheckpoint
 
@@ -33,20 +35,19 @@ if TYPE_CHECKING:
 log = logging.getLogger("demask_shard.sglang_engine")
 
 IDLE_REPORT_SECONDS = 0.25
+SPARE_BLOCKS = 2  # SGLang wants this much room beyond a request's end, or it cuts the answer short without a word
 
 
 class Worker:
     """Keeps the queue on our side, so that it is bounded and measured as the native engine's is."""
 
-    def __init__(self, engine: "Sglang", max_running: int, front: asyncio.StreamWriter) -> None:
-        self._engine, self._front = engine, front
-        self._places = asyncio.Semaphore(max_running)
+    def __init__(self, engine: "Sglang", admission: Admission, front: asyncio.StreamWriter) -> None:
+        self._engine, self._admission, self._front = engine, admission, front
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._running = 0
 
     async def load(self) -> Load:
         used, total = map(pages_for, await self._engine.kv_positions())
-        return Load(self._running, len(self._tasks) - self._running, total - used, total)
+        return Load(self._admission.running, self._admission.waiting, total - used, total)
 
     async def serve(self, reader: asyncio.StreamReader) -> None:
         async with asyncio.TaskGroup() as group:
@@ -68,25 +69,23 @@ class Worker:
                 await self._report()
 
     async def _answer(self, request: Request) -> None:
-        arrived = time.monotonic()
-        async with self._places:
-            self._running += 1
-            try:
+        arrived, block_length = time.monotonic(), request.settings.block_length
+        blocks = math.ceil((len(request.prompt) + request.max_tokens) / block_length) + SPARE_BLOCKS
+        try:
+            async with self._admission.place(blocks * block_length):
                 await self._relay(request, Stats(queue_seconds=time.monotonic() - arrived))
-            except Exception as error:
-                log.error("SGLang failed a request: %s", type(error).__name__)  # its message may quote the prompt
-                await self._report(Update(request.key, failure=Failure.ENGINE))
-            finally:
-                self._running -= 1
+        except QueueFullError:
+            await self._report(Update(request.key, failure=Failure.QUEUE_FULL))
+        except Exception as error:
+            log.error("SGLang failed a request: %s", type(error).__name__)  # its message may quote the prompt
+            await self._report(Update(request.key, failure=Failure.ENGINE))
 
     async def _relay(self, request: Request, stats: Stats) -> None:
         answer, began = Answer(request.max_tokens, request.stop_ids), time.monotonic()
         async with aclosing(self._engine.generate(request.prompt, request.max_tokens)) as chunks:
             async for token_ids in chunks:
                 kept = answer.extend(token_ids)
-                timed = replace(
-                    stats, decode_seconds=time.monotonic() - began
-                )  # SGLang tells neither prefill nor steps
+                timed = replace(stats, decode_seconds=time.monotonic() - began)  # prefill included
                 await self._report(*[Update(request.key, kept, stats=timed, finish=answer.finish)] if kept else [])
                 if answer.finish:
                     return
@@ -113,8 +112,8 @@ async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Read
 
     log.info("starting SGLang with %s", checkpoint.name)
     engine, block_length = Sglang(arguments), model.defaults.block_length
-    # SGLang would cut an answer short, without a word, within two blocks of its own limit.
-    longest = (engine.longest_input // block_length - 2) * block_length
+    configure_logging("shard", setup.config.logs)  # SGLang has replaced our handler
+    longest = (engine.longest_input // block_length - SPARE_BLOCKS) * block_length
     if (options.context_length or 0) > longest:
         raise StartupError(
             f"--context-length {options.context_length} exceeds the {longest} positions that SGLang holds"
@@ -125,7 +124,9 @@ async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Read
     log.info("SGLang %s is warm", engine.version)
     log_description(model)
 
-    worker, files = Worker(engine, options.max_running, front), vocabulary.files()
+    _, positions = await engine.kv_positions()
+    admission = Admission(positions, options.max_running, options.max_waiting)
+    worker, files = Worker(engine, admission, front), vocabulary.files()
     description = shard_pb2.DescribeResponse(
         model=model, fingerprint=fingerprint(checkpoint, weights_digest, model, files)
     )
