@@ -18,7 +18,7 @@ STEPS, BLOCK_LENGTH = 8, 32
 SETTINGS = {"rule": "fixed", "steps": STEPS, "block_length": BLOCK_LENGTH}  # random weights are never confident
 
 
-def measure_workloads() -> list[dict[str, Any]]:
+def measure_workloads(**flags: Any) -> list[dict[str, Any]]:
     """Starts a server, and gives what `measure` finds for each workload."""
 
     async def load(address: str) -> list[dict[str, Any]]:
@@ -26,7 +26,7 @@ def measure_workloads() -> list[dict[str, Any]]:
             return [await measure(client, workload, SETTINGS) for workload in WORKLOADS]
 
     began = time.monotonic()
-    with serving(model=SHAPE, load_format="random", device="cuda") as address:
+    with serving(model=SHAPE, load_format="random", device="cuda", **flags) as address:
         print(f"demask was ready after {time.monotonic() - began:.0f} s.\n")
         return asyncio.run(load(address))
 

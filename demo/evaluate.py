@@ -31,8 +31,9 @@ async def score(address: str, **settings: Any) -> Score:
 @click.command()
 @click.option("--device", default="auto")
 @click.option("--dtype", default="auto")
-def main(device: str, dtype: str) -> None:
-    with serving(device=device, dtype=dtype) as address:
+@click.option("--quantization", default="none")
+def main(device: str, dtype: str, quantization: str) -> None:
+    with serving(device=device, dtype=dtype, quantization=quantization) as address:
         print("| Threshold | Exactly right | Tokens per step |\n|---|---|---|")
         for threshold in THRESHOLDS:
             accuracy, tokens_per_step = asyncio.run(score(address, threshold=threshold))

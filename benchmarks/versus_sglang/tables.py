@@ -1,5 +1,6 @@
 """The figures as Markdown."""
 
+from benchmarks.tables import table
 from benchmarks.throughput import spread
 from benchmarks.versus_sglang.figures import Figures, Row
 
@@ -9,7 +10,7 @@ def tables(figures: Figures) -> str:
         f"- {engine}: " + ", ".join(f"{package} {version}" for package, version in packages.items())
         for engine, packages in figures.versions.items()
     ]
-    parts = [_table([_workload(row) | cells(row) for row in figures.rows]) for cells in (_speeds, _details)]
+    parts = [table([_workload(row) | cells(row) for row in figures.rows]) for cells in (_speeds, _details)]
     return "\n\n".join([*parts, f"On one {figures.gpu}, with:", "\n".join(versions)])
 
 
@@ -35,9 +36,3 @@ def _details(row: Row) -> dict[str, str]:
         "demask's first block, ms": f"{row.first_block_ms:,.0f}",
         "demask's ms per step": f"{row.ms_per_step:.1f}",
     }
-
-
-def _table(rows: list[dict[str, str]]) -> str:
-    headings = list(rows[0])
-    lines = [headings, ["---"] * len(headings), *(list(row.values()) for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

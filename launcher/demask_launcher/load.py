@@ -31,6 +31,15 @@ class Sample(NamedTuple):
     stats: pb.Stats
 
 
+async def time_request(client: AsyncClient, prompt: list[int], max_tokens: int, settings: dict[str, Any]) -> Sample:
+    began = time.perf_counter()
+    events = client.stream(prompt, max_tokens=max_tokens, ignore_eos=True, **settings)
+    arrivals = [(time.perf_counter() - began, event) async for event in events]
+    (first_block_seconds, _), (seconds, ending) = arrivals[0], arrivals[-1]
+    assert ending.usage and ending.stats
+    return Sample(first_block_seconds, seconds, ending.usage.completion_tokens, ending.stats)
+
+
 async def measure(client: AsyncClient, workload: Workload, settings: dict[str, Any]) -> dict[str, Any]:
     """Tokens/s is the median over runs; the rest pools the requests of all runs."""
     model = await client.model_info()
@@ -40,12 +49,7 @@ async def measure(client: AsyncClient, workload: Workload, settings: dict[str, A
 
     async def send(prompt: list[int]) -> Sample:
         async with slots:
-            began = time.perf_counter()
-            events = client.stream(prompt, max_tokens=workload.max_tokens, ignore_eos=True, **settings)
-            arrivals = [(time.perf_counter() - began, event) async for event in events]
-        (first_block_seconds, _), (seconds, ending) = arrivals[0], arrivals[-1]
-        assert ending.usage and ending.stats
-        return Sample(first_block_seconds, seconds, ending.usage.completion_tokens, ending.stats)
+            return await time_request(client, prompt, workload.max_tokens, settings)
 
     samples: list[Sample] = []
     rates = []
@@ -57,13 +61,19 @@ async def measure(client: AsyncClient, workload: Workload, settings: dict[str, A
             rates.append(sum(sample.tokens for sample in results) / (time.perf_counter() - began))
             samples += results
 
-    steps = sum(sample.stats.steps for sample in samples)
     return {
         "model": model.name,
         **vars(workload),
         "settings": settings,
         "tokens_per_second": statistics.median(rates),
         "tokens_per_second_by_run": rates,
+        **summarize(samples),
+    }
+
+
+def summarize(samples: list[Sample]) -> dict[str, Any]:
+    steps = sum(sample.stats.steps for sample in samples)
+    return {
         "first_block_ms": percentiles([1000 * sample.first_block_seconds for sample in samples]),
         "latency_ms": percentiles([1000 * sample.seconds for sample in samples]),
         "ms_per_step": 1000 * sum(sample.stats.decode_seconds for sample in samples) / steps if steps else None,

@@ -85,6 +85,26 @@ def test_every_page_is_free_after_cancellations_at_every_stage():
     assert engine.load.free_pages == engine.load.total_pages
 
 
+def test_a_request_that_takes_the_pages_of_one_cancelled_during_a_step_is_unharmed(engine):
+    small = make_engine(kv_tokens=128, prefix_cache=True)
+    leaving, staying, joining = (request(random_prompt(40, seed), 24) for seed in range(3))
+    small.add(leaving)
+    small.add(staying)
+    small.begin_step()
+    small.cancel(leaving.key)
+    small.add(joining)
+    assert small.load.running == 2
+    updates = small.end_step()
+    while not small.idle:
+        updates += small.step()
+    answers = [
+        [i for update in updates if update.key == each.key for i in update.token_ids] for each in (staying, joining)
+    ]
+    assert answers == run(engine, [staying, joining])
+    assert leaving.key not in {update.key for update in updates}
+    assert small.load.free_pages == small.load.total_pages
+
+
 def test_nan_fails_its_own_request_and_harms_neither_neighbours_nor_the_next_user_of_its_pages(tmp_path):
     engine = make_engine(poisoned_checkpoint(tmp_path, 505), kv_tokens=256)
     healthy = [request(random_prompt(length), 20, block_length=8) for length in (3, 21)]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from demask_shard.decoding.rules import RULES
+from demask_shard.models import transformer
 from tests.support.checkpoints import MASK, llama_checkpoint, random_prompt
 from tests.support.engines import logits_of, make_engine, request, run
 
@@ -45,6 +46,14 @@ def test_requests_keep_their_own_state_as_others_join_and_leave(engine, rule):
     # Short, as the soft rule feeds rounding errors back. Steps grow from 32 tokens to over 200.
     requests = [request(random_prompt(n * 8 + n % 3, n), 3 + n % 3, rule=rule, block_length=4) for n in range(1, 17)]
     assert run(engine, requests, stagger=1) == [run(engine, [each])[0] for each in requests]
+
+
+def test_a_head_in_pieces_gives_the_tokens_of_a_whole_one(engine, monkeypatch):
+    requests = [request(random_prompt(n, n), 20, rule="fixed", steps=3, temperature=n % 2, seed=n) for n in range(1, 9)]
+    expected = run(engine, requests)
+    monkeypatch.setattr(transformer, "PIECE_ROWS", 20)
+    monkeypatch.setattr(transformer, "PIECE_LOGITS", 0)
+    assert run(engine, requests) == expected
 
 
 @pytest.mark.parametrize("rule", ["threshold", "credit", "hierarchy", "fixed"])

@@ -1,18 +1,19 @@
 """The scheduler and the page pool, without a model."""
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from demask_shard.decoding.loops.block_diffusion import BlockDiffusion
-from demask_shard.decoding.segment import Prediction
+from demask_shard.decoding.predictions import read_predictions
 from demask_shard.engine.job import Job
 from demask_shard.engine.pages import PagePool, pages_for
 from demask_shard.engine.scheduler import Scheduler
 from tests.support.checkpoints import MASK
 from tests.support.engines import request
 
-UNSURE = Prediction(0, 7, -1, 0, 7, -1, -1)
+UNSURE = np.tile(np.float32([0, 7, -1, 0, 7, -1, -1]), (256, 1))
 
 
 def job(prompt_length, max_tokens, block_length, steps=3):
@@ -23,7 +24,7 @@ def job(prompt_length, max_tokens, block_length, steps=3):
 def take_step(scheduler):
     step = scheduler.next_step()
     for each, segment in step:
-        update = each.advance(segment, dict.fromkeys(segment.rows, UNSURE), 0, 0)
+        update = each.advance(segment, *read_predictions([UNSURE], [segment.rows]), 0, 0)
         if update and update.last:
             scheduler.remove(update.key)
     return step

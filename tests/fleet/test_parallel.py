@@ -52,7 +52,7 @@ def bytes_held(node):
     if isinstance(node, torch.Tensor):
         return node.untyped_storage().nbytes()
     children = [getattr(node, field.name) for field in fields(node)] if is_dataclass(node) else node
-    return sum(map(bytes_held, children)) if isinstance(children, list) else 0
+    return sum(map(bytes_held, children)) if isinstance(children, list | tuple) else 0
 
 
 @pytest.mark.parametrize(("name", "tp", "ep"), [("llada", 4, 1), ("llada_moe_fused", 4, 2), ("llada2", 4, 4)])

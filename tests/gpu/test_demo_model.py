@@ -14,3 +14,12 @@ def test_bfloat16_on_the_gpu_is_within_a_point_of_float32_on_the_cpu(demo):
     assert on_gpu.accuracy == pytest.approx(asyncio.run(score(demo.address)).accuracy, abs=0.01)
     assert on_gpu.accuracy >= 0.95
     assert on_gpu.tokens_per_step >= 3
+
+
+def test_fp8_experts_are_within_a_point_of_bfloat16():
+    scores = {}
+    for quantization in ("none", "fp8"):
+        with Stack(device="cuda", kv_tokens=65536, quantization=quantization) as stack:
+            scores[quantization] = asyncio.run(score(stack.address))
+    print(scores)
+    assert scores["fp8"].accuracy == pytest.approx(scores["none"].accuracy, abs=0.01)

@@ -9,7 +9,9 @@ from demask_shard.decoding.segment import Segment
 from demask_shard.engine.plan import pack
 from demask_shard.kernels import cuda, reference
 from demask_shard.kernels.batch import NO_SLOT, PAGE_SIZE, RowBatch, TokenBatch
+from demask_shard.kernels.experts import Choices, ExpertMatrices, quantize
 from demask_shard.kernels.routing import RoutingRule
+from tests.support.engines import on_device
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes unused lanes too
 gpu = pytest.mark.gpu
@@ -20,10 +22,6 @@ def assert_close(actual, expected):
     assert actual.dtype == expected.dtype
     error = (actual.double() - expected.double()).norm() / expected.double().norm()
     assert error < (1e-5 if actual.dtype == torch.float32 else 1e-2)
-
-
-def on_device(columns):
-    return type(columns)._make(column.to(torch.get_default_device()) for column in columns)
 
 
 def mixed_batch(group_size=1) -> TokenBatch:
@@ -57,6 +55,18 @@ def test_add_rms_norm(dtype, width):
     assert torch.equal(residual, twin_residual)
 
 
+@pytest.mark.parametrize("width", [96, 2048])
+def test_choices_add_up_alone_or_in_the_norm_whatever_those_of_weight_zero_hold(dtype, width):
+    choices = Choices(torch.randn(5, 3, width, dtype=dtype), torch.randn(5, 3))
+    choices.results[1:3, 2], choices.weights[1:3, 2] = math.nan, 0
+    assert_close(cuda.sum_choices(choices), reference.sum_choices(choices))
+    residual, weight = torch.randn(5, width, dtype=dtype), torch.randn(width, dtype=dtype)
+    twin_residual = residual.clone()
+    expected = reference.add_rms_norm(choices, twin_residual, weight, 0.1)
+    assert_close(cuda.add_rms_norm(choices, residual, weight, 0.1), expected)
+    assert_close(residual, twin_residual)
+
+
 def test_gated_silu(dtype):
     gate_up = torch.randn(3, 2 * 1100, dtype=dtype)
     assert_close(cuda.gated_silu(gate_up), reference.gated_silu(gate_up))
@@ -81,7 +91,9 @@ def test_rotate_and_store(dtype, heads, kv_heads, head_dim, pairs, normed):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(8, 2, 128), (2, 2, 32), (6, 2, 48)])
-def test_attend_reads_only_what_each_token_may_see(dtype, heads, kv_heads, head_dim):
+@pytest.mark.parametrize("splits", [1, 4])
+def test_attend_reads_only_what_each_token_may_see(dtype, heads, kv_heads, head_dim, splits, monkeypatch):
+    monkeypatch.setattr(cuda.attention, "MOST_SPLITS", splits)
     batch = mixed_batch(heads // kv_heads)
     batch = batch._replace(tiles=torch.cat([batch.tiles, torch.zeros_like(batch.tiles[:2])]))
     queries = torch.randn(len(batch.slots), heads, head_dim, dtype=dtype)
@@ -130,35 +142,48 @@ def test_a_nan_token_still_routes_to_distinct_real_experts():
 @pytest.mark.parametrize(
     ("name", "tokens", "width", "expert_size"),
     [
-        ("softmax", 50, 64, 32),
+        ("softmax", 280, 64, 32),
         ("odd sizes, partly held", 21, 80, 48),
         *(pytest.param("llada2", tokens, 2048, 512, marks=gpu) for tokens in (32, 256, 2048, 8192)),
     ],
 )
-def test_run_experts(dtype, name, tokens, width, expert_size):
+@pytest.mark.parametrize("fp8", [False, True], ids=["wide", "fp8"])
+def test_run_experts(dtype, name, tokens, width, expert_size, fp8):
     routing = route(reference, *routing_inputs(name, tokens))
     held = len(routing.counts)
     x = torch.randn(tokens, width, dtype=dtype)
     gate_up = torch.randn(held, 2 * expert_size, width, dtype=dtype) / math.sqrt(width)
     down = torch.randn(held, width, expert_size, dtype=dtype)
-    assert_close(cuda.run_experts(x, gate_up, down, routing), reference.run_experts(x, gate_up, down, routing))
+    matrices = [ExpertMatrices(*quantize(each)) if fp8 else ExpertMatrices(each) for each in (gate_up, down)]
+    actual, expected = cuda.run_experts(x, *matrices, routing), reference.run_experts(x, *matrices, routing)
+    assert_close(reference.sum_choices(actual), reference.sum_choices(expected))
 
 
-def head_rows(first_id) -> RowBatch:
-    biases = {1: {first_id + 7: 9.0, first_id + 300: -2.0, first_id - 1: 50.0}}
+def head_rows(first_id, repeats=1) -> RowBatch:
+    biases = {1: {first_id + 7: 9.0, first_id + 300: -2.0, first_id - 1: 50.0}, 2: {first_id + 9: 1.0}}
     segments = [Segment(0, [0] * 3, 3, range(3), temperature, seed=-5, biases=biases) for temperature in (0, 0.7, 5)]
-    return on_device(pack(segments, [[0]] * 3, 32).rows)
+    return on_device(pack(segments * repeats, [[0]] * 3 * repeats, 32).rows)
 
 
-@pytest.mark.parametrize(("width", "first_id"), [(512, 0), (9000, 9000), pytest.param(157184, 0, marks=gpu)])
-def test_summarize_logits(width, first_id):
-    logits = torch.randn(9, width) * 2
-    logits[:, 11] = 20  # the mask
-    logits[0, [400, 20, width - 1]] = 15  # a tie
-    arguments = (logits, head_rows(first_id), first_id, first_id + 11)
-    actual, expected = cuda.summarize_logits(*arguments), reference.summarize_logits(*arguments)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
-    assert actual[0, 1] == first_id + 20
+@pytest.mark.parametrize(
+    ("ids", "first_id", "repeats"),
+    [(512, 0, 2), (3000, 3000, 1), *(pytest.param(157184, 0, n, marks=gpu) for n in (1, 30))],
+)
+@pytest.mark.parametrize("plain", [False, True], ids=["biased and sampled", "greedy"])
+def test_summarize_head(dtype, ids, first_id, repeats, plain):
+    states, head = torch.randn(9 * repeats, 40, dtype=dtype), torch.randn(ids, 40, dtype=dtype) / 3
+    states[:, 0], head[11, 0] = 1, 30  # the mask
+    head[[400, 20, ids - 1]] = states[0] / 2  # a tie
+    rows = head_rows(first_id, repeats)
+    if plain:
+        rows.temperatures.zero_(), rows.bias_spans.zero_()
+    logits, twin_logits = torch.empty(2, len(states), ids)
+    arguments = (states, head, rows, first_id, first_id + 11)
+    expected = reference.summarize_head(*arguments, twin_logits)
+    for actual in (cuda.summarize_head(*arguments, logits), cuda.summarize_head(*arguments, None)):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+        assert actual[0, 1] == first_id + 20
+    assert_close(logits, twin_logits)
 
 
 @pytest.mark.parametrize("kernels", [cuda, reference], ids=["kernel", "twin"])
@@ -170,9 +195,9 @@ def test_summaries_of_parts_merge_into_that_of_the_whole(kernels):
     )
 
 
-@pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_one_bad_logit_shows_in_its_own_summary_only(bad):
-    logits = torch.randn(9, 9000)
-    logits[4, 5000] = bad
-    finite = cuda.summarize_logits(logits, head_rows(9000), 9000, 9011).isfinite().all(dim=1)
+@pytest.mark.parametrize("state", [math.nan, 10.0], ids=["NaN", "one logit overflows"])
+def test_bad_logits_show_in_their_own_summary_only(state):
+    states, head = torch.eye(9, 16), torch.randn(3000, 16)
+    states[4, 4], head[2000, 4] = state, 3e38
+    finite = cuda.summarize_head(states, head, head_rows(3000), 3000, 3011, None).isfinite().all(dim=1)
     assert finite.tolist() == [row != 4 for row in range(9)]

@@ -81,12 +81,12 @@ def test_random_weights_follow_the_recipe_and_need_only_a_config(tmp_path):
     layer = weights.layers[1]
     assert weights.embedding[:MASK].std() == pytest.approx(1, rel=0.05)
     assert weights.embedding[MASK].std() == pytest.approx(0.02, rel=0.3)
-    for matrix in (weights.head[:MASK], layer.qkv, layer.mlp.router, layer.mlp.gate_up, layer.mlp.down):
+    for matrix in (weights.head[:MASK], layer.qkv, layer.mlp.router, layer.mlp.gate_up.values, layer.mlp.down.values):
         assert matrix.std() == pytest.approx(0.02, rel=0.1)
     assert not weights.head[MASK].any()
     assert not layer.mlp.bias.any()
     assert all((norm == 1).all() for norm in (layer.attention_norm, layer.qk_norm, weights.final_norm))
-    assert not torch.equal(layer.mlp.down[0], layer.mlp.down[1])
+    assert not torch.equal(layer.mlp.down.values[0], layer.mlp.down.values[1])
 
 
 def test_control_ids_come_from_the_checkpoint_unless_given():

@@ -200,6 +200,7 @@ def test_the_joint_rule_matches_too_and_sigterm_drains(model, native, connect, t
     [
         ({"rule": "soft"}, "has the rules threshold and joint, not 'soft'"),
         ({"step_tokens": 64}, "--step-tokens does not apply"),
+        ({"quantization": "fp8"}, "--quantization does not apply"),
         ({"engine_option": "trust_remote_code=true"}, "cannot set trust_remote_code"),
         ({"model": DEMO_MODEL}, "takes id 156895 for this family's mask"),
     ],

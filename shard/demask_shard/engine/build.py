@@ -14,7 +14,7 @@ from demask_shard.engine.limits import Limits
 from demask_shard.engine.memory import spare_bytes, warm_up
 from demask_shard.engine.options import EngineOptions
 from demask_shard.engine.pages import pages_for
-from demask_shard.engine.runner import Runner
+from demask_shard.engine.runner import CudaRunner, Runner
 from demask_shard.kernels import kernels_for
 from demask_shard.kernels.batch import PAGE_SIZE
 from demask_shard.models.checkpoint import Checkpoint
@@ -43,9 +43,10 @@ def build_engine(
             log.info("compiling kernels and capturing CUDA graphs")
             runner: Runner = GraphRunner(model, cache, limits)
         else:
-            runner = Runner(model, cache)
-        # On a GPU the largest step proves that everything fits; a CPU would take long over it and prove nothing.
-        warm_up(runner, _largest_step(loop, limits.context_length, limits.token_budget) if cache.kv.is_cuda else 1)
+            runner = (CudaRunner if model.device.type == "cuda" else Runner)(model, cache)
+        warm_up(runner, 1)
+        if cache.kv.is_cuda:  # this proves that everything fits; a CPU would take long over it and prove nothing
+            warm_up(runner, _largest_step(loop, limits.context_length, limits.token_budget))
     except torch.OutOfMemoryError:
         raise StartupError(
             f"{checkpoint.name} does not fit in the GPU's free memory: free some, raise --tp, "
@@ -60,15 +61,18 @@ def load_model(
     split = Split(rank, options.tp, options.ep)
     split.check(checkpoint.config)
     device = _choose_device(options, rank)
+    fp8 = options.quantization == "fp8"
+    if fp8:
+        _check_fp8(checkpoint, device)
     split.connect(rendezvous, device)
     default_dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     dtype = default_dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-    log.info(
-        "loading %s (%s) on %s in %s", checkpoint.name, checkpoint.family.name, device.type, str(dtype).split(".")[1]
-    )
+    precision = str(dtype).removeprefix("torch.") + " with fp8 experts" * fp8
+    log.info("loading %s (%s) on %s in %s", checkpoint.name, checkpoint.family.name, device.type, precision)
     is_random = options.load_format == "random"
     source = RandomSource(checkpoint, mask_id, device) if is_random else SafetensorsSource(checkpoint)
-    weights = WeightLoader(checkpoint.config, source, device, dtype, split).load(mask_id)
+    weights = WeightLoader(checkpoint.config, source, device, dtype, split, fp8).load(mask_id)
+    log.info("weights: %.2f GiB%s", weights.nbytes / 2**30, " per rank" * (options.tp > 1))
     return Transformer(checkpoint.config, weights, kernels_for(device), mask_id, split)
 
 
@@ -83,6 +87,15 @@ def _choose_device(options: EngineOptions, rank: int) -> torch.device:
     device = torch.device("cuda", 0 if options.ranks_share_gpu else rank)
     torch.cuda.set_device(device)
     return device
+
+
+def _check_fp8(checkpoint: Checkpoint, device: torch.device) -> None:
+    if not checkpoint.config.moe:
+        raise StartupError(f"--quantization fp8 applies to experts, and {checkpoint.name} has none")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartupError(
+            f"--quantization fp8 needs compute capability 8.9 or more, which {torch.cuda.get_device_name(device)} lacks"
+        )
 
 
 def _largest_step(loop: type[Loop], context_length: int, token_budget: int) -> int:

@@ -3,10 +3,9 @@
 import time
 from collections.abc import Callable
 
-import numpy as np
-
 from demask_shard.decoding.loops.loop import Loop
-from demask_shard.decoding.segment import Prediction
+from demask_shard.decoding.predictions import read_predictions
+from demask_shard.decoding.segment import Segment
 from demask_shard.engine.job import Job
 from demask_shard.engine.limits import Limits
 from demask_shard.engine.messages import Failure, Load, Request, Update
@@ -17,7 +16,7 @@ from demask_shard.engine.scheduler import Scheduler
 
 
 class Engine:
-    """Requests join and leave between any two steps. They must be valid: the server checks them."""
+    """Requests join and leave at any time, also during a step. They must be valid: the server checks them."""
 
     def __init__(
         self, runner: Runner, loop: type[Loop], mask_id: int | None, limits: Limits, prefix_cache: bool
@@ -29,6 +28,8 @@ class Engine:
         self._prefix_cache = prefix_cache and loop.exact_cache
         self._refusals: list[Update] = []
         self._forwards = 0
+        self._work: list[tuple[Job, Segment]] = []  # of the step that has begun
+        self._began = 0.0
 
     @property
     def idle(self) -> bool:
@@ -48,29 +49,38 @@ class Engine:
     def cancel(self, key: int) -> None:
         self._scheduler.remove(key)
 
-    def step(self, share: Callable[[Plan], None] | None = None) -> list[Update]:
+    def step(self) -> list[Update]:
+        self.begin_step()
+        return self.end_step()
+
+    def begin_step(self, share: Callable[[Plan], None] | None = None) -> None:
         """`share` hands the plan to the other ranks, which must run it too."""
+        self._work, self._began = self._scheduler.next_step(), time.monotonic()
+        if self._work:
+            segments, page_tables = [segment for _, segment in self._work], [job.pages for job, _ in self._work]
+            plan = pack(segments, page_tables, self.runner.model.tile_tokens)
+            if share:
+                share(plan)
+            self.runner.start(plan)
+
+    def end_step(self) -> list[Update]:
         updates, self._refusals = self._refusals, []
-        work = self._scheduler.next_step()
+        work, self._work = self._work, []
         if not work:
             return updates
 
-        began = time.monotonic()
-        plan = pack([segment for _, segment in work], [job.pages for job, _ in work], self.runner.model.tile_tokens)
-        if share:
-            share(plan)
-        summaries, experts = self.runner.run(plan)
+        experts, arrivals = self.runner.finish()
         self._forwards += 1
-
-        for job, segment in work:
-            own, summaries = summaries[: len(segment.rows)], summaries[len(segment.rows) :]
-            if np.isfinite(own).all():
-                predictions = dict(zip(segment.rows, map(Prediction._make, own.tolist()), strict=True))
-                update = job.advance(segment, predictions, began, experts)
-                if predictions:
-                    job.share_prefix(self._scheduler.pool)
+        all_predictions = read_predictions(arrivals, [segment.rows for _, segment in work])
+        for (job, segment), predictions in zip(work, all_predictions, strict=True):
+            if self._scheduler.running.get(job.request.key) is not job:  # cancelled during the step
+                continue
+            if predictions is None:
+                update: Update | None = Update(job.request.key, failure=Failure.NOT_FINITE)
             else:
-                update = Update(job.request.key, failure=Failure.NOT_FINITE)
+                update = job.advance(segment, predictions, self._began, experts)
+                if segment.rows:
+                    job.share_prefix(self._scheduler.pool)
             if update:
                 updates.append(update)
                 if update.last:

@@ -1,11 +1,11 @@
 """One request's life in the engine."""
 
 import time
-from dataclasses import replace
 
 from demask_shard.decoding.answer import Answer
 from demask_shard.decoding.loops.loop import Loop
-from demask_shard.decoding.segment import Predictions, Segment
+from demask_shard.decoding.predictions import Predictions
+from demask_shard.decoding.segment import Segment
 from demask_shard.engine.messages import Request, Stats, Update
 from demask_shard.engine.pages import PagePool, pages_for
 from demask_shard.engine.prefixes import Prefix
@@ -56,7 +56,7 @@ class Job:
         if not (token_ids or draft_ids or finish):
             return None
         fixings = [self.loop.fixings[first + n] for n in range(len(token_ids))] if self.request.logprobs else []
-        return Update(self.request.key, token_ids, draft_ids, replace(stats), finish, fixings=fixings)
+        return Update(self.request.key, token_ids, draft_ids, Stats(**vars(stats)), finish, fixings=fixings)
 
     def _next_phase(self, now: float) -> float:
         """Returns how long the phase that ends now took."""

@@ -8,7 +8,7 @@ import torch
 from demask_shard.decoding.segment import Segment
 from demask_shard.engine.pages import pages_for
 from demask_shard.engine.plan import pack
-from demask_shard.engine.runner import Runner
+from demask_shard.engine.runner import CudaRunner, Runner
 from demask_shard.kernels.batch import PAGE_SIZE
 from demask_shard.models.transformer import Transformer
 
@@ -19,7 +19,7 @@ def spare_bytes(model: Transformer, largest_step: int, smoothing: bool, gpu_frac
     """How much memory the cache may take."""
     if model.device.type != "cuda":
         return int(_free_host_bytes() * CPU_SHARE / model.split.ranks)
-    runner = Runner(model, model.new_cache(PAGE_SIZE, smoothing))
+    runner = CudaRunner(model, model.new_cache(PAGE_SIZE, smoothing))
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
@@ -34,9 +34,9 @@ def spare_bytes(model: Transformer, largest_step: int, smoothing: bool, gpu_frac
 def warm_up(runner: Runner, tokens: int) -> None:
     """Runs a step of that size in which every row is predicted and sampled. It scribbles on page 0."""
     lengths = [min(PAGE_SIZE, runner.model.config.max_positions)] * pages_for(tokens)
-    keeps = runner.cache.kept is not None
-    segments = [Segment(0, [0] * length, length, range(length), temperature=1.0, keeps=keeps) for length in lengths]
-    runner.run(pack(segments, [[0]] * len(segments), runner.model.tile_tokens))
+    for keeps in {False, runner.cache.kept is not None}:  # each has its own kernel to compile
+        segments = [Segment(0, [0] * length, length, range(length), temperature=1.0, keeps=keeps) for length in lengths]
+        runner.run(pack(segments, [[0]] * len(segments), runner.model.tile_tokens))
 
 
 def _free_host_bytes() -> int:

@@ -15,6 +15,9 @@ class EngineOptions:
     dtype: str = option(
         "auto", "'auto' is bfloat16 on CUDA and float32 on CPU.", choices=("auto", "bfloat16", "float16", "float32")
     )
+    quantization: str = option(
+        "none", "'fp8' rounds experts' weights to 8 bits: faster, smaller, less exact.", choices=("none", "fp8")
+    )
     tp: int = option(1, "Ranks per shard, one per GPU, over which the model is split.", low=1, high=64)
     ep: int = option(1, "Groups of those ranks that each hold their own experts; must divide --tp.", low=1)
     ranks_share_gpu: bool = option(False, "Run every rank on one GPU, to test a split. It is very slow.")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from demask_shard.kernels import reference
 from demask_shard.kernels.batch import RowBatch, TokenBatch
+from demask_shard.kernels.experts import Choices, ExpertMatrices
 from demask_shard.kernels.routing import Routing, RoutingRule
 
 
@@ -20,15 +21,16 @@ class Kernels:
     """One implementation of every operation."""
 
     blend_inputs: Callable[[Tensor, Tensor, Tensor | None, TokenBatch], Tensor]
-    add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    add_rms_norm: Callable[[Tensor | Choices, Tensor, Tensor, float], Tensor]
     rotate_and_store: Callable[[Tensor, Tensor | None, float, Tensor, Tensor, TokenBatch], Tensor]
     attend: Callable[[Tensor, Tensor, TokenBatch], Tensor]
     tile_tokens: Callable[[int], int]
     gated_silu: Callable[[Tensor], Tensor]
     linear_float32: Callable[[Tensor, Tensor], Tensor]
     route: Callable[[Tensor, Tensor, RoutingRule, Tensor, Tensor], Routing]
-    run_experts: Callable[[Tensor, Tensor, Tensor, Routing], Tensor]
-    summarize_logits: Callable[[Tensor, RowBatch, int, int], Tensor]
+    run_experts: Callable[[Tensor, ExpertMatrices, ExpertMatrices, Routing], Choices]
+    sum_choices: Callable[[Choices], Tensor]
+    summarize_head: Callable[[Tensor, Tensor, RowBatch, int, int, Tensor | None], Tensor]
     merge_summaries: Callable[[Tensor], Tensor]
 
     @classmethod

@@ -1,6 +1,6 @@
-"""The tensors that describe one step to the model. All are int32 or float32."""
+"""The columns that describe one step to the model. All are int32 or float32."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -8,32 +8,35 @@ PAGE_SIZE = 32  # positions per KV page; a position's *slot* is page * PAGE_SIZE
 NO_SLOT = -1
 NO_MIX = -1.0
 
+Array = TypeVar("Array")  # NumPy's in a plan, and torch's on the device
 
-class TokenBatch(NamedTuple):
+
+class TokenColumns(NamedTuple, Generic[Array]):
     """The inputs of one forward: T tokens from any number of requests, end to end."""
 
-    token_ids: Tensor  # [T]
-    positions: Tensor  # [T]
-    slots: Tensor  # [T] where the token's KV goes; NO_SLOT marks padding, which touches no page and no expert
-    horizons: Tensor  # [T] the token attends to its request's positions below this
-    mix: Tensor  # [T] the token's share in a blend with the mask, or NO_MIX
-    smoothing: Tensor  # [T] how much of the vector kept in the token's slot is added to its input
-    tiles: Tensor  # [tiles, 3] runs of one request's tokens: first token, count, where its pages start in `pages`
-    pages: Tensor  # the requests' page tables, end to end
+    token_ids: Array  # [T]
+    positions: Array  # [T]
+    slots: Array  # [T] where the token's KV goes; NO_SLOT marks padding, which touches no page and no expert
+    horizons: Array  # [T] the token attends to its request's positions below this
+    mix: Array  # [T] the token's share in a blend with the mask, or NO_MIX
+    smoothing: Array  # [T] how much of the vector kept in the token's slot is added to its input
+    tiles: Array  # [tiles, 3] runs of one request's tokens: first token, count, where its pages start in `pages`
+    pages: Array  # the requests' page tables, end to end
 
 
-class RowBatch(NamedTuple):
+class RowColumns(NamedTuple, Generic[Array]):
     """The R tokens of a forward that need a prediction."""
 
-    tokens: Tensor  # [R] index into the TokenBatch
-    temperatures: Tensor  # [R]
-    noise_keys: Tensor  # [R, 2]
-    keep_slots: Tensor  # [R] the slot that keeps the row's expected embedding, or NO_SLOT
-    bias_spans: Tensor  # [R, 2] the row's first entry in `biases`, and how many it has
-    biases: Tensor  # [entries, 2] float32 token id, and the amount added to its logit
+    tokens: Array  # [R] index into the TokenColumns
+    temperatures: Array  # [R]
+    noise_keys: Array  # [R, 2]
+    keep_slots: Array  # [R] the slot that keeps the row's expected embedding, or NO_SLOT
+    bias_spans: Array  # [R, 2] the row's first entry in `biases`, and how many it has
+    biases: Array  # [entries, 2] float32 token id, and the amount added to its logit
 
-    def piece(self, start: int, stop: int) -> "RowBatch":
-        return RowBatch._make([*(column[start:stop] for column in self[:-1]), self.biases])
+
+TokenBatch = TokenColumns[Tensor]
+RowBatch = RowColumns[Tensor]
 
 
 class Summary(NamedTuple):

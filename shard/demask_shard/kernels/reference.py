@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from demask_shard.kernels.batch import NO_MIX, NO_SLOT, PAGE_SIZE, RowBatch, TokenBatch
+from demask_shard.kernels.experts import Choices, ExpertMatrices
 from demask_shard.kernels.noise import gumbel
 from demask_shard.kernels.routing import Routing, RoutingRule
 
@@ -27,9 +28,9 @@ def blend_inputs(embedded: Tensor, mask_embedding: Tensor, kept: Tensor | None, 
     return inputs.to(embedded.dtype)
 
 
-def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_rms_norm(update: Tensor | Choices, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Adds [T, D] `update` to `residual` in place, and returns the sum normalised."""
-    residual += update
+    residual += sum_choices(update) if isinstance(update, Choices) else update
     return _rms_norm(residual, weight, eps)
 
 
@@ -118,16 +119,36 @@ def route(logits: Tensor, bias: Tensor, rule: RoutingRule, slots: Tensor, counts
     return Routing(weights, pairs.int().contiguous(), counts)
 
 
-def run_experts(x: Tensor, gate_up: Tensor, down: Tensor, routing: Routing) -> Tensor:
-    """The weighted sum of each token's experts. x: [T, D]; gate_up: [held, 2I, D]; down: [held, D, I]."""
-    output = torch.zeros_like(x, dtype=torch.float32)
+def run_experts(x: Tensor, gate_up: ExpertMatrices, down: ExpertMatrices, routing: Routing) -> Choices:
+    """Each token's chosen feed-forwards. x: [T, D]; gate_up: [held, 2I, D]; down: [held, D, I]."""
+    results = x.new_zeros(*routing.weights.shape, x.shape[1])
     for expert, count in enumerate(routing.counts.tolist()):
         if count:
             pairs = routing.pairs[expert, :count]
-            tokens = pairs // routing.weights.shape[1]
-            result = F.linear(gated_silu(F.linear(x[tokens], gate_up[expert])), down[expert])
-            output.index_add_(0, tokens, result * routing.weights.flatten()[pairs, None])
-    return output.to(x.dtype)
+            hidden = gated_silu(_expert_product(x[pairs // routing.weights.shape[1]], gate_up, expert))
+            results.flatten(0, 1)[pairs] = _expert_product(hidden, down, expert)
+    return Choices(results, routing.weights)
+
+
+def _expert_product(x: Tensor, matrices: ExpertMatrices, expert: int) -> Tensor:
+    values, scales = matrices.values[expert], matrices.scales
+    return F.linear(x, values if scales is None else (values.float() * scales[expert, :, None]).to(x.dtype))
+
+
+def sum_choices(choices: Choices) -> Tensor:
+    """[T, C, D] to [T, D]."""
+    weights = choices.weights[..., None]
+    return torch.where(weights == 0, 0, weights * choices.results).sum(1).to(choices.results.dtype)
+
+
+def summarize_head(
+    states: Tensor, head: Tensor, rows: RowBatch, first_id: int, mask_id: int, logits: Tensor | None
+) -> Tensor:
+    """One Summary for each of [R, D] states, under the [ids, D] head. Also fills float32 `logits`, if given."""
+    product = linear_float32(states, head)
+    if logits is not None:
+        logits.copy_(product)
+    return summarize_logits(product, rows, first_id, mask_id)
 
 
 def summarize_logits(logits: Tensor, rows: RowBatch, first_id: int, mask_id: int) -> Tensor:

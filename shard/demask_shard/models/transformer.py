@@ -1,6 +1,8 @@
 """The transformer that every family shares. Each rank runs its share of it, and all get the same states."""
 
 import math
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -9,11 +11,13 @@ from torch import Tensor
 
 from demask_shard.kernels import Kernels
 from demask_shard.kernels.batch import RowBatch, TokenBatch
+from demask_shard.kernels.experts import Choices
 from demask_shard.models.config import ModelConfig
 from demask_shard.models.parallel import Split
 from demask_shard.models.weights import Ffn, Layer, Moe, Weights
 
-MAX_LOGITS = 80 << 20  # held at once, as float32; 512 rows of LLaDA2's vocabulary
+PIECE_ROWS = 256  # with fewer, a piece of the head would take longer to read its weights than to multiply
+PIECE_LOGITS = 40 << 20  # a small vocabulary takes as many times those rows as stay below this
 
 
 class Cache(NamedTuple):
@@ -34,20 +38,27 @@ class Transformer:
         self.tile_tokens = kernels.tile_tokens(config.num_heads // split.ranks // self._kv_heads)
         self._mask_id = -1 if mask_id is None else mask_id
         self._rotary = _rotary_table(config).to(self.device)
-        held = max((len(layer.mlp.down) for layer in weights.layers if isinstance(layer.mlp, Moe)), default=0)
+        held = max((len(layer.mlp.down.values) for layer in weights.layers if isinstance(layer.mlp, Moe)), default=0)
         # [layers, held experts] how many tokens each expert took in the last forward
         self.expert_load = torch.zeros(config.num_layers, held, dtype=torch.int32, device=self.device)
 
     def forward(self, batch: TokenBatch, cache: Cache) -> Tensor:
         """Writes the batch's KV to the cache, and returns its normalised final states, [T, D]."""
-        weights, norm, eps, join = self.weights, self.kernels.add_rms_norm, self.config.norm_eps, self.split.sum
+        weights, norm, eps, join = self.weights, self.kernels.add_rms_norm, self.config.norm_eps, self._join
         self.expert_load.zero_()
-        update = self.kernels.blend_inputs(self._embed(batch.token_ids), weights.mask_embedding, cache.kept, batch)
-        residual = torch.zeros_like(update)
+        inputs = self.kernels.blend_inputs(self._embed(batch.token_ids), weights.mask_embedding, cache.kept, batch)
+        residual = torch.zeros_like(inputs)
+        update: Tensor | Choices = inputs
         for layer, kv, load in zip(weights.layers, cache.kv, self.expert_load, strict=True):
             update = join(self._attention(norm(update, residual, layer.attention_norm, eps), layer, kv, batch))
             update = join(self._mlp(norm(update, residual, layer.mlp_norm, eps), layer.mlp, load, batch))
         return norm(update, residual, weights.final_norm, eps)
+
+    def _join(self, part: Tensor | Choices) -> Tensor | Choices:
+        """Adds up all ranks' parts of an update."""
+        if self.split.ranks == 1:
+            return part
+        return self.split.sum(self.kernels.sum_choices(part) if isinstance(part, Choices) else part)
 
     def _embed(self, token_ids: Tensor) -> Tensor:
         table = self.weights.embedding
@@ -62,28 +73,27 @@ class Transformer:
         queries = self.kernels.rotate_and_store(qkv, layer.qk_norm, self.config.norm_eps, self._rotary, kv, batch)
         return F.linear(self.kernels.attend(queries, kv, batch).flatten(1), layer.attention_output)
 
-    def _mlp(self, x: Tensor, mlp: Ffn | Moe, load: Tensor, batch: TokenBatch) -> Tensor:
+    def _mlp(self, x: Tensor, mlp: Ffn | Moe, load: Tensor, batch: TokenBatch) -> Tensor | Choices:
         if isinstance(mlp, Ffn):
             return F.linear(self.kernels.gated_silu(F.linear(x, mlp.gate_up)), mlp.down)
         routing = self.kernels.route(self.kernels.linear_float32(x, mlp.router), mlp.bias, mlp.rule, batch.slots, load)
         return self.kernels.run_experts(x, mlp.gate_up, mlp.down, routing)
 
-    def logits(self, states: Tensor) -> Tensor:
-        """For this rank's part of the vocabulary. They never leave it."""
-        return self.kernels.linear_float32(states, self.weights.head)
-
-    def predict(self, states: Tensor, rows: RowBatch, kept: Tensor | None) -> Tensor:
-        """One Summary per row. Given `kept`, also stores there each row's expected embedding, softmax · E."""
-        piece_rows = max(64, MAX_LOGITS // len(self.weights.head) // 64 * 64)
-        pieces = (rows.piece(start, start + piece_rows) for start in range(0, len(rows.tokens), piece_rows))
-        return torch.cat([self._predict_piece(states, piece, kept) for piece in pieces])
+    def predict(self, states: Tensor, rows: RowBatch, kept: Tensor | None) -> Iterator[Tensor]:
+        """One Summary per row, in pieces. Given `kept`, also stores each row's expected embedding, softmax · E."""
+        count, size = len(rows.tokens), max(1, PIECE_LOGITS // len(self.weights.head) // PIECE_ROWS) * PIECE_ROWS
+        starts = range(0, max(1, count - size + 1), size)  # the last piece takes the remainder
+        for start, stop in pairwise([*starts, count]):
+            piece: RowBatch = RowBatch._make([*(column[start:stop] for column in rows[:-1]), rows.biases])
+            yield self._predict_piece(states, piece, kept)
 
     def _predict_piece(self, states: Tensor, rows: RowBatch, kept: Tensor | None) -> Tensor:
-        logits = self.logits(states.index_select(0, rows.tokens))
-        summaries = self.kernels.summarize_logits(logits, rows, self._first_id, self._mask_id)
+        states, head = states.index_select(0, rows.tokens), self.weights.head
+        logits = None if kept is None else states.new_empty(len(states), len(head), dtype=torch.float32)
+        summaries = self.kernels.summarize_head(states, head, rows, self._first_id, self._mask_id, logits)
         if self.split.ranks > 1:
             summaries = self.kernels.merge_summaries(self.split.gather(summaries))
-        if kept is not None:
+        if kept is not None and logits is not None:
             probabilities = logits.sub_(summaries[:, :1]).exp_().to(self.dtype)
             kept[rows.keep_slots] = self.split.sum(probabilities @ self.weights.embedding)
         return summaries

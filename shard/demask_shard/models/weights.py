@@ -2,11 +2,13 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass
 
 import torch
 from torch import Tensor
 
+from demask_shard.kernels.experts import FP8, ExpertMatrices, quantize
 from demask_shard.kernels.routing import RoutingRule
 from demask_shard.models.config import ModelConfig, MoeConfig
 from demask_shard.models.layout import LayerLayout, MoeLayout, Stored
@@ -29,8 +31,8 @@ class Moe:
     rule: RoutingRule
     router: Tensor  # [E, D]
     bias: Tensor  # [E] float32
-    gate_up: Tensor  # [held, 2I, D]
-    down: Tensor  # [held, D, I]
+    gate_up: ExpertMatrices  # [held, 2I, D]
+    down: ExpertMatrices  # [held, D, I]
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,18 @@ class Weights:
     head: Tensor  # [V, D]
     digest: str  # tells checkpoints of one shape apart
 
+    @property
+    def nbytes(self) -> int:
+        return sum({tensor.data_ptr(): tensor.nbytes for tensor in _tensors(self)}.values())  # a tied head counts once
+
+
+def _tensors(node: object) -> Iterator[Tensor]:
+    if isinstance(node, Tensor):
+        yield node
+    elif isinstance(node, list | tuple) or is_dataclass(node):
+        for child in node if isinstance(node, list | tuple) else vars(node).values():
+            yield from _tensors(child)
+
 
 @dataclass(frozen=True)
 class WeightLoader:
@@ -60,6 +74,7 @@ class WeightLoader:
     device: torch.device
     dtype: torch.dtype
     split: Split
+    fp8_experts: bool = False
 
     def load(self, mask_id: int | None) -> Weights:
         layout = self.source.layout
@@ -103,15 +118,24 @@ class WeightLoader:
             moe.top_k, moe.sigmoid, moe.groups, moe.top_groups, moe.normalize, moe.scale, len(experts) - len(held), held
         )
         bias = self.source.read(layout.bias) if layout.bias else torch.zeros(moe.num_experts)
-        gate_up = self._read(*(matrix for expert in experts for matrix in (expert.gate, expert.up)))
-        down = self._read(*(expert.down for expert in experts))
         return Moe(
             rule,
             self._read(layout.router),
             bias.to(self.device, torch.float32, copy=True),
-            gate_up.unflatten(0, (len(experts), -1)),
-            down.unflatten(0, (len(experts), -1)),
+            self._read_experts([matrix for expert in experts for matrix in (expert.gate, expert.up)], len(experts)),
+            self._read_experts([expert.down for expert in experts], len(experts)),
         )
+
+    def _read_experts(self, parts: list[Stored], experts: int) -> ExpertMatrices:
+        """Parts of one shape, equally many for each expert."""
+        rows, inputs = parts[0].shape
+        if not self.fp8_experts:
+            return ExpertMatrices(self._read(*parts).view(experts, -1, inputs))
+        values = torch.empty(len(parts), rows, inputs, dtype=FP8, device=self.device)
+        scales = torch.empty(len(parts), rows, dtype=torch.float32, device=self.device)
+        for index, part in enumerate(parts):  # one at a time, so that the card need never hold the wide ones
+            values[index], scales[index] = quantize(self.source.read(part).to(self.device))
+        return ExpertMatrices(values.view(experts, -1, inputs), scales.view(experts, -1))
 
     def _read(self, *parts: Stored) -> Tensor:
         """The parts, joined along their first axis."""

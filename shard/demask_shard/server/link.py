@@ -87,14 +87,14 @@ class BlockingLink:
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
 
     def send(self, message: object) -> None:
         self._socket.sendall(encode(message))
 
     def has_message(self, timeout: float | None = 0) -> bool:
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        return bool(poller.poll(None if timeout is None else timeout * 1000))
+        return bool(self._poller.poll(None if timeout is None else timeout * 1000))
 
     def receive(self) -> Any:
         (size,) = LENGTH.unpack(self._read(LENGTH.size))

@@ -69,11 +69,9 @@ def lead(engine: Engine, front: BlockingLink, followers: list[BlockingLink], pro
 
     def share(plan: Plan) -> None:
         for follower in followers:
-            follower.send(plan.to_arrays())
+            follower.send(plan)
 
-    while True:
-        if engine.idle:
-            front.has_message(timeout=None)
+    def take_messages() -> None:
         while front.has_message():
             match front.receive():
                 case Cancel(key):
@@ -82,15 +80,29 @@ def lead(engine: Engine, front: BlockingLink, followers: list[BlockingLink], pro
                     front.send(profiler.switch(on))
                 case request:
                     engine.add(request)
+
+    # The GPU waits from the end of one step to the start of the next, so messages are handled during steps.
+    report = None
+    while True:
+        if engine.idle:
+            front.has_message(timeout=None)
+        take_messages()
         began = time.monotonic()
-        updates = engine.step(share)
-        front.send(Report(updates, engine.load, time.monotonic() - began))
+        engine.begin_step(share)
+        if report:
+            front.send(report)
+        while engine.runner.busy:
+            take_messages()
+        report = Report(engine.end_step(), engine.load, time.monotonic() - began)
         profiler.count_step()
+        if engine.idle:
+            front.send(report)
+            report = None
 
 
 def follow(engine: Engine, leader: BlockingLink) -> None:
     while True:
-        engine.runner.run(Plan.from_arrays(leader.receive()))
+        engine.runner.run(leader.receive())
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from demask_shard.server.options import ShardOptions
 from demask_shard.sglang_engine.folder import SglangCheckpoint, stage_folder
 
 ALGORITHMS = {"threshold": "LowConfidence", "joint": "JointThreshold"}
-NATIVE_ONLY = ("step_tokens", "ranks_share_gpu", "profile_dir")
+NATIVE_ONLY = ("step_tokens", "ranks_share_gpu", "profile_dir", "quantization")
 
 
 def restrict(model: pb.ModelInfo, checkpoint: SglangCheckpoint) -> None:
@@ -38,7 +38,7 @@ def engine_arguments(
     checkpoint: SglangCheckpoint, model: pb.ModelInfo, options: ShardOptions, scratch: Path
 ) -> dict[str, Any]:
     for name in NATIVE_ONLY:
-        if getattr(options, name):
+        if getattr(options, name) != getattr(ShardOptions, name):
             raise StartupError(f"--{name.replace('_', '-')} does not apply to --engine sglang; see --engine-option")
     if not options.trust_remote_code:
         stage_folder(checkpoint, scratch, with_weights=options.load_format != "random")

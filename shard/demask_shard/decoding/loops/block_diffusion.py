@@ -1,6 +1,7 @@
 from demask_shard.decoding.loops.masked import MaskedLoop
+from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules import RULES
-from demask_shard.decoding.segment import Predictions, Segment
+from demask_shard.decoding.segment import Segment
 
 
 class BlockDiffusion(MaskedLoop):

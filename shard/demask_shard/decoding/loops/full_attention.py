@@ -1,7 +1,8 @@
 from demask_common.settings import CACHE_SETTINGS, NO_CACHE, Settings
 from demask_shard.decoding.loops.masked import MaskedLoop
+from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules import RULES
-from demask_shard.decoding.segment import Predictions, Segment
+from demask_shard.decoding.segment import Segment
 
 # Under smoothing, each step lowers the threshold from 1 and raises the weight from FIRST_WEIGHT by RAMP.
 FIRST_WEIGHT = 0.15

@@ -1,6 +1,7 @@
 from demask_common.settings import Settings
 from demask_shard.decoding.loops.loop import Loop
-from demask_shard.decoding.segment import Predictions, Segment
+from demask_shard.decoding.predictions import Predictions
+from demask_shard.decoding.segment import Segment
 
 
 class Jacobi(Loop):
@@ -57,11 +58,9 @@ class Jacobi(Loop):
         if not segment.rows:
             self.cached += len(segment.token_ids)
             return []
-        tokens = [predictions[position].token for position in segment.rows]
+        tokens = [predictions.token[position] for position in segment.rows]
         count = 1 + next((n for n, guess in enumerate(self._guesses) if guess != tokens[n]), len(self._guesses))
-        self._record_step(
-            {p + 1: predictions[p].candidate_logit - predictions[p].log_norm for p in segment.rows[:count]}
-        )
+        self._record_step({p + 1: predictions.logprob[p] for p in segment.rows[:count]})
         self.canvas[self._accepted : self._accepted + count] = tokens[:count]
         self._accepted += count
         self.cached = self._accepted - 1

@@ -2,7 +2,8 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from demask_common.settings import Settings
-from demask_shard.decoding.segment import Predictions, Segment
+from demask_shard.decoding.predictions import Predictions
+from demask_shard.decoding.segment import Segment
 
 
 class Loop(ABC):

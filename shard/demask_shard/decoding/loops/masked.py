@@ -1,8 +1,9 @@
 from demask_common.settings import Settings
 from demask_shard.decoding.block import Block
 from demask_shard.decoding.loops.loop import Loop
+from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules import RULES
-from demask_shard.decoding.segment import Predictions, Segment
+from demask_shard.decoding.segment import Segment
 
 
 class MaskedLoop(Loop):

@@ -4,8 +4,9 @@ import numpy as np
 
 from demask_common.settings import Settings
 from demask_shard.decoding.block import Block
+from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules.threshold import Threshold
-from demask_shard.decoding.segment import Prediction, Predictions
+from demask_shard.kernels.batch import Summary
 from demask_shard.kernels.noise import gumbel, noise_keys
 
 DECAY = 0.8
@@ -25,30 +26,35 @@ class Credit(Threshold):
         self._credits: dict[int, dict[int, float]] = {position: {} for position in self.masked}  # then by token id
 
     def apply(self, predictions: Predictions, threshold: float) -> dict[int, float]:
-        noise = self._favourites_noise(predictions)
-        credited = {p: self._gain(p, predictions[p], own) for p, own in zip(self.masked, noise, strict=True)}
-        changes = super().apply(credited, threshold)
+        summaries = predictions.in_full()
+        for position, noise in zip(self.masked, self._favourites_noise(summaries), strict=True):
+            token, logit, norm = self._gain(position, summaries[position], noise)
+            predictions.token[position], predictions.confidence[position] = token, math.exp(logit - norm)
+            predictions.logprob[position] = logit - summaries[position].log_norm
+        changes = super().apply(predictions, threshold)
         self._credits = {p: {token: DECAY * c for token, c in self._credits[p].items()} for p in self.masked}
         self.biases = {p: {token: _bonus(c) for token, c in row.items()} for p, row in self._credits.items()}
         return changes
 
-    def _gain(self, position: int, prediction: Prediction, noise: float) -> Prediction:
-        favourite, credits = prediction.greedy_token, self._credits[position]
-        old_logit = prediction.greedy_logit + _bonus(credits.get(favourite, 0.0))
-        credits[favourite] = credits.get(favourite, 0.0) + prediction.greedy_confidence**GAIN_EXPONENT
+    def _gain(self, position: int, summary: Summary, noise: float) -> tuple[int, float, float]:
+        """Credits the favourite. Returns the candidate, its biased logit and the row's normaliser after that."""
+        favourite, candidate, credits = int(summary.greedy_id), int(summary.candidate_id), self._credits[position]
+        old_logit = summary.greedy_logit + _bonus(credits.get(favourite, 0.0))
+        gain = math.exp(summary.greedy_logit - summary.log_norm) ** GAIN_EXPONENT
+        credits[favourite] = credits.get(favourite, 0.0) + gain
         bonus = self.biases.setdefault(position, {})[favourite] = _bonus(credits[favourite])
-        logit, old_norm = prediction.greedy_logit + bonus, prediction.biased_log_norm
+        logit, old_norm = summary.greedy_logit + bonus, summary.biased_log_norm
         norm = old_norm + math.log1p(math.exp(logit - old_norm) - math.exp(old_logit - old_norm))
-        if favourite == prediction.token or logit + noise > prediction.candidate_score:
-            return prediction._replace(biased_log_norm=norm, candidate_id=favourite, candidate_logit=logit)
-        return prediction._replace(biased_log_norm=norm)
+        if favourite == candidate or logit + noise > summary.candidate_score:
+            return favourite, logit, norm
+        return candidate, summary.candidate_logit, norm
 
-    def _favourites_noise(self, predictions: Predictions) -> list[float]:
+    def _favourites_noise(self, summaries: dict[int, Summary]) -> list[float]:
         """What the head added to the score of each masked position's favourite."""
         if not self.settings.temperature:
             return [0.0] * len(self.masked)
         keys = noise_keys(self.settings.seed, self.masked, self.step)
-        favourites = np.array([[predictions[position].greedy_token] for position in self.masked])
+        favourites = np.array([[int(summaries[position].greedy_id)] for position in self.masked])
         return [self.settings.temperature * float(draw) for draw in gumbel(keys, favourites)[:, 0]]
 
 

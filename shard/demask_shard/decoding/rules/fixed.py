@@ -1,7 +1,7 @@
 import math
 
+from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules.rule import Rule
-from demask_shard.decoding.segment import Predictions
 
 
 class Fixed(Rule):
@@ -11,4 +11,4 @@ class Fixed(Rule):
 
     def select(self, predictions: Predictions, threshold: float) -> list[int]:
         quota = math.ceil(len(self.masked) / (self.settings.steps - self.step))
-        return sorted(self.masked, key=lambda position: -predictions[position].confidence)[:quota]
+        return sorted(self.masked, key=predictions.confidence.__getitem__, reverse=True)[:quota]

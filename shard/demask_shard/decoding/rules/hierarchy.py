@@ -1,7 +1,7 @@
 from itertools import groupby
 
+from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules.rule import Rule, most_confident
-from demask_shard.decoding.segment import Predictions
 
 
 class Hierarchy(Rule):
@@ -10,9 +10,9 @@ class Hierarchy(Rule):
     reads = ("threshold", "low_threshold")
 
     def select(self, predictions: Predictions, threshold: float) -> list[int]:
-        selected = {position for position in self.masked if predictions[position].confidence > threshold}
+        selected = {position for position in self.masked if predictions.confidence[position] > threshold}
         for _, run in groupby(enumerate(self.masked), key=lambda pair: pair[1] - pair[0]):
             best = most_confident([position for _, position in run], predictions)
-            if predictions[best].confidence > self.settings.low_threshold:
+            if predictions.confidence[best] > self.settings.low_threshold:
                 selected.add(best)
         return sorted({*selected, most_confident(self.masked, predictions)})

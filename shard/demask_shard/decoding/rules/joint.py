@@ -1,7 +1,7 @@
 from demask_common.settings import Settings
 from demask_shard.decoding.block import Block
+from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules.rule import Rule, most_confident
-from demask_shard.decoding.segment import Predictions
 
 
 class Joint(Rule):
@@ -16,10 +16,10 @@ class Joint(Rule):
         self._penalize_repeats()
 
     def select(self, predictions: Predictions, threshold: float) -> list[int]:
-        unmasked = [position for position in self.masked if predictions[position].confidence > threshold]
+        unmasked = [position for position in self.masked if predictions.confidence[position] > threshold]
         if self.masked and not unmasked:
             unmasked = [most_confident(self.masked, predictions)]
-        return unmasked + [p for p in self.block.filled() if predictions[p].confidence > self.settings.edit_threshold]
+        return unmasked + [p for p in self.block.filled() if predictions.confidence[p] > self.settings.edit_threshold]
 
     def apply(self, predictions: Predictions, threshold: float) -> dict[int, float]:
         self._post_edit_steps += not self.masked

@@ -3,7 +3,8 @@ from typing import ClassVar
 
 from demask_common.settings import Settings
 from demask_shard.decoding.block import Block
-from demask_shard.decoding.segment import Bias, Predictions
+from demask_shard.decoding.predictions import Predictions
+from demask_shard.decoding.segment import Bias
 
 
 class Rule(ABC):
@@ -36,17 +37,16 @@ class Rule(ABC):
         """
         canvas, changes = self.block.canvas, {}
         for position in self.select(predictions, threshold):
-            prediction = predictions[position]
-            if (token := prediction.token) != canvas[position]:
+            if (token := predictions.token[position]) != canvas[position]:
                 canvas[position] = token
                 bias = self.biases[position].get(token, 0.0) if position in self.biases else 0.0
-                changes[position] = prediction.candidate_logit - bias - prediction.log_norm
+                changes[position] = predictions.logprob[position] - bias
         self.step += 1
-        self.masked = self.block.masked()
+        self.masked = [position for position in self.masked if position not in changes]
         self.finished = not self.masked
         return changes
 
 
 def most_confident(positions: list[int], predictions: Predictions) -> int:
     """The leftmost, in a tie."""
-    return max(positions, key=lambda position: predictions[position].confidence)
+    return max(positions, key=predictions.confidence.__getitem__)

@@ -1,7 +1,7 @@
 from itertools import takewhile
 
+from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules.rule import Rule
-from demask_shard.decoding.segment import Predictions
 
 SETTLED = 0.9  # a block whose favourites are all this confident needs no further step
 
@@ -16,12 +16,12 @@ class Soft(Rule):
     revises = True
 
     def select(self, predictions: Predictions, threshold: float) -> list[int]:
-        confident = list(takewhile(lambda position: predictions[position].confidence >= threshold, self.masked))
+        confident = list(takewhile(lambda position: predictions.confidence[position] >= threshold, self.masked))
         return self.block.filled() + (confident or self.masked[:1])
 
     def apply(self, predictions: Predictions, threshold: float) -> dict[int, float]:
         changes = super().apply(predictions, threshold)
-        self.mixes = {p: (predictions[p].greedy_token, predictions[p].greedy_confidence) for p in self.block.filled()}
+        self.mixes = predictions.favourites(self.block.filled())
         settled = not changes or all(confidence >= SETTLED for _, confidence in self.mixes.values())
         self.finished = not self.masked and (settled or self.step >= self.settings.block_length)
         return changes

@@ -1,5 +1,5 @@
+from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules.rule import Rule
-from demask_shard.decoding.segment import Predictions
 
 NEAR_TIE = 1e-5
 
@@ -10,6 +10,6 @@ class Threshold(Rule):
     reads = ("threshold",)
 
     def select(self, predictions: Predictions, threshold: float) -> list[int]:
-        confidences = {position: predictions[position].confidence for position in self.masked}
-        bar = min(threshold, max(confidences.values()) - NEAR_TIE)
-        return [position for position, confidence in confidences.items() if confidence >= bar]
+        confidences = predictions.confidence
+        bar = min(threshold, max(map(confidences.__getitem__, self.masked)) - NEAR_TIE)
+        return [position for position in self.masked if confidences[position] >= bar]

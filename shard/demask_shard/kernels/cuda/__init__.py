@@ -4,9 +4,9 @@ No launch depends on a tensor's contents, so all of them can be captured in CUDA
 """
 
 from demask_shard.kernels.cuda.attention import attend, tile_tokens
-from demask_shard.kernels.cuda.dense import add_rms_norm, blend_inputs, gated_silu, linear_float32
+from demask_shard.kernels.cuda.dense import add_rms_norm, blend_inputs, gated_silu, linear_float32, sum_choices
 from demask_shard.kernels.cuda.experts import run_experts
-from demask_shard.kernels.cuda.head import merge_summaries, summarize_logits
+from demask_shard.kernels.cuda.head import merge_summaries, summarize_head
 from demask_shard.kernels.cuda.rotary import rotate_and_store
 from demask_shard.kernels.cuda.router import route
 
@@ -20,6 +20,7 @@ __all__ = [
     "rotate_and_store",
     "route",
     "run_experts",
-    "summarize_logits",
+    "sum_choices",
+    "summarize_head",
     "tile_tokens",
 ]

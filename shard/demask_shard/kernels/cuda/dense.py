@@ -6,6 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from demask_shard.kernels.batch import TokenBatch
+from demask_shard.kernels.cuda.chaining import CHAINED, await_inputs
+from demask_shard.kernels.experts import Choices
 
 
 def blend_inputs(embedded: Tensor, mask_embedding: Tensor, kept: Tensor | None, batch: TokenBatch) -> Tensor:
@@ -41,29 +43,69 @@ def _blend_inputs(
     tl.store(inputs + token * WIDTH + channel, x, inside)
 
 
-def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_rms_norm(update: Tensor | Choices, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     tokens, width = residual.shape
+    results, shares = update if isinstance(update, Choices) else (update[:, None], None)
     normed = torch.empty_like(residual)
     _add_rms_norm[(tokens,)](
-        update, residual, weight, normed, eps, WIDTH=width, PADDED=triton.next_power_of_2(width), num_warps=8
-    )
+        results, shares, residual, weight, normed, eps,
+        WIDTH=width, CHOICES=results.shape[1], PADDED=triton.next_power_of_2(width), num_warps=8, launch_pdl=CHAINED,
+    )  # fmt: skip
     return normed
 
 
 @triton.jit
 def _add_rms_norm(
-    update: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, eps: float,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    results: tl.tensor, shares: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, eps: float,
+    WIDTH: tl.constexpr, CHOICES: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
-    channel = tl.arange(0, PADDED)
-    inside = channel < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + channel
+    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    at, inside = token * WIDTH + channel, channel < WIDTH
     dtype = residual.dtype.element_ty
-    total = tl.load(residual + at, inside, 0.0).to(tl.float32) + tl.load(update + at, inside, 0.0).to(tl.float32)
+    gain = tl.load(weight + channel, inside).to(tl.float32)
+    await_inputs()
+    total = tl.load(residual + at, inside, 0.0).to(tl.float32)
+    if shares is None:
+        total += tl.load(results + at, inside, 0.0).to(tl.float32)
+    else:
+        total += _weighted_sum(results, shares, token, channel, WIDTH, CHOICES).to(dtype).to(tl.float32)
     tl.store(residual + at, total, inside)
     x = total.to(dtype).to(tl.float32)
     unit = (x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)).to(dtype).to(tl.float32)
-    tl.store(normed + at, unit * tl.load(weight + channel, inside).to(tl.float32), inside)
+    tl.store(normed + at, unit * gain, inside)
+
+
+def sum_choices(choices: Choices) -> Tensor:
+    tokens, count, width = choices.results.shape
+    output = choices.results.new_empty(tokens, width)
+    _sum_choices[(tokens, triton.cdiv(width, 1024))](
+        *choices, output, WIDTH=width, CHOICES=count, CHUNK=1024, launch_pdl=CHAINED
+    )
+    return output
+
+
+@triton.jit
+def _sum_choices(
+    results: tl.tensor, shares: tl.tensor, output: tl.tensor,
+    WIDTH: tl.constexpr, CHOICES: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    total = _weighted_sum(results, shares, token, channel, WIDTH, CHOICES)
+    tl.store(output + token * WIDTH + channel, total, channel < WIDTH)
+
+
+@triton.jit
+def _weighted_sum(
+    results: tl.tensor, shares: tl.tensor, token: tl.tensor, channel: tl.tensor,
+    WIDTH: tl.constexpr, CHOICES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    total = tl.zeros(channel.shape, tl.float32)
+    for choice in tl.static_range(CHOICES):
+        pair = token * CHOICES + choice
+        share, result = tl.load(shares + pair), tl.load(results + pair * WIDTH + channel, channel < WIDTH, 0.0)
+        total += tl.where(share == 0, 0.0, share * result.to(tl.float32))
+    return total
 
 
 def gated_silu(gate_up: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from demask_shard.kernels.batch import TokenBatch
+from demask_shard.kernels.cuda.chaining import CHAINED, await_inputs
 
 HEADS_PER_PROGRAM = 8
 
@@ -18,7 +19,7 @@ def rotate_and_store(
     _rotate_and_store[(tokens, triton.cdiv(all_heads, HEADS_PER_PROGRAM))](
         qkv, qk_norm, rotary, batch.positions, batch.slots, queries, cache[0], cache[1], eps,
         HEADS=queries.shape[1], KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAIRS=rotary.shape[2],
-        PADDED_DIM=triton.next_power_of_2(head_dim), HEAD_TILE=HEADS_PER_PROGRAM,
+        PADDED_DIM=triton.next_power_of_2(head_dim), HEAD_TILE=HEADS_PER_PROGRAM, launch_pdl=CHAINED,
     )  # fmt: skip
     return queries
 
@@ -40,6 +41,10 @@ def _rotate_and_store(
     # Each channel is read with the one that it rotates against; past the rotary channels that is itself.
     rotates = channel < 2 * PAIRS
     partner = tl.where(rotates, (channel + PAIRS) % (2 * PAIRS), channel)
+    angle = rotary + tl.load(positions + token) * 2 * PAIRS + channel % PAIRS
+    cos, sin = tl.load(angle, rotates, 1.0), tl.load(angle + PAIRS, rotates, 0.0)
+    slot = tl.load(slots + token).to(tl.int64)
+    await_inputs()
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
     raw = tl.load(source + channel, inside, 0.0)
     x = raw.to(tl.float32)
@@ -50,12 +55,9 @@ def _rotate_and_store(
         x *= scale * tl.load(weight + channel, inside, 0.0).to(tl.float32)
         other *= scale * tl.load(weight + partner, inside, 0.0).to(tl.float32)
 
-    angle = rotary + tl.load(positions + token) * 2 * PAIRS + channel % PAIRS
-    cos, sin = tl.load(angle, rotates, 1.0), tl.load(angle + PAIRS, rotates, 0.0)
     rotated = x * cos + other * tl.where(channel < PAIRS, -sin, sin)
 
     tl.store(queries + (token * HEADS + head) * HEAD_DIM + channel, rotated, inside & is_query)
-    slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0:
         at = (slot * KV_HEADS + head % KV_HEADS) * HEAD_DIM + channel  # KV_HEADS divides HEADS
         tl.store(keys + at, rotated, inside & (head >= HEADS) & (head < HEADS + KV_HEADS))

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from demask_shard.kernels.cuda.chaining import CHAINED, await_inputs
 from demask_shard.kernels.routing import Routing, RoutingRule
 
 
@@ -19,7 +20,7 @@ def route(logits: Tensor, bias: Tensor, rule: RoutingRule, slots: Tensor, counts
         GROUPS=rule.groups, GROUP_SIZE=group_size, TOP_GROUPS=rule.top_groups, TOP_K=rule.top_k, CHOICES=choices,
         SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, FIRST_HELD=rule.held.start, HELD=len(rule.held),
         PADDED_GROUPS=triton.next_power_of_2(rule.groups), PADDED_SIZE=triton.next_power_of_2(group_size),
-        PADDED_CHOICES=triton.next_power_of_2(choices), num_warps=1,
+        PADDED_CHOICES=triton.next_power_of_2(choices), num_warps=1, launch_pdl=CHAINED,
     )  # fmt: skip
     return Routing(weights, pairs, counts)
 
@@ -34,7 +35,9 @@ def _route(
     token, tokens = tl.program_id(0), tl.num_programs(0)
     choice = tl.arange(0, PADDED_CHOICES)  # those past TOP_K are the shared experts
     pair = token * CHOICES + choice
-    if tl.load(slots + token) < 0:
+    padding = tl.load(slots + token) < 0
+    await_inputs()
+    if padding:
         tl.store(weights + pair, 0.0, choice < CHOICES)
         return
 

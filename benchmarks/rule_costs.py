@@ -1,0 +1,38 @@
+"""What sampling and the soft rule add to a step, over greedy threshold decoding, through the router."""
+
+import asyncio
+from typing import Any
+
+from benchmarks.tables import table
+from benchmarks.throughput import SHAPE
+from demask import AsyncClient
+from demask_launcher.child import serving
+from demask_launcher.load import Workload, measure
+
+# On random weights each of these unmasks one token per step, so all take the same number of steps.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "Greedy threshold": {"rule": "threshold"},
+    "Temperature 1": {"rule": "threshold", "temperature": 1.0},
+    "Soft": {"rule": "soft"},
+}
+RUNS = {1: 8, 8: 2, 32: 1, 64: 1}  # by requests; few requests differ most in the experts that they touch
+
+
+async def compare(address: str, requests: int) -> dict[str, str]:
+    workload = Workload(requests=requests, max_tokens=64, runs=RUNS[requests], warmup_runs=0)
+    async with AsyncClient(address) as client:
+        results = {name: await measure(client, workload, settings) for name, settings in VARIANTS.items()}
+    baseline, row = results["Greedy threshold"], {"Requests": f"{requests}"}
+    for name, result in results.items():
+        extra = "" if result is baseline else f" ({result['ms_per_step'] / baseline['ms_per_step'] - 1:+.0%})"
+        row[f"{name}, ms"] = f"{result['ms_per_step']:.2f}{extra}"
+    return row | {"Experts per layer": " / ".join(f"{result['experts_touched']:.0f}" for result in results.values())}
+
+
+def main() -> None:
+    with serving(model=SHAPE, load_format="random", device="cuda") as address:
+        print(table([asyncio.run(compare(address, requests)) for requests in RUNS]))
+
+
+if __name__ == "__main__":
+    main()
