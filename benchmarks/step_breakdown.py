@@ -17,7 +17,7 @@ MEASURED_STEPS = 3 * STEPS  # whole blocks, so that one step in STEPS also store
 PARTS = {  # by pieces of the kernels' names
     "Expert products": ("_multiply",),
     "Dense products (cuBLAS)": ("nvjet", "gemm", "splitK"),
-    "Head": ("_summarize_head", "_merge"),
+    "Head": ("_summarize", "_merge"),
     "Attention": ("_attend", "_join_splits"),
     "Norms and sums over experts": ("_add_rms_norm",),
     "Routing": ("_route",),

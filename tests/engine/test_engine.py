@@ -94,7 +94,7 @@ def test_a_request_that_takes_the_pages_of_one_cancelled_during_a_step_is_unharm
     small.cancel(leaving.key)
     small.add(joining)
     assert small.load.running == 2
-    updates = small.end_step()
+    updates = small.report(small.end_step())
     while not small.idle:
         updates += small.step()
     answers = [

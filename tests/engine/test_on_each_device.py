@@ -51,7 +51,7 @@ def test_requests_keep_their_own_state_as_others_join_and_leave(engine, rule):
 def test_a_head_in_pieces_gives_the_tokens_of_a_whole_one(engine, monkeypatch):
     requests = [request(random_prompt(n, n), 20, rule="fixed", steps=3, temperature=n % 2, seed=n) for n in range(1, 9)]
     expected = run(engine, requests)
-    monkeypatch.setattr(transformer, "PIECE_ROWS", 20)
+    monkeypatch.setattr(transformer, "ROW_TILE", 20)
     monkeypatch.setattr(transformer, "PIECE_LOGITS", 0)
     assert run(engine, requests) == expected
 

@@ -34,5 +34,4 @@ def test_each_segment_gets_its_own_rows_as_soon_as_they_arrive_however_they_are_
             assert predictions.confidence[position] == pytest.approx(
                 math.exp(row.candidate_logit - row.biased_log_norm)
             )
-            assert predictions.logprob[position] == row.candidate_logit - row.log_norm
-            assert predictions.favourites([position])[position][0] == int(row.greedy_id)
+            assert predictions.in_full()[position] == row

@@ -10,7 +10,7 @@ from demask_common.settings import Settings
 from demask_shard.decoding.loops import LOOPS
 from demask_shard.decoding.loops.block_diffusion import BlockDiffusion
 from demask_shard.decoding.predictions import read_predictions
-from demask_shard.engine.plan import pack
+from demask_shard.engine.plan import Placement, pack
 from demask_shard.kernels.noise import gumbel, noise_keys
 from demask_shard.kernels.reference import summarize_logits
 from tests.support.engines import on_device
@@ -24,7 +24,7 @@ def decode(logits_for, prompt, max_tokens, kind=BlockDiffusion, **settings):
     while not loop.finished:
         assert len(canvases) < 1000, "the rule does not end"
         segment = loop.next_segment(1000)
-        rows = on_device(pack([segment], [[0] * 9], 32).rows)
+        rows = on_device(pack([segment], [Placement.on([0] * 9, 1)], 32).rows)
         summaries = summarize_logits(logits_for(list(segment.rows)), rows, 0, MASK)
         loop.advance(segment, *read_predictions([summaries.numpy()], [segment.rows]))
         canvases.append(list(loop.canvas))

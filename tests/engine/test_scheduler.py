@@ -24,9 +24,9 @@ def job(prompt_length, max_tokens, block_length, steps=3):
 def take_step(scheduler):
     step = scheduler.next_step()
     for each, segment in step:
-        update = each.advance(segment, *read_predictions([UNSURE], [segment.rows]), 0, 0)
-        if update and update.last:
-            scheduler.remove(update.key)
+        each.advance(segment, *read_predictions([UNSURE], [segment.rows]))
+        if each.finish:
+            scheduler.remove(each.request.key)
     return step
 
 
@@ -46,7 +46,7 @@ def test_every_request_finishes_within_the_limits_and_returns_its_pages(shapes, 
         step = take_step(scheduler)
         assert len(step) == 1 or 0 < sum(len(segment.token_ids) for _, segment in step) <= budget
         for each, segment in step:
-            assert segment.start % segment.attention_block == len(segment.token_ids) % segment.attention_block == 0
+            assert segment.start % each.loop.attention_block == len(segment.token_ids) % each.loop.attention_block == 0
             assert pages_for(segment.start + len(segment.token_ids)) <= len(each.pages)
     assert all(each.loop.finished and MASK not in each.loop.canvas for each in jobs)
     assert scheduler.pool.free == 12

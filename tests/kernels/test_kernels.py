@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from demask_shard.decoding.segment import Segment
-from demask_shard.engine.plan import pack
+from demask_shard.engine.plan import Placement, pack
 from demask_shard.kernels import cuda, reference
 from demask_shard.kernels.batch import NO_SLOT, PAGE_SIZE, RowBatch, TokenBatch
 from demask_shard.kernels.experts import Choices, ExpertMatrices, quantize
@@ -27,13 +27,15 @@ def assert_close(actual, expected):
 def mixed_batch(group_size=1) -> TokenBatch:
     """A prefill, a commit with the next block, a causal draft and a window, on scattered pages."""
     segments = [
-        Segment(0, [0] * 40, 8, mixes={3: 0.25, 4: 1.0, 5: 0.0}),
-        Segment(96, [0] * 64, 32),
-        Segment(29, [0] * 5, 1),
-        Segment(10, [0] * 21, 70, smoothing={12: 0.3}),
+        Segment(0, [0] * 40, mixes={3: 0.25, 4: 1.0, 5: 0.0}),
+        Segment(96, [0] * 64),
+        Segment(29, [0] * 5),
+        Segment(10, [0] * 21, smoothing={12: 0.3}),
     ]
     tables = [[7, 2], [5, 0, 11, 3, 9], [14, 1], [4, 13, 6]]
-    return on_device(pack(segments, tables, cuda.tile_tokens(group_size)).tokens)
+    return on_device(
+        pack(segments, list(map(Placement.on, tables, [8, 32, 1, 70])), cuda.tile_tokens(group_size)).tokens
+    )
 
 
 @pytest.mark.parametrize("smoothing", [False, True])
@@ -159,31 +161,37 @@ def test_run_experts(dtype, name, tokens, width, expert_size, fp8):
     assert_close(reference.sum_choices(actual), reference.sum_choices(expected))
 
 
-def head_rows(first_id, repeats=1) -> RowBatch:
-    biases = {1: {first_id + 7: 9.0, first_id + 300: -2.0, first_id - 1: 50.0}, 2: {first_id + 9: 1.0}}
-    segments = [Segment(0, [0] * 3, 3, range(3), temperature, seed=-5, biases=biases) for temperature in (0, 0.7, 5)]
-    return on_device(pack(segments * repeats, [[0]] * 3 * repeats, 32).rows)
+def head_rows(first_id) -> RowBatch:
+    biases = {1: {first_id + 7: 9.0, first_id + 300: -2.0, first_id - 1: 50.0}}
+    segments = [Segment(0, [0] * 3, range(3), temperature, seed=-5, biases=biases) for temperature in (0, 0.7, 5)]
+    return on_device(pack(segments, [Placement.on([0], 3)] * 3, 32).rows)
+
+
+@pytest.mark.parametrize(("width", "first_id"), [(512, 0), (9000, 9000), pytest.param(157184, 0, marks=gpu)])
+def test_summarize_logits(width, first_id):
+    logits = torch.randn(9, width) * 2
+    logits[:, 11] = 20  # the mask
+    logits[0, [400, 20, width - 1]] = 15  # a tie
+    arguments = (logits, head_rows(first_id), first_id, first_id + 11)
+    actual, expected = cuda.summarize_logits(*arguments), reference.summarize_logits(*arguments)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+    assert actual[0, 1] == first_id + 20
 
 
 @pytest.mark.parametrize(
-    ("ids", "first_id", "repeats"),
-    [(512, 0, 2), (3000, 3000, 1), *(pytest.param(157184, 0, n, marks=gpu) for n in (1, 30))],
+    ("rows", "ids", "first_id"),
+    [(18, 512, 0), (1, 3000, 3000), *(pytest.param(n, 157184, 0, marks=gpu) for n in (9, 270))],
 )
-@pytest.mark.parametrize("plain", [False, True], ids=["biased and sampled", "greedy"])
-def test_summarize_head(dtype, ids, first_id, repeats, plain):
-    states, head = torch.randn(9 * repeats, 40, dtype=dtype), torch.randn(ids, 40, dtype=dtype) / 3
+def test_summarize_greedily_equals_summarizing_the_logits(dtype, rows, ids, first_id):
+    states, head = torch.randn(rows, 40, dtype=dtype), torch.randn(ids, 40, dtype=dtype) / 3
     states[:, 0], head[11, 0] = 1, 30  # the mask
     head[[400, 20, ids - 1]] = states[0] / 2  # a tie
-    rows = head_rows(first_id, repeats)
-    if plain:
-        rows.temperatures.zero_(), rows.bias_spans.zero_()
-    logits, twin_logits = torch.empty(2, len(states), ids)
-    arguments = (states, head, rows, first_id, first_id + 11)
-    expected = reference.summarize_head(*arguments, twin_logits)
-    for actual in (cuda.summarize_head(*arguments, logits), cuda.summarize_head(*arguments, None)):
+    plain = on_device(pack([Segment(0, [0] * rows, range(rows))], [Placement.on([0] * 9, 1)], 32).rows)
+    expected = reference.summarize_logits(reference.linear_float32(states, head), plain, first_id, first_id + 11)
+    for kernels in (cuda, reference):
+        actual = kernels.summarize_greedily(states, head, first_id, first_id + 11)
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
         assert actual[0, 1] == first_id + 20
-    assert_close(logits, twin_logits)
 
 
 @pytest.mark.parametrize("kernels", [cuda, reference], ids=["kernel", "twin"])
@@ -195,9 +203,17 @@ def test_summaries_of_parts_merge_into_that_of_the_whole(kernels):
     )
 
 
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_one_bad_logit_shows_in_its_own_summary_only(bad):
+    logits = torch.randn(9, 9000)
+    logits[4, 5000] = bad
+    finite = cuda.summarize_logits(logits, head_rows(9000), 9000, 9011).isfinite().all(dim=1)
+    assert finite.tolist() == [row != 4 for row in range(9)]
+
+
 @pytest.mark.parametrize("state", [math.nan, 10.0], ids=["NaN", "one logit overflows"])
-def test_bad_logits_show_in_their_own_summary_only(state):
+def test_a_bad_state_shows_in_its_own_greedy_summary_only(state):
     states, head = torch.eye(9, 16), torch.randn(3000, 16)
     states[4, 4], head[2000, 4] = state, 3e38
-    finite = cuda.summarize_head(states, head, head_rows(3000), 3000, 3011, None).isfinite().all(dim=1)
+    finite = cuda.summarize_greedily(states, head, 3000, 3011).isfinite().all(dim=1)
     assert finite.tolist() == [row != 4 for row in range(9)]

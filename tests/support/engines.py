@@ -11,7 +11,7 @@ from demask_shard.decoding.segment import Segment
 from demask_shard.engine.build import build_engine, load_model
 from demask_shard.engine.messages import Request
 from demask_shard.engine.options import EngineOptions
-from demask_shard.engine.plan import pack
+from demask_shard.engine.plan import Placement, pack
 from demask_shard.engine.staging import to_device
 from demask_shard.kernels.batch import PAGE_SIZE
 from demask_shard.models.checkpoint import Checkpoint
@@ -48,11 +48,9 @@ def on_device(columns, device=None):
 
 def logits_of(model, token_ids, attention_block):
     """From one forward of up to 96 tokens, without a cache."""
-    plan = pack([Segment(0, token_ids, attention_block, range(len(token_ids)))], [[2, 0, 3]], model.tile_tokens)
-    states = model.forward(on_device(plan.tokens, model.device), model.new_cache(4 * PAGE_SIZE, False))
-    logits = torch.empty(len(states), model.config.vocab_size, device=model.device)
-    model.kernels.summarize_head(states, model.weights.head, on_device(plan.rows, model.device), 0, -1, logits)
-    return logits.cpu()
+    plan = pack([Segment(0, token_ids)], [Placement.on([2, 0, 3], attention_block)], model.tile_tokens)
+    batch = on_device(plan.tokens, model.device)
+    return model.logits(model.forward(batch, model.new_cache(4 * PAGE_SIZE, False))).cpu()
 
 
 def largest_logit_error(name, device):

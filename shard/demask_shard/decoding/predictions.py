@@ -1,35 +1,30 @@
 """What a request gets back from a forward."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from demask_shard.kernels.batch import Summary
+from demask_shard.kernels.batch import SUMMARY_WIDTH, Summary
 
 Summaries = NDArray[np.float32]  # [rows, SUMMARY_WIDTH]
+NO_SUMMARIES = np.empty((0, SUMMARY_WIDTH), np.float32)
 
 
 @dataclass(slots=True)
 class Predictions:
-    """The model's view of a segment's rows, by position. The device waits while rules run, so there is no row object.
+    """The model's view of a segment's rows, by position. The GPU waits while rules run, so there is no row object.
 
     Confidences come from the whole vocabulary, without noise or temperature.
     """
 
     token: dict[int, int]  # the candidate
     confidence: dict[int, float]  # its probability, after the row's biases
-    logprob: dict[int, float]  # its raw log-probability, plus its bias
     summaries: Summaries
 
-    def favourites(self, positions: Iterable[int]) -> dict[int, tuple[int, float]]:
-        """The most probable token of the raw logits, and its probability."""
-        rows = dict(zip(self.token, self.summaries[:, :3].tolist(), strict=True))
-        return {p: (int(rows[p][1]), math.exp(rows[p][2] - rows[p][0])) for p in positions}
-
     def in_full(self) -> dict[int, Summary]:
+        """Slow, for the few that need more than the candidate."""
         return dict(zip(self.token, map(Summary._make, self.summaries.tolist()), strict=True))
 
 
@@ -40,26 +35,19 @@ def read_predictions(arrivals: Iterable[Summaries], rows: Iterable[Sequence[int]
     """
     tokens: list[int] = []
     confidences: list[float] = []
-    logprobs: list[float] = []
-    arrivals, summaries, all_finite, end = iter(arrivals), np.empty((0, len(Summary._fields)), np.float32), True, 0
+    next_tokens, next_confidences = iter(tokens), iter(confidences)  # these also see what is added later
+    arrivals, summaries, all_finite, end = iter(arrivals), NO_SUMMARIES, True, 0
     for positions in rows:
-        own = slice(end, end := end + len(positions))
-        while len(summaries) < end:
+        first, end = end, end + len(positions)
+        while len(tokens) < end:
             summaries = next(arrivals)
             new = summaries[len(tokens) :].astype(np.float64)
             if not np.isfinite(new).all():
                 all_finite, new = False, np.where(np.isfinite(new).all(1, keepdims=True), new, 0)
-            log_norm, _, _, biased_log_norm, candidate_id, _, candidate_logit = new.T
+            _, _, _, biased_log_norm, candidate_id, _, candidate_logit = new.T
             tokens += candidate_id.astype(np.int32).tolist()
             confidences += np.exp(candidate_logit - biased_log_norm).tolist()
-            logprobs += (candidate_logit - log_norm).tolist()
 
-        if all_finite or np.isfinite(summaries[own]).all():
-            yield Predictions(
-                dict(zip(positions, tokens[own], strict=True)),
-                dict(zip(positions, confidences[own], strict=True)),
-                dict(zip(positions, logprobs[own], strict=True)),
-                summaries[own],
-            )
-        else:
-            yield None
+        token, confidence = zip(positions, next_tokens), zip(positions, next_confidences)  # noqa: B905
+        predictions = Predictions(dict(token), dict(confidence), summaries[first:end])
+        yield predictions if all_finite or np.isfinite(predictions.summaries).all() else None

@@ -12,7 +12,6 @@ class Segment:
 
     start: int
     token_ids: list[int]
-    attention_block: int  # a position attends up to the end of its own block of this length: 1 is causal
     rows: Sequence[int] = ()  # the positions that need a prediction; none in a prefill
     temperature: float = 0.0
     seed: int = 0

@@ -13,6 +13,8 @@ from demask_shard.engine.staging import Column, StagedColumns
 from demask_shard.kernels.batch import NO_MIX, NO_SLOT, TokenBatch, TokenColumns
 from demask_shard.models.transformer import Cache, Transformer
 
+PAGES_PER_TOKEN = 4  # page numbers that a graph uploads itself: for blocks of 32, enough for contexts of 4,096
+
 
 def graph_sizes(largest: int) -> list[int]:
     """32, 64, 96, 128, 192, 256, 384, 512, then every 256 to 2,048 and every 512 from there."""
@@ -41,7 +43,7 @@ class GraphRunner(CudaRunner):
         if tokens > self._limits.token_budget:
             return super()._forward(plan)
         inputs, graph = self._graphs[self._sizes[bisect_left(self._sizes, tokens)]]
-        inputs.upload(plan.tokens)
+        inputs.fill(plan.tokens)
         graph.replay()
         return self._states
 
@@ -57,11 +59,13 @@ class GraphRunner(CudaRunner):
             tiles=Column((size // self.model.tile_tokens + segments, 3)),
             pages=Column((segments * pages_for(self._limits.context_length),)),
         )
-        inputs = StagedColumns(columns, self.model.device)
+        inputs = StagedColumns(columns, self.model.device, usual=size * PAGES_PER_TOKEN)
         inputs.clear()
+        inputs.send()
         batch: TokenBatch = TokenBatch._make(inputs.tensors)
         self.model.forward(batch, self.cache)  # compiles the kernels, which a capture cannot do
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            inputs.send()
             self._states[:size].copy_(self.model.forward(batch, self.cache))
         return inputs, graph

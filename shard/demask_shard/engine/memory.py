@@ -7,7 +7,7 @@ import torch
 
 from demask_shard.decoding.segment import Segment
 from demask_shard.engine.pages import pages_for
-from demask_shard.engine.plan import pack
+from demask_shard.engine.plan import Placement, pack
 from demask_shard.engine.runner import CudaRunner, Runner
 from demask_shard.kernels.batch import PAGE_SIZE
 from demask_shard.models.transformer import Transformer
@@ -32,11 +32,11 @@ def spare_bytes(model: Transformer, largest_step: int, smoothing: bool, gpu_frac
 
 
 def warm_up(runner: Runner, tokens: int) -> None:
-    """Runs a step of that size in which every row is predicted and sampled. It scribbles on page 0."""
-    lengths = [min(PAGE_SIZE, runner.model.config.max_positions)] * pages_for(tokens)
-    for keeps in {False, runner.cache.kept is not None}:  # each has its own kernel to compile
-        segments = [Segment(0, [0] * length, length, range(length), temperature=1.0, keeps=keeps) for length in lengths]
-        runner.run(pack(segments, [[0]] * len(segments), runner.model.tile_tokens))
+    """Runs steps of that size in which every row is predicted, once for each way through the head. It uses page 0."""
+    length, count = min(PAGE_SIZE, runner.model.config.max_positions), pages_for(tokens)
+    for temperature, keeps in [(0.0, False), (1.0, runner.cache.kept is not None)]:
+        segment = Segment(0, [0] * length, range(length), temperature, keeps=keeps)
+        runner.run(pack([segment] * count, [Placement.on([0], length)] * count, runner.model.tile_tokens))
 
 
 def _free_host_bytes() -> int:

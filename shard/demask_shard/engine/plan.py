@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,25 @@ from demask_shard.kernels.noise import noise_keys
 
 Tokens = TokenColumns[NDArray[Any]]
 Rows = RowColumns[NDArray[Any]]
+
+
+class Placement(NamedTuple):
+    """Where a request's positions lie and how far each attends. It is worked out once, so that steps only slice it."""
+
+    pages: "array[int]"
+    positions: "array[int]"
+    slots: "array[int]"
+    horizons: "array[int]"
+
+    @classmethod
+    def on(cls, pages: list[int], attention_block: int) -> Self:
+        """A position attends up to the end of its own block of that length: 1 is causal."""
+        positions = np.arange(len(pages) * PAGE_SIZE)
+        slots = np.repeat(pages, PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
+        horizons = (positions // attention_block + 1) * attention_block
+        return cls._make(
+            array("i", np.asarray(each, np.int32).tobytes()) for each in (pages, positions, slots, horizons)
+        )
 
 
 class Plan:
@@ -31,58 +50,47 @@ class Plan:
     def keeps(self) -> bool:
         return bool((self.rows.keep_slots != NO_SLOT).any())
 
+    @property
+    def greedy(self) -> bool:
+        return not (self.rows.temperatures.any() or len(self.rows.biases))
+
     def __getstate__(self) -> dict[str, Any]:
         """Other ranks get the columns, and not the segments."""
         return {"tokens": self.tokens, "rows": self.rows}
 
 
-def pack(segments: Sequence[Segment], page_tables: Sequence[list[int]], tile_tokens: int) -> Plan:
-    token_ids, pages, tiles, outline = array("i"), array("i"), array("i"), array("i")
-    for segment, table in zip(segments, page_tables, strict=True):
-        first, length, block = len(token_ids), len(segment.token_ids), segment.attention_block
-        outline.fromlist([length, first - segment.start, block, len(pages)])
+def pack(segments: Sequence[Segment], placements: Sequence[Placement], tile_tokens: int) -> Plan:
+    """The GPU waits for this, and on such short runs plain arrays are several times as quick as NumPy."""
+    token_ids, positions, slots, horizons, tiles, pages = (array("i") for _ in range(6))
+    shifts = []  # a segment's position plus its shift is its index in the batch
+    for segment, placement in zip(segments, placements, strict=True):
+        first, length = len(token_ids), len(segment.token_ids)
+        shifts.append(first - segment.start)
         for offset in range(0, length, tile_tokens):
             tiles.fromlist([first + offset, min(tile_tokens, length - offset), len(pages)])
-        end = segment.start + length
-        pages.fromlist(table[: pages_for(end + -end % block)])
+        own = slice(segment.start, segment.start + length)
         token_ids.fromlist(segment.token_ids)
+        positions += placement.positions[own]
+        slots += placement.slots[own]
+        horizons += placement.horizons[own]
+        pages += placement.pages[: pages_for(horizons[-1])]
 
-    by_segment = np.asarray(outline).reshape(-1, 4).T
-    shifts = by_segment[1]  # a position plus its shift is its index in the batch
-    token_shifts, blocks, table_starts = by_segment[1:].repeat(by_segment[0], axis=1)
-    positions = np.arange(len(token_ids), dtype=np.int32) - token_shifts
-    page_numbers, page_array = positions // PAGE_SIZE, np.asarray(pages)
-    tokens: Tokens = TokenColumns(
-        token_ids=np.asarray(token_ids),
-        positions=positions,
-        slots=(page_array.take(table_starts + page_numbers) - page_numbers) * PAGE_SIZE + positions,
-        horizons=(positions // blocks + 1) * blocks,
-        mix=_scatter([segment.mixes for segment in segments], shifts, len(positions), NO_MIX),
-        smoothing=_scatter([segment.smoothing for segment in segments], shifts, len(positions), 0),
-        tiles=np.asarray(tiles).reshape(-1, 3),
-        pages=page_array,
-    )
+    mix, smoothing = array("f", [NO_MIX]) * len(token_ids), array("f", [0]) * len(token_ids)
+    for segment, shift in zip(segments, shifts, strict=True):
+        for position, share in segment.mixes.items():
+            mix[position + shift] = share
+        for position, weight in segment.smoothing.items():
+            smoothing[position + shift] = weight
+
+    columns = map(np.asarray, (token_ids, positions, slots, horizons, mix, smoothing))
+    tokens: Tokens = TokenColumns._make([*columns, np.asarray(tiles).reshape(-1, 3), np.asarray(pages)])
     return Plan(tokens, partial(_pack_rows, segments, shifts, tokens.slots))
 
 
-def _scatter(
-    values: list[dict[int, float]], shifts: NDArray[np.int32], tokens: int, default: float
-) -> NDArray[np.float32]:
-    """One column from each segment's values by position."""
-    column = np.full(tokens, default, np.float32)
-    if any(values):
-        positions, amounts = array("i"), array("f")
-        for each in values:
-            positions.fromlist(list(each))
-            amounts.fromlist(list(each.values()))
-        column[shifts.repeat(list(map(len, values))) + positions] = amounts
-    return column
-
-
-def _pack_rows(segments: Sequence[Segment], shifts: NDArray[np.int32], slots: NDArray[np.int32]) -> Rows:
+def _pack_rows(segments: Sequence[Segment], shifts: list[int], slots: NDArray[np.int32]) -> Rows:
     counts = [len(segment.rows) for segment in segments]
     positions = np.array([position for segment in segments for position in segment.rows], np.int32)
-    tokens = positions + shifts.repeat(counts)
+    tokens = positions + np.array(shifts, np.int32).repeat(counts)
 
     spans = np.zeros((len(positions), 2), np.int32)
     biases: list[tuple[int, float]] = []

@@ -51,7 +51,7 @@ class Runner:
     def _predict(self, states: Tensor, plan: Plan) -> Iterator[Tensor]:
         if len(plan.rows.tokens):
             rows: RowBatch = RowBatch._make(to_device(plan.rows, self.model.device))
-            yield from self.model.predict(states, rows, self.cache.kept if plan.keeps else None)
+            yield from self.model.predict(states, rows, plan.greedy, self.cache.kept if plan.keeps else None)
 
     def _experts_touched(self, load: Tensor) -> float:
         if not self._moes:

@@ -18,13 +18,15 @@ class Column(NamedTuple):
 class StagedColumns:
     """Device tensors of fixed sizes at fixed addresses, as a CUDA graph needs them. They share one buffer.
 
-    The last column is only reached through offsets in the others. It is not padded, and its unused end is not copied.
+    The last column is only reached through offsets in the others, so it is not padded. It may be mostly unused: `send`
+    always copies the same `usual` entries of it, so that a graph can capture that, and `fill` itself copies any more.
     """
 
-    def __init__(self, columns: Sequence[Column], device: torch.device) -> None:
+    def __init__(self, columns: Sequence[Column], device: torch.device, usual: int) -> None:
         self._columns = columns
         sizes = [-(-math.prod(column.shape) // 4) * 4 for column in columns]  # kernels expect 16-byte alignment
-        self._fixed_size = sum(sizes[:-1])
+        self._last_begins = sum(sizes[:-1])
+        self._sent = self._last_begins + usual
         self._host = torch.empty(sum(sizes), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
         self._device = torch.empty_like(self._host, device=device)
         self._host_views = [view.numpy() for view in self._views(self._host, sizes)]
@@ -34,22 +36,26 @@ class StagedColumns:
         parts = zip(buffer.split(sizes), self._columns, strict=True)
         return [part[: math.prod(column.shape)].view(column.dtype).view(column.shape) for part, column in parts]
 
-    def upload(self, values: Sequence[NDArray[Any]]) -> None:
-        """Starts the copy. The caller must wait for the device before it uploads again."""
+    def fill(self, values: Sequence[NDArray[Any]]) -> None:
+        """The device must have finished the last `send`."""
         for view, value, column in zip(self._host_views, values, self._columns, strict=True):
             view[: len(value)] = value
             if len(value) < len(view) and view is not self._host_views[-1]:
                 view[len(value) :] = column.padding
-        used = self._fixed_size + values[-1].size
-        self._device[:used].copy_(self._host[:used], non_blocking=True)
+        if (used := self._last_begins + values[-1].size) > self._sent:
+            self._device[self._sent : used].copy_(self._host[self._sent : used], non_blocking=True)
 
     def clear(self) -> None:
-        """Uploads nothing but padding."""
-        self.upload([view[:0] for view in self._host_views])
+        """Fills in nothing but padding."""
+        self.fill([view[:0] for view in self._host_views])
+
+    def send(self) -> None:
+        self._device[: self._sent].copy_(self._host[: self._sent], non_blocking=True)
 
 
 def to_device(values: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
     columns = [Column(value.shape, torch.float32 if value.dtype.kind == "f" else torch.int32) for value in values]
-    staged = StagedColumns(columns, device)
-    staged.upload(values)
+    staged = StagedColumns(columns, device, usual=values[-1].size)
+    staged.fill(values)
+    staged.send()
     return staged.tensors

@@ -30,7 +30,8 @@ class Kernels:
     route: Callable[[Tensor, Tensor, RoutingRule, Tensor, Tensor], Routing]
     run_experts: Callable[[Tensor, ExpertMatrices, ExpertMatrices, Routing], Choices]
     sum_choices: Callable[[Choices], Tensor]
-    summarize_head: Callable[[Tensor, Tensor, RowBatch, int, int, Tensor | None], Tensor]
+    summarize_greedily: Callable[[Tensor, Tensor, int, int], Tensor]
+    summarize_logits: Callable[[Tensor, RowBatch, int, int], Tensor]
     merge_summaries: Callable[[Tensor], Tensor]
 
     @classmethod

@@ -141,14 +141,12 @@ def sum_choices(choices: Choices) -> Tensor:
     return torch.where(weights == 0, 0, weights * choices.results).sum(1).to(choices.results.dtype)
 
 
-def summarize_head(
-    states: Tensor, head: Tensor, rows: RowBatch, first_id: int, mask_id: int, logits: Tensor | None
-) -> Tensor:
-    """One Summary for each of [R, D] states, under the [ids, D] head. Also fills float32 `logits`, if given."""
-    product = linear_float32(states, head)
-    if logits is not None:
-        logits.copy_(product)
-    return summarize_logits(product, rows, first_id, mask_id)
+def summarize_greedily(states: Tensor, head: Tensor, first_id: int, mask_id: int) -> Tensor:
+    """`summarize_logits` of [R, D] states under the [ids, D] head, where no row has a temperature or a bias."""
+    logits = linear_float32(states, head)
+    is_mask = torch.arange(first_id, first_id + len(head), device=head.device) == mask_id
+    log_norm, (top, index) = logits.logsumexp(-1), logits.masked_fill(is_mask, -math.inf).max(-1)
+    return torch.stack([log_norm, index + first_id, top, log_norm, index + first_id, top, top], dim=1)
 
 
 def summarize_logits(logits: Tensor, rows: RowBatch, first_id: int, mask_id: int) -> Tensor:

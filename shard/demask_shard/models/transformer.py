@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -16,8 +15,8 @@ from demask_shard.models.config import ModelConfig
 from demask_shard.models.parallel import Split
 from demask_shard.models.weights import Ffn, Layer, Moe, Weights
 
-PIECE_ROWS = 256  # with fewer, a piece of the head would take longer to read its weights than to multiply
-PIECE_LOGITS = 40 << 20  # a small vocabulary takes as many times those rows as stay below this
+PIECE_LOGITS = 60 << 20  # the most in one piece of the head: 384 rows of LLaDA2's vocabulary
+ROW_TILE = 128  # a piece costs as much as if its rows were rounded up to a multiple of this
 
 
 class Cache(NamedTuple):
@@ -79,24 +78,35 @@ class Transformer:
         routing = self.kernels.route(self.kernels.linear_float32(x, mlp.router), mlp.bias, mlp.rule, batch.slots, load)
         return self.kernels.run_experts(x, mlp.gate_up, mlp.down, routing)
 
-    def predict(self, states: Tensor, rows: RowBatch, kept: Tensor | None) -> Iterator[Tensor]:
-        """One Summary per row, in pieces. Given `kept`, also stores each row's expected embedding, softmax · E."""
-        count, size = len(rows.tokens), max(1, PIECE_LOGITS // len(self.weights.head) // PIECE_ROWS) * PIECE_ROWS
-        starts = range(0, max(1, count - size + 1), size)  # the last piece takes the remainder
-        for start, stop in pairwise([*starts, count]):
-            piece: RowBatch = RowBatch._make([*(column[start:stop] for column in rows[:-1]), rows.biases])
-            yield self._predict_piece(states, piece, kept)
+    def logits(self, states: Tensor) -> Tensor:
+        """For this rank's part of the vocabulary. They never leave it."""
+        return self.kernels.linear_float32(states, self.weights.head)
 
-    def _predict_piece(self, states: Tensor, rows: RowBatch, kept: Tensor | None) -> Tensor:
-        states, head = states.index_select(0, rows.tokens), self.weights.head
-        logits = None if kept is None else states.new_empty(len(states), len(head), dtype=torch.float32)
-        summaries = self.kernels.summarize_head(states, head, rows, self._first_id, self._mask_id, logits)
-        if self.split.ranks > 1:
-            summaries = self.kernels.merge_summaries(self.split.gather(summaries))
-        if kept is not None and logits is not None:
+    def predict(self, states: Tensor, rows: RowBatch, greedy: bool, kept: Tensor | None) -> Iterator[Tensor]:
+        """One Summary per row, in pieces. `greedy` says that no row has a temperature or a bias.
+
+        Given `kept`, it also stores there each row's expected embedding, softmax · E.
+        """
+        tiles, most_tiles = math.ceil(len(rows.tokens) / ROW_TILE), PIECE_LOGITS // len(self.weights.head) // ROW_TILE
+        size = math.ceil(tiles / math.ceil(tiles / max(1, most_tiles))) * ROW_TILE  # even: each reads the whole head
+        for start in range(0, len(rows.tokens), size):
+            piece: RowBatch = RowBatch._make([*(column[start : start + size] for column in rows[:-1]), rows.biases])
+            yield self._predict_piece(states.index_select(0, piece.tokens), piece, greedy, kept)
+
+    def _predict_piece(self, states: Tensor, rows: RowBatch, greedy: bool, kept: Tensor | None) -> Tensor:
+        ids = self._first_id, self._mask_id
+        if greedy and kept is None:
+            return self._merge(self.kernels.summarize_greedily(states, self.weights.head, *ids))
+        logits = self.logits(states)
+        summaries = self._merge(self.kernels.summarize_logits(logits, rows, *ids))
+        if kept is not None:
             probabilities = logits.sub_(summaries[:, :1]).exp_().to(self.dtype)
             kept[rows.keep_slots] = self.split.sum(probabilities @ self.weights.embedding)
         return summaries
+
+    def _merge(self, summaries: Tensor) -> Tensor:
+        """Joins all ranks' summaries of their parts of the vocabulary."""
+        return summaries if self.split.ranks == 1 else self.kernels.merge_summaries(self.split.gather(summaries))
 
     def new_cache(self, slots: int, smoothing: bool) -> Cache:
         kv = self.weights.embedding.new_empty(self._kv_shape(slots))

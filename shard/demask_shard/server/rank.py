@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import sys
-import time
 from dataclasses import replace
 
 from demask.v1 import shard_pb2
@@ -11,7 +10,7 @@ from demask_common.checks import room_for_answer
 from demask_common.errors import StartupError
 from demask_common.logs import configure_logging
 from demask_shard.engine.build import build_engine
-from demask_shard.engine.engine import Engine
+from demask_shard.engine.engine import EndedStep, Engine
 from demask_shard.engine.plan import Plan
 from demask_shard.models.checkpoint import Checkpoint
 from demask_shard.models.vocabulary import Vocabulary
@@ -81,23 +80,24 @@ def lead(engine: Engine, front: BlockingLink, followers: list[BlockingLink], pro
                 case request:
                     engine.add(request)
 
-    # The GPU waits from the end of one step to the start of the next, so messages are handled during steps.
-    report = None
+    def report(step: EndedStep) -> None:
+        front.send(Report(engine.report(step), engine.load, step.ended - step.began))
+
+    unreported = None
     while True:
         if engine.idle:
+            if unreported:
+                report(unreported)
+            unreported = None
             front.has_message(timeout=None)
         take_messages()
-        began = time.monotonic()
         engine.begin_step(share)
-        if report:
-            front.send(report)
+        if unreported:
+            report(unreported)
         while engine.runner.busy:
             take_messages()
-        report = Report(engine.end_step(), engine.load, time.monotonic() - began)
+        unreported = engine.end_step()
         profiler.count_step()
-        if engine.idle:
-            front.send(report)
-            report = None
 
 
 def follow(engine: Engine, leader: BlockingLink) -> None:

@@ -33,7 +33,7 @@ class BlockDiffusion(MaskedLoop):
     def next_segment(self, budget: int) -> Segment:
         first, block_length = self.cached, self.settings.block_length
         if self._end - first > budget:
-            return Segment(first, self.canvas[first : first + budget - budget % block_length], block_length)
+            return Segment(first, self.canvas[first : first + budget - budget % block_length])
         return self._denoising_segment(first, self._end)
 
     def advance(self, segment: Segment, predictions: Predictions) -> list[int]:

@@ -50,9 +50,9 @@ class Jacobi(Loop):
     def next_segment(self, budget: int) -> Segment:
         first, last, end = self.cached, self._accepted - 1, self._accepted + len(self._guesses)
         if end - first > budget:
-            return Segment(first, self.canvas[first : min(last, first + budget)], 1)
+            return Segment(first, self.canvas[first : min(last, first + budget)])
         token_ids = self.canvas[first : self._accepted] + self._guesses
-        return Segment(first, token_ids, 1, range(last, end), self.settings.temperature, self.settings.seed)
+        return Segment(first, token_ids, range(last, end), self.settings.temperature, self.settings.seed)
 
     def advance(self, segment: Segment, predictions: Predictions) -> list[int]:
         if not segment.rows:
@@ -60,12 +60,16 @@ class Jacobi(Loop):
             return []
         tokens = [predictions.token[position] for position in segment.rows]
         count = 1 + next((n for n, guess in enumerate(self._guesses) if guess != tokens[n]), len(self._guesses))
-        self._record_step({p + 1: predictions.logprob[p] for p in segment.rows[:count]})
+        self.steps += 1
         self.canvas[self._accepted : self._accepted + count] = tokens[:count]
         self._accepted += count
         self.cached = self._accepted - 1
         self._guess(tokens[count:])
         return tokens[:count]
+
+    def logprobs(self, segment: Segment, predictions: Predictions) -> dict[int, float]:
+        rows = predictions.in_full().items()
+        return {p + 1: row.candidate_logit - row.log_norm for p, row in rows if p + 1 < self._accepted}
 
     def draft(self) -> list[int]:
         return self._guesses

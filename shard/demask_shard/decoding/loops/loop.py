@@ -25,17 +25,10 @@ class Loop(ABC):
         self.canvas = prompt + [mask_id] * (self.length - len(prompt))
         self.cached = 0  # positions below this have their final KV
         self.steps = 0
-        self.fixings: dict[int, tuple[float, int]] = {}  # by position, its token's log-probability and step
-
-    def _record_step(self, logprobs: dict[int, float]) -> None:
-        """Counts a step that wrote tokens with these log-probabilities, by position."""
-        for position, logprob in logprobs.items():
-            self.fixings[position] = logprob, self.steps
-        self.steps += 1
 
     @property
     def attention_block(self) -> int:
-        """A position attends up to the end of its own block of this length."""
+        """A position attends up to the end of its own block of this length: 1 is causal."""
         return self.settings.block_length
 
     @property
@@ -70,6 +63,10 @@ class Loop(ABC):
     @abstractmethod
     def advance(self, segment: Segment, predictions: Predictions) -> list[int]:
         """Takes the result of its last segment, and returns the tokens that became final."""
+
+    @abstractmethod
+    def logprobs(self, segment: Segment, predictions: Predictions) -> dict[int, float]:
+        """After `advance`: by position, the raw log-probability of each token that it wrote."""
 
     @abstractmethod
     def draft(self) -> list[int]:

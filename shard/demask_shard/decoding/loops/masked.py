@@ -11,11 +11,21 @@ class MaskedLoop(Loop):
 
     def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
         super().__init__(prompt, max_tokens, settings, mask_id)
+        self._written: list[int] = []  # the positions that the last step changed
         self._open_block(len(prompt) - (len(prompt) % settings.block_length if self.whole_blocks else 0))
 
     @property
     def finished(self) -> bool:
         return self._start == self.length
+
+    def logprobs(self, segment: Segment, predictions: Predictions) -> dict[int, float]:
+        rows, logprobs = predictions.in_full(), {}
+        for position in self._written:
+            row, token = rows[position], self.canvas[position]
+            bias = segment.biases.get(position, {}).get(token, 0.0)
+            logit = row.greedy_logit if token == row.greedy_id else row.candidate_logit - bias
+            logprobs[position] = logit - row.log_norm
+        return logprobs
 
     def draft(self) -> list[int]:
         return self._rule.block.tokens()
@@ -31,22 +41,14 @@ class MaskedLoop(Loop):
         rule, settings, token_ids, shares = self._rule, self.settings, self.canvas[first:end], {}
         for position, (token_id, share) in rule.mixes.items():
             token_ids[position - first], shares[position] = token_id, share
-        rows = rule.rows()
         return Segment(
-            first,
-            token_ids,
-            self.attention_block,
-            rows,
-            settings.temperature,
-            settings.seed,
-            rule.step,
-            rule.biases,
-            shares,
+            first, token_ids, rule.rows(), settings.temperature, settings.seed, rule.step, rule.biases, shares
         )
 
     def _apply_rule(self, predictions: Predictions, threshold: float) -> list[int]:
         """Returns the block's tokens if this finished it."""
-        self._record_step(self._rule.apply(predictions, threshold))
+        self._written = self._rule.apply(predictions, threshold)
+        self.steps += 1
         if not self._rule.finished:
             return []
         tokens = self._rule.block.tokens()

@@ -25,12 +25,11 @@ class Credit(Threshold):
         super().__init__(block, settings)
         self._credits: dict[int, dict[int, float]] = {position: {} for position in self.masked}  # then by token id
 
-    def apply(self, predictions: Predictions, threshold: float) -> dict[int, float]:
+    def apply(self, predictions: Predictions, threshold: float) -> list[int]:
         summaries = predictions.in_full()
         for position, noise in zip(self.masked, self._favourites_noise(summaries), strict=True):
             token, logit, norm = self._gain(position, summaries[position], noise)
             predictions.token[position], predictions.confidence[position] = token, math.exp(logit - norm)
-            predictions.logprob[position] = logit - summaries[position].log_norm
         changes = super().apply(predictions, threshold)
         self._credits = {p: {token: DECAY * c for token, c in self._credits[p].items()} for p in self.masked}
         self.biases = {p: {token: _bonus(c) for token, c in row.items()} for p, row in self._credits.items()}
@@ -42,8 +41,7 @@ class Credit(Threshold):
         old_logit = summary.greedy_logit + _bonus(credits.get(favourite, 0.0))
         gain = math.exp(summary.greedy_logit - summary.log_norm) ** GAIN_EXPONENT
         credits[favourite] = credits.get(favourite, 0.0) + gain
-        bonus = self.biases.setdefault(position, {})[favourite] = _bonus(credits[favourite])
-        logit, old_norm = summary.greedy_logit + bonus, summary.biased_log_norm
+        logit, old_norm = summary.greedy_logit + _bonus(credits[favourite]), summary.biased_log_norm
         norm = old_norm + math.log1p(math.exp(logit - old_norm) - math.exp(old_logit - old_norm))
         if favourite == candidate or logit + noise > summary.candidate_score:
             return favourite, logit, norm

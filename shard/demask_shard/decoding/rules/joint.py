@@ -21,7 +21,7 @@ class Joint(Rule):
             unmasked = [most_confident(self.masked, predictions)]
         return unmasked + [p for p in self.block.filled() if predictions.confidence[p] > self.settings.edit_threshold]
 
-    def apply(self, predictions: Predictions, threshold: float) -> dict[int, float]:
+    def apply(self, predictions: Predictions, threshold: float) -> list[int]:
         self._post_edit_steps += not self.masked
         changes = super().apply(predictions, threshold)
         self.finished = not self.masked and (not changes or self._post_edit_steps >= self.settings.max_post_edit_steps)

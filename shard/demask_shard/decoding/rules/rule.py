@@ -30,19 +30,17 @@ class Rule(ABC):
     def select(self, predictions: Predictions, threshold: float) -> list[int]:
         """The positions that take their candidate in this step."""
 
-    def apply(self, predictions: Predictions, threshold: float) -> dict[int, float]:
-        """Takes one step, and returns the log-probability of each token that changed, by position.
+    def apply(self, predictions: Predictions, threshold: float) -> list[int]:
+        """Takes one step, and returns the positions whose token changed.
 
         The loop passes the threshold, since it may raise it above the setting.
         """
-        canvas, changes = self.block.canvas, {}
-        for position in self.select(predictions, threshold):
-            if (token := predictions.token[position]) != canvas[position]:
-                canvas[position] = token
-                bias = self.biases[position].get(token, 0.0) if position in self.biases else 0.0
-                changes[position] = predictions.logprob[position] - bias
+        canvas, tokens, mask_id = self.block.canvas, predictions.token, self.block.mask_id
+        changes = [position for position in self.select(predictions, threshold) if tokens[position] != canvas[position]]
+        for position in changes:
+            canvas[position] = tokens[position]
         self.step += 1
-        self.masked = [position for position in self.masked if position not in changes]
+        self.masked = [position for position in self.masked if canvas[position] == mask_id]
         self.finished = not self.masked
         return changes
 

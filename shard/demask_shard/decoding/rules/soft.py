@@ -1,3 +1,4 @@
+import math
 from itertools import takewhile
 
 from demask_shard.decoding.predictions import Predictions
@@ -19,9 +20,17 @@ class Soft(Rule):
         confident = list(takewhile(lambda position: predictions.confidence[position] >= threshold, self.masked))
         return self.block.filled() + (confident or self.masked[:1])
 
-    def apply(self, predictions: Predictions, threshold: float) -> dict[int, float]:
+    def apply(self, predictions: Predictions, threshold: float) -> list[int]:
         changes = super().apply(predictions, threshold)
-        self.mixes = predictions.favourites(self.block.filled())
+        self.mixes = self._favourites(predictions)
         settled = not changes or all(confidence >= SETTLED for _, confidence in self.mixes.values())
         self.finished = not self.masked and (settled or self.step >= self.settings.block_length)
         return changes
+
+    def _favourites(self, predictions: Predictions) -> dict[int, tuple[int, float]]:
+        """Each filled position's most probable token, and its probability."""
+        filled = self.block.filled()
+        if not self.settings.temperature:  # so they are the candidates
+            return {position: (predictions.token[position], predictions.confidence[position]) for position in filled}
+        rows = predictions.in_full()
+        return {p: (int(rows[p].greedy_id), math.exp(rows[p].greedy_logit - rows[p].log_norm)) for p in filled}

@@ -14,7 +14,9 @@ from demask_shard.kernels.routing import Routing
 # They come from benchmarks.tune_experts on an H100.
 TILES = {
     1: [
-        (16, Tile(16, 32, 256, 2, 3), Tile(16, 128, 128, 4, 3)),
+        (2, Tile(8, 32, 256, 2, 3), Tile(16, 128, 128, 2, 3)),
+        (16, Tile(16, 32, 256, 2, 3), Tile(32, 64, 128, 2, 3)),
+        (48, Tile(32, 32, 128, 2, 3), Tile(32, 64, 128, 2, 3)),
         (float("inf"), Tile(64, 64, 128, 4, 3), Tile(64, 128, 128, 4, 3)),
     ],
     2: [
@@ -91,14 +93,17 @@ def _multiply(
 def _find_tile(
     counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, TOKEN_TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The expert that owns a tile, the tile's start in that expert's list, and how many pairs there are from there."""
-    expert = tl.arange(0, PADDED_EXPERTS)
-    count = tl.load(counts + expert, expert < EXPERTS, 0)
+    """The expert that owns a tile, the tile's start in that expert's list, and how many pairs there are from there.
+
+    The last experts go first. They are the shared ones, whose many full tiles would leave the memory idle at the end.
+    """
+    expert = EXPERTS - 1 - tl.arange(0, PADDED_EXPERTS)
+    count = tl.load(counts + expert, expert >= 0, 0)
     tiles = tl.cdiv(count, TOKEN_TILE)
     earlier = tl.cumsum(tiles) <= tile
-    owner = tl.sum(earlier.to(tl.int32))
+    owner = EXPERTS - 1 - tl.sum(earlier.to(tl.int32))
     first = (tile - tl.sum(tl.where(earlier, tiles, 0))) * TOKEN_TILE
-    return owner, first, tl.load(counts + owner, owner < EXPERTS, 0) - first
+    return owner, first, tl.load(counts + owner, owner >= 0, 0) - first
 
 
 @triton.jit
