@@ -1,10 +1,11 @@
-"""The workloads of `throughput` with 8-bit experts, against demask's own bfloat16."""
+"""The workloads of `throughput` with 8-bit experts, against demask's own bfloat16 on the same prompts."""
 
 from benchmarks.tables import table
 from benchmarks.throughput import measure_workloads
 
 
 def main() -> None:
+    results = [measure_workloads(repeatable=True, quantization=quantization) for quantization in ("none", "fp8")]
     rows = [
         {
             "Requests": f"{wide['requests']}",
@@ -14,7 +15,7 @@ def main() -> None:
             "Ratio": f"{narrow['tokens_per_second'] / wide['tokens_per_second']:.2f}",
             "Experts per layer": f"{wide['experts_touched']:.0f} / {narrow['experts_touched']:.0f}",
         }
-        for wide, narrow in zip(measure_workloads(), measure_workloads(quantization="fp8"), strict=True)
+        for wide, narrow in zip(*results, strict=True)
     ]
     print(table(rows))
 

@@ -12,16 +12,19 @@ from demask_launcher.load import Workload, measure
 # On random weights each of these unmasks one token per step, so all take the same number of steps.
 VARIANTS: dict[str, dict[str, Any]] = {
     "Greedy threshold": {"rule": "threshold"},
+    "Temperature 0.001": {"rule": "threshold", "temperature": 0.001},  # the work of sampling, on greedy's tokens
     "Temperature 1": {"rule": "threshold", "temperature": 1.0},
     "Soft": {"rule": "soft"},
 }
-RUNS = {1: 8, 8: 2, 32: 1, 64: 1}  # by requests; few requests differ most in the experts that they touch
+RUNS = {1: 6, 8: 2, 32: 1, 64: 1}  # by requests; few requests differ most in the experts that they touch
 
 
 async def compare(address: str, requests: int) -> dict[str, str]:
     workload = Workload(requests=requests, max_tokens=64, runs=RUNS[requests], warmup_runs=0)
     async with AsyncClient(address) as client:
-        results = {name: await measure(client, workload, settings) for name, settings in VARIANTS.items()}
+        results = {
+            name: await measure(client, workload, settings, f"{requests}") for name, settings in VARIANTS.items()
+        }
     baseline, row = results["Greedy threshold"], {"Requests": f"{requests}"}
     for name, result in results.items():
         extra = "" if result is baseline else f" ({result['ms_per_step'] / baseline['ms_per_step'] - 1:+.0%})"
@@ -30,7 +33,8 @@ async def compare(address: str, requests: int) -> dict[str, str]:
 
 
 def main() -> None:
-    with serving(model=SHAPE, load_format="random", device="cuda") as address:
+    # Every variant gets the same prompts, so the prefix cache is off.
+    with serving(model=SHAPE, load_format="random", device="cuda", prefix_cache=False) as address:
         print(table([asyncio.run(compare(address, requests)) for requests in RUNS]))
 
 

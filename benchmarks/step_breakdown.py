@@ -2,16 +2,17 @@
 
 import time
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import click
 import torch
 
-from benchmarks.in_process import replace_requests, start_engine
+from benchmarks.in_process import FIXED, replace_requests, start_engine
 from benchmarks.tables import table
 from benchmarks.throughput import STEPS, WORKLOADS
 from demask_launcher.load import Workload
-from demask_shard.engine.engine import Engine
+from demask_shard.engine.engine import EndedStep, Engine
 
 MEASURED_STEPS = 3 * STEPS  # whole blocks, so that one step in STEPS also stores a finished block
 PARTS = {  # by pieces of the kernels' names
@@ -28,9 +29,13 @@ PARTS = {  # by pieces of the kernels' names
 
 def take_steps(engine: Engine) -> float:
     """Returns the milliseconds per step."""
-    began = time.perf_counter()
-    for _ in range(MEASURED_STEPS):
-        engine.step()
+    began, ended = time.perf_counter(), EndedStep([])
+    for _ in range(MEASURED_STEPS):  # in a rank's order
+        engine.begin_step()
+        engine.report(ended)
+        while engine.runner.busy:
+            pass
+        ended = engine.end_step()
     return 1000 * (time.perf_counter() - began) / MEASURED_STEPS
 
 
@@ -74,8 +79,8 @@ def memory_in_use(engine: Engine) -> str:
 @click.option("--quantization", default="none")
 def main(quantization: str) -> None:
     engine = start_engine(quantization)
-    for workload in WORKLOADS:
-        replace_requests(engine, workload.requests, workload.prompt_tokens)
+    for workload in WORKLOADS:  # sampling takes the most memory
+        replace_requests(engine, workload.requests, workload.prompt_tokens, replace(FIXED, temperature=1.0))
     memory = memory_in_use(engine)  # before the profiler takes some
     columns = {f"{each.requests} x {each.prompt_tokens:,}": break_down(engine, each) for each in WORKLOADS}
     parts = next(iter(columns.values()))

@@ -18,12 +18,12 @@ STEPS, BLOCK_LENGTH = 8, 32
 SETTINGS = {"rule": "fixed", "steps": STEPS, "block_length": BLOCK_LENGTH}  # random weights are never confident
 
 
-def measure_workloads(**flags: Any) -> list[dict[str, Any]]:
-    """Starts a server, and gives what `measure` finds for each workload."""
+def measure_workloads(repeatable: bool = False, **flags: Any) -> list[dict[str, Any]]:
+    """Starts a server, and gives what `measure` finds for each workload. No two workloads share a prompt."""
 
     async def load(address: str) -> list[dict[str, Any]]:
         async with AsyncClient(address) as client:
-            return [await measure(client, workload, SETTINGS) for workload in WORKLOADS]
+            return [await measure(client, each, SETTINGS, repr(each) if repeatable else None) for each in WORKLOADS]
 
     began = time.monotonic()
     with serving(model=SHAPE, load_format="random", device="cuda", **flags) as address:

@@ -40,12 +40,14 @@ async def time_request(client: AsyncClient, prompt: list[int], max_tokens: int, 
     return Sample(first_block_seconds, seconds, ending.usage.completion_tokens, ending.stats)
 
 
-async def measure(client: AsyncClient, workload: Workload, settings: dict[str, Any]) -> dict[str, Any]:
+async def measure(
+    client: AsyncClient, workload: Workload, settings: dict[str, Any], seed: str | None = None
+) -> dict[str, Any]:
     """Tokens/s is the median over runs; the rest pools the requests of all runs."""
     model = await client.model_info()
     token_ids = [i for i in range(model.vocab_size) if not (model.HasField("mask_id") and i == model.mask_id)]
     slots = asyncio.Semaphore(workload.concurrency or workload.requests)
-    prompts = random.Random()  # never the same twice, so that no cache can help
+    prompts = random.Random(seed)  # without one never the same twice, so that no cache can help
 
     async def send(prompt: list[int]) -> Sample:
         async with slots:

@@ -56,6 +56,17 @@ def test_a_head_in_pieces_gives_the_tokens_of_a_whole_one(engine, monkeypatch):
     assert run(engine, requests) == expected
 
 
+def test_a_second_turn_on_shared_pages_gives_the_tokens_of_a_fresh_one(engine, device):
+    sharing, first_turn = make_engine(device=device, step_tokens=512, prefix_cache=True), random_prompt(100)
+    [answer] = run(sharing, [request(first_turn, 60)])
+    second_turn = request([*first_turn, *answer, *random_prompt(9, 1)], 23)
+    sharing.add(second_turn)
+    while not (updates := sharing.step()):
+        pass
+    assert updates[0].stats.cached_tokens == 128
+    assert [updates[0].token_ids] == run(engine, [second_turn])
+
+
 @pytest.mark.parametrize("rule", ["threshold", "credit", "hierarchy", "fixed"])
 def test_smoothed_and_cached_requests_keep_their_own_state(device, rule):
     engine = make_engine("llada", device=device, step_tokens=128)  # the longest canvases run alone

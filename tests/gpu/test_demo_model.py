@@ -21,5 +21,4 @@ def test_fp8_experts_are_within_a_point_of_bfloat16():
     for quantization in ("none", "fp8"):
         with Stack(device="cuda", kv_tokens=65536, quantization=quantization) as stack:
             scores[quantization] = asyncio.run(score(stack.address))
-    print(scores)
     assert scores["fp8"].accuracy == pytest.approx(scores["none"].accuracy, abs=0.01)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from demask_shard.engine import graphs
 from demask_shard.engine.messages import Failure
 from tests.support.checkpoints import CHECKPOINTS, poisoned_checkpoint, random_prompt, reference_flags
 from tests.support.engines import largest_logit_error, make_engine, request, run
@@ -25,7 +26,9 @@ def test_traces_come_back_token_for_token(family):
         assert_traces_hold(stack, load_traces(family))
 
 
-def test_sampled_tokens_equal_the_cpus_across_graph_sizes_and_beyond_them():
+@pytest.mark.parametrize("pages_per_token", [graphs.PAGES_PER_TOKEN, 0], ids=["pages in the graph", "pages beside it"])
+def test_sampled_tokens_equal_the_cpus_across_graph_sizes_and_beyond_them(monkeypatch, pages_per_token):
+    monkeypatch.setattr(graphs, "PAGES_PER_TOKEN", pages_per_token)
     requests = [request(random_prompt(9 * seed), 40, temperature=1.0, seed=seed) for seed in range(1, 9)]
     requests.append(request(random_prompt(170), 150, block_length=160, rule="fixed", steps=2))
     assert run(make_engine(**SMALL | {"step_tokens": 256}), requests, stagger=3) == run(make_engine(), requests)

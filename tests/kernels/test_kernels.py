@@ -71,7 +71,7 @@ def test_choices_add_up_alone_or_in_the_norm_whatever_those_of_weight_zero_hold(
 
 def test_gated_silu(dtype):
     gate_up = torch.randn(3, 2 * 1100, dtype=dtype)
-    assert_close(cuda.gated_silu(gate_up), reference.gated_silu(gate_up))
+    assert_close(cuda.gated_silu(gate_up.clone()), reference.gated_silu(gate_up))
 
 
 def test_linear_float32(dtype):
@@ -179,11 +179,11 @@ def test_summarize_logits(width, first_id):
 
 
 @pytest.mark.parametrize(
-    ("rows", "ids", "first_id"),
-    [(18, 512, 0), (1, 3000, 3000), *(pytest.param(n, 157184, 0, marks=gpu) for n in (9, 270))],
+    ("rows", "width", "ids", "first_id"),
+    [(18, 40, 512, 0), (1, 42, 3000, 3000), *(pytest.param(n, 40, 157184, 0, marks=gpu) for n in (9, 270))],
 )
-def test_summarize_greedily_equals_summarizing_the_logits(dtype, rows, ids, first_id):
-    states, head = torch.randn(rows, 40, dtype=dtype), torch.randn(ids, 40, dtype=dtype) / 3
+def test_summarize_greedily_equals_summarizing_the_logits(dtype, rows, width, ids, first_id):
+    states, head = torch.randn(rows, width, dtype=dtype), torch.randn(ids, width, dtype=dtype) / 3
     states[:, 0], head[11, 0] = 1, 30  # the mask
     head[[400, 20, ids - 1]] = states[0] / 2  # a tie
     plain = on_device(pack([Segment(0, [0] * rows, range(rows))], [Placement.on([0] * 9, 1)], 32).rows)

@@ -17,9 +17,9 @@ PAGES_PER_TOKEN = 4  # page numbers that a graph uploads itself: for blocks of 3
 
 
 def graph_sizes(largest: int) -> list[int]:
-    """32, 64, 96, 128, 192, 256, 384, 512, then every 256 to 2,048 and every 512 from there."""
-    sizes = [32, 64, 96, 128, 192, 256, 384, *range(512, 2048, 256), *range(2048, largest, 512)]
-    return [*(size for size in sizes if size < largest), largest]
+    """Every 32 to 128, every 64 to 512, every 128 to 1,536, every 256 to 3,072, and every 512 from there."""
+    runs = [(32, 128, 32), (128, 512, 64), (512, 1536, 128), (1536, 3072, 256), (3072, largest, 512)]
+    return [*(size for run in runs for size in range(*run) if size < largest), largest]
 
 
 class GraphRunner(CudaRunner):

@@ -84,9 +84,9 @@ def attend(queries: Tensor, cache: Tensor, batch: TokenBatch) -> Tensor:
 
 
 def gated_silu(gate_up: Tensor) -> Tensor:
-    """[T, 2I] to [T, I]."""
+    """[T, 2I] to [T, I], which takes the gate's place: these are a dense layer's largest tensors."""
     gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
+    return F.silu(gate, inplace=True).mul_(up)
 
 
 def linear_float32(x: Tensor, weight: Tensor) -> Tensor:

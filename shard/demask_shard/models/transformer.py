@@ -45,9 +45,8 @@ class Transformer:
         """Writes the batch's KV to the cache, and returns its normalised final states, [T, D]."""
         weights, norm, eps, join = self.weights, self.kernels.add_rms_norm, self.config.norm_eps, self._join
         self.expert_load.zero_()
-        inputs = self.kernels.blend_inputs(self._embed(batch.token_ids), weights.mask_embedding, cache.kept, batch)
-        residual = torch.zeros_like(inputs)
-        update: Tensor | Choices = inputs
+        residual = self.kernels.blend_inputs(self._embed(batch.token_ids), weights.mask_embedding, cache.kept, batch)
+        update: Tensor | Choices = torch.zeros_like(residual)
         for layer, kv, load in zip(weights.layers, cache.kv, self.expert_load, strict=True):
             update = join(self._attention(norm(update, residual, layer.attention_norm, eps), layer, kv, batch))
             update = join(self._mlp(norm(update, residual, layer.mlp_norm, eps), layer.mlp, load, batch))

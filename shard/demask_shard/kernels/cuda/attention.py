@@ -9,7 +9,7 @@ from torch import Tensor
 
 from demask_shard.kernels.batch import PAGE_SIZE, TokenBatch
 from demask_shard.kernels.cuda.chaining import CHAINED, await_inputs
-from demask_shard.kernels.cuda.tiles import multiprocessors, stages_that_fit
+from demask_shard.kernels.cuda.tiles import card_of, stages_that_fit
 
 QUERY_ROWS = 64  # (token, query head) pairs per program; the heads of a group share each load of keys and values
 MOST_SPLITS = 16
@@ -53,7 +53,7 @@ def attend(queries: Tensor, cache: Tensor, batch: TokenBatch) -> Tensor:
 
 def _splits(programs: int, device: torch.device) -> int:
     """The largest power of two that leaves each program a multiprocessor of its own."""
-    return min(MOST_SPLITS, 1 << max(0, (multiprocessors(device) // programs).bit_length() - 1))
+    return min(MOST_SPLITS, 1 << max(0, (card_of(device).multiprocessors // programs).bit_length() - 1))
 
 
 @triton.jit(do_not_specialize=["tile_count"])

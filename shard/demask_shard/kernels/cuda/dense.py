@@ -110,19 +110,17 @@ def _weighted_sum(
 
 def gated_silu(gate_up: Tensor) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
-    output = gate_up.new_empty(tokens, width)
-    _gated_silu[(tokens, triton.cdiv(width, 1024))](gate_up, output, WIDTH=width, CHUNK=1024)
-    return output
+    _gated_silu[(tokens, triton.cdiv(width, 1024))](gate_up, WIDTH=width, CHUNK=1024, launch_pdl=CHAINED)
+    return gate_up[:, :width]
 
 
 @triton.jit
-def _gated_silu(gate_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> None:
-    token = tl.program_id(0).to(tl.int64)
+def _gated_silu(gate_up: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> None:
+    await_inputs()
     channel = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    inside = channel < WIDTH
-    gate = tl.load(gate_up + token * 2 * WIDTH + channel, inside).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + channel, inside).to(tl.float32)
-    tl.store(output + token * WIDTH + channel, gate * tl.sigmoid(gate) * up, inside)
+    at, inside = gate_up + tl.program_id(0).to(tl.int64) * 2 * WIDTH + channel, channel < WIDTH
+    gate, up = tl.load(at, inside).to(tl.float32), tl.load(at + WIDTH, inside).to(tl.float32)
+    tl.store(at, gate * tl.sigmoid(gate) * up, inside)
 
 
 def linear_float32(x: Tensor, weight: Tensor) -> Tensor:

@@ -7,13 +7,17 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from demask_shard.kernels import batch
+from demask_shard.kernels.cuda.dense import linear_float32
+from demask_shard.kernels.cuda.sampling import summarize_logits
 from demask_shard.kernels.cuda.summaries import SUMMARY_WIDTH, best, logsumexp, merge_summaries, store_summary
-from demask_shard.kernels.cuda.tiles import Tile, stages_that_fit
+from demask_shard.kernels.cuda.tiles import Tile, card_of, stages_that_fit
 
 SMALL_TILE, LARGE_TILE, FLOAT32_TILE = Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4), Tile(16, 128, 16, 4, 1)
 
 
 def summarize_greedily(states: Tensor, head: Tensor, first_id: int, mask_id: int) -> Tensor:
+    if not card_of(head.device).has_tma or head.stride(0) * head.itemsize % 16:  # which descriptors need
+        return _through_logits(states, head, first_id, mask_id)
     (rows, width), ids = states.shape, len(head)
     tile = FLOAT32_TILE if head.dtype == torch.float32 else SMALL_TILE if rows <= SMALL_TILE.tokens else LARGE_TILE
     stages = stages_that_fit(tile.stages, (tile.tokens + tile.outputs) * tile.inputs * head.itemsize, head.device)
@@ -25,6 +29,12 @@ def summarize_greedily(states: Tensor, head: Tensor, first_id: int, mask_id: int
         INPUT_TILE=tile.inputs, num_warps=tile.warps, num_stages=stages,
     )  # fmt: skip
     return merge_summaries(parts)
+
+
+def _through_logits(states: Tensor, head: Tensor, first_id: int, mask_id: int) -> Tensor:
+    ints, floats = (states.new_zeros(len(states), 2, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    plain = batch.RowColumns(ints, floats, ints, ints, ints, floats)  # no temperatures and no biases
+    return summarize_logits(linear_float32(states, head), plain, first_id, mask_id)
 
 
 @triton.jit(do_not_specialize=["rows"])

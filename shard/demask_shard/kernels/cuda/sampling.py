@@ -9,7 +9,7 @@ from demask_shard.kernels import batch, noise
 from demask_shard.kernels.batch import RowBatch
 from demask_shard.kernels.cuda.summaries import SUMMARY_WIDTH, best, logsumexp, merge_summaries, store_summary
 
-IDS_PER_PROGRAM = 4096
+IDS_PER_PROGRAM = 2048
 LARGEST_BELOW_ONE = tl.constexpr(noise.LARGEST_BELOW_ONE)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-INTERPRETED = (132, 227 << 10)  # Triton's interpreter takes the paths that an H100 would
-
 
 class Tile(NamedTuple):
     """The share of one matrix product that a program computes."""
@@ -18,18 +16,23 @@ class Tile(NamedTuple):
     stages: int
 
 
+class Card(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # that one program may use
+    has_tma: bool  # the engine that copies whole tiles, from Hopper on
+
+
+H100 = Card(132, 227 << 10, has_tma=True)
+
+
 @cache
-def _resources(device: torch.device) -> tuple[int, int]:
-    if device.type != "cuda":
-        return INTERPRETED
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":  # Triton's interpreter
+        return H100
     card = torch.cuda.get_device_properties(device)
-    return card.multi_processor_count, card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-
-
-def multiprocessors(device: torch.device) -> int:
-    return _resources(device)[0]
+    return Card(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)  # type: ignore[attr-defined]
 
 
 def stages_that_fit(stages: int, stage_bytes: int, device: torch.device) -> int:
     """How deep a pipeline the card's shared memory allows, up to `stages`."""
-    return max(1, min(stages, _resources(device)[1] // stage_bytes))
+    return max(1, min(stages, card_of(device).shared_bytes // stage_bytes))
