@@ -19,7 +19,7 @@ PARTS = {  # by pieces of the kernels' names
     "Expert products": ("_multiply",),
     "Dense products (cuBLAS)": ("nvjet", "gemm", "splitK"),
     "Head": ("_summarize", "_merge"),
-    "Attention": ("_attend", "_join_splits"),
+    "Attention": ("_attend", "_join_parts", "_divide"),
     "Norms and sums over experts": ("_add_rms_norm",),
     "Routing": ("_route",),
     "Rotary and KV write": ("_rotate_and_store",),

@@ -4,11 +4,15 @@ import math
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from demask_shard.decoding.segment import Segment
 from demask_shard.engine.plan import Placement, pack
 from demask_shard.kernels import cuda, reference
 from demask_shard.kernels.batch import NO_SLOT, PAGE_SIZE, RowBatch, TokenBatch
+from demask_shard.kernels.cuda import pieces
+from demask_shard.kernels.cuda.tiles import H100
 from demask_shard.kernels.experts import Choices, ExpertMatrices, quantize
 from demask_shard.kernels.routing import RoutingRule
 from tests.support.engines import on_device
@@ -93,16 +97,69 @@ def test_rotate_and_store(dtype, heads, kv_heads, head_dim, pairs, normed):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(8, 2, 128), (2, 2, 32), (6, 2, 48)])
-@pytest.mark.parametrize("splits", [1, 4])
-def test_attend_reads_only_what_each_token_may_see(dtype, heads, kv_heads, head_dim, splits, monkeypatch):
-    monkeypatch.setattr(cuda.attention, "MOST_SPLITS", splits)
+@pytest.mark.parametrize("multiprocessors", [2, 132], ids=["whole tiles", "cut tiles"])
+def test_attend_reads_only_what_each_token_may_see(dtype, heads, kv_heads, head_dim, multiprocessors, monkeypatch):
+    monkeypatch.setattr(pieces, "card_of", lambda _: H100._replace(multiprocessors=multiprocessors))
     batch = mixed_batch(heads // kv_heads)
     batch = batch._replace(tiles=torch.cat([batch.tiles, torch.zeros_like(batch.tiles[:2])]))
+    work = cuda.divide_attention(batch, kv_heads)
+    assert work.joins.any() == (multiprocessors > 2)
     queries = torch.randn(len(batch.slots), heads, head_dim, dtype=dtype)
     cache = torch.randn(2, PAGES * PAGE_SIZE, kv_heads, head_dim, dtype=dtype)
     for page, written in [(2, 8), (1, 2), (6, 6), (8, 0), (10, 0)]:
         cache[:, page * PAGE_SIZE + written : (page + 1) * PAGE_SIZE] = math.nan
-    assert_close(cuda.attend(queries, cache, batch), reference.attend(queries, cache, batch))
+    expected = reference.attend(queries, cache, batch, reference.divide_attention(batch, kv_heads))
+    assert_close(cuda.attend(queries, cache, batch, work), expected)
+
+
+def causal_batch(spans) -> TokenBatch:
+    """Of (start, length) segments, on pages that they share."""
+    segments = [Segment(start, [0] * length) for start, length in spans]
+    tables = [[n * 7 % PAGES for n in range(sum(span) // PAGE_SIZE + 1)] for span in spans]
+    return on_device(pack(segments, [Placement.on(table, 1) for table in tables], 16).tokens)
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [
+        [(1020, 9), *[(3, 1)] * 70],
+        pytest.param([(30_000, 32), *[(300, 32)] * 8], marks=gpu),
+        pytest.param([(0, 8000), (20_000, 32)], marks=gpu),
+    ],
+    ids=["more tiles than programs", "one long context", "a prefill"],
+)
+def test_attend_on_contexts_of_very_different_lengths(dtype, spans):
+    batch = causal_batch(spans)
+    work = cuda.divide_attention(batch, 4)
+    queries = torch.randn(len(batch.slots), 16, 32, dtype=dtype)
+    cache = torch.randn(2, PAGES * PAGE_SIZE, 4, 32, dtype=dtype)
+    expected = reference.attend(queries, cache, batch, reference.divide_attention(batch, 4))
+    assert_close(cuda.attend(queries, cache, batch, work), expected)
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    spans=st.lists(st.tuples(st.integers(0, 9000), st.sampled_from([1, 5, 32, 5000])), min_size=1, max_size=6),
+    kv_heads=st.sampled_from([1, 4]),
+)
+def test_pieces_cover_each_tiles_context_once_and_parts_fit_their_buffer(spans, kv_heads):
+    batch = causal_batch(spans)
+    work = cuda.divide_attention(batch, kv_heads)
+    rows, joins, horizons, parts = iter(work.pieces.tolist()), iter(work.joins.tolist()), batch.horizons.tolist(), 0
+    for first, count, table in batch.tiles.tolist():
+        own, covered = [], 0
+        while covered < horizons[first + count - 1]:
+            *tile, begin, end, part = next(rows)
+            assert (tile, begin) == ([first, count, table], covered)
+            own, covered = [*own, part], end
+        assert covered == horizons[first + count - 1]
+        assert own == (list(range(parts, parts + len(own))) if len(own) > 1 else [-1])
+        if len(own) > 1:
+            assert next(joins) == [first, count, parts, len(own)]
+            parts += len(own)
+        assert len(own) <= pieces.MOST_PARTS
+    assert parts <= 2 * len(work.joins)
+    assert not any(map(any, [*rows, *joins]))
 
 
 RULES = {

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from demask_shard.kernels import reference
-from demask_shard.kernels.batch import RowBatch, TokenBatch
+from demask_shard.kernels.batch import AttentionWork, RowBatch, TokenBatch
 from demask_shard.kernels.experts import Choices, ExpertMatrices
 from demask_shard.kernels.routing import Routing, RoutingRule
 
@@ -23,7 +23,8 @@ class Kernels:
     blend_inputs: Callable[[Tensor, Tensor, Tensor | None, TokenBatch], Tensor]
     add_rms_norm: Callable[[Tensor | Choices, Tensor, Tensor, float], Tensor]
     rotate_and_store: Callable[[Tensor, Tensor | None, float, Tensor, Tensor, TokenBatch], Tensor]
-    attend: Callable[[Tensor, Tensor, TokenBatch], Tensor]
+    divide_attention: Callable[[TokenBatch, int], AttentionWork]
+    attend: Callable[[Tensor, Tensor, TokenBatch, AttentionWork], Tensor]
     tile_tokens: Callable[[int], int]
     gated_silu: Callable[[Tensor], Tensor]
     linear_float32: Callable[[Tensor, Tensor], Tensor]

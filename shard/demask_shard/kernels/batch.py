@@ -39,6 +39,13 @@ TokenBatch = TokenColumns[Tensor]
 RowBatch = RowColumns[Tensor]
 
 
+class AttentionWork(NamedTuple):
+    """A step's tiles, divided once for all layers in the way that an implementation of attention likes."""
+
+    pieces: Tensor  # each row begins with a tile's columns
+    joins: Tensor  # one row for each tile that has several pieces
+
+
 class Summary(NamedTuple):
     """All that decoding needs of one row of logits. On the device it is a float32 row with these columns."""
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from demask_shard.kernels.batch import NO_MIX, NO_SLOT, PAGE_SIZE, RowBatch, TokenBatch
+from demask_shard.kernels.batch import NO_MIX, NO_SLOT, PAGE_SIZE, AttentionWork, RowBatch, TokenBatch
 from demask_shard.kernels.experts import Choices, ExpertMatrices
 from demask_shard.kernels.noise import gumbel
 from demask_shard.kernels.routing import Routing, RoutingRule
@@ -66,10 +66,15 @@ def tile_tokens(group_size: int) -> int:
     return 512
 
 
-def attend(queries: Tensor, cache: Tensor, batch: TokenBatch) -> Tensor:
+def divide_attention(batch: TokenBatch, kv_heads: int) -> AttentionWork:
+    """Here every tile stays whole."""
+    return AttentionWork(batch.tiles, joins=batch.tiles[:0])
+
+
+def attend(queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWork) -> Tensor:
     """Attention of [T, H, d] queries over their requests' pages, each up to its horizon."""
     output = torch.zeros_like(queries)
-    for first, count, table in batch.tiles.tolist():
+    for first, count, table in work.pieces.tolist():
         if count == 0:
             continue
         tile = slice(first, first + count)

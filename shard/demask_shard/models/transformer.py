@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from demask_shard.kernels import Kernels
-from demask_shard.kernels.batch import RowBatch, TokenBatch
+from demask_shard.kernels.batch import AttentionWork, RowBatch, TokenBatch
 from demask_shard.kernels.experts import Choices
 from demask_shard.models.config import ModelConfig
 from demask_shard.models.parallel import Split
@@ -45,10 +45,11 @@ class Transformer:
         """Writes the batch's KV to the cache, and returns its normalised final states, [T, D]."""
         weights, norm, eps, join = self.weights, self.kernels.add_rms_norm, self.config.norm_eps, self._join
         self.expert_load.zero_()
+        work = self.kernels.divide_attention(batch, self._kv_heads)
         residual = self.kernels.blend_inputs(self._embed(batch.token_ids), weights.mask_embedding, cache.kept, batch)
         update: Tensor | Choices = torch.zeros_like(residual)
         for layer, kv, load in zip(weights.layers, cache.kv, self.expert_load, strict=True):
-            update = join(self._attention(norm(update, residual, layer.attention_norm, eps), layer, kv, batch))
+            update = join(self._attention(norm(update, residual, layer.attention_norm, eps), layer, kv, batch, work))
             update = join(self._mlp(norm(update, residual, layer.mlp_norm, eps), layer.mlp, load, batch))
         return norm(update, residual, weights.final_norm, eps)
 
@@ -66,10 +67,10 @@ class Transformer:
         held_rows = rows.clamp(0, len(table) - 1)
         return self.split.sum(F.embedding(held_rows, table).masked_fill_((rows != held_rows)[:, None], 0))
 
-    def _attention(self, x: Tensor, layer: Layer, kv: Tensor, batch: TokenBatch) -> Tensor:
+    def _attention(self, x: Tensor, layer: Layer, kv: Tensor, batch: TokenBatch, work: AttentionWork) -> Tensor:
         qkv = F.linear(x, layer.qkv).unflatten(1, (-1, self.config.head_dim))
         queries = self.kernels.rotate_and_store(qkv, layer.qk_norm, self.config.norm_eps, self._rotary, kv, batch)
-        return F.linear(self.kernels.attend(queries, kv, batch).flatten(1), layer.attention_output)
+        return F.linear(self.kernels.attend(queries, kv, batch, work).flatten(1), layer.attention_output)
 
     def _mlp(self, x: Tensor, mlp: Ffn | Moe, load: Tensor, batch: TokenBatch) -> Tensor | Choices:
         if isinstance(mlp, Ffn):

@@ -1,6 +1,7 @@
 """From Hopper on, a kernel may start while the one before it is still running, which hides the time of a launch.
 
-Such a kernel is launched with `launch_pdl=CHAINED`, and every program of it calls `await_inputs`.
+Such a kernel is launched with `launch_pdl=CHAINED`, and calls `await_inputs` in every program that has work, and in
+one at least: the next kernel relies on this one ending after the last.
 """
 
 import torch
