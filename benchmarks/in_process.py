@@ -2,8 +2,10 @@
 
 import gc
 import random
+from typing import Any
 
 from benchmarks.throughput import BLOCK_LENGTH, SHAPE, STEPS
+from demask_common.errors import StartupError
 from demask_common.settings import Settings
 from demask_shard.engine.build import build_engine
 from demask_shard.engine.engine import Engine
@@ -15,9 +17,12 @@ MASK_ID = 156895  # prompts use the ids below it
 FIXED = Settings(rule="fixed", steps=STEPS, block_length=BLOCK_LENGTH)
 
 
-def start_engine(quantization: str = "none", cuda_graphs: bool = True) -> Engine:
-    options = EngineOptions(load_format="random", device="cuda", quantization=quantization, cuda_graphs=cuda_graphs)
-    engine = build_engine(Checkpoint(str(SHAPE)), MASK_ID, options)
+def start_engine(**changes: Any) -> Engine:
+    options = EngineOptions(load_format="random", device="cuda", **changes)
+    try:
+        engine = build_engine(Checkpoint(str(SHAPE)), MASK_ID, options)
+    except StartupError as error:
+        raise SystemExit(str(error)) from None
     gc.freeze()  # as a rank does
     return engine
 

@@ -1,15 +1,16 @@
 """What sampling and the soft rule add to a step, over greedy threshold decoding, through the router."""
 
 import asyncio
+from dataclasses import replace
 from typing import Any
 
 from benchmarks.tables import table
-from benchmarks.throughput import SHAPE
+from benchmarks.throughput import SETTINGS, SHAPE
 from demask import AsyncClient
 from demask_launcher.child import serving
 from demask_launcher.load import Workload, measure
 
-# On random weights each of these unmasks one token per step, so all take the same number of steps.
+# On random weights each of these unmasks a token or two per step.
 VARIANTS: dict[str, dict[str, Any]] = {
     "Greedy threshold": {"rule": "threshold"},
     "Temperature 0.001": {"rule": "threshold", "temperature": 0.001},  # the work of sampling, on greedy's tokens
@@ -22,6 +23,8 @@ RUNS = {1: 6, 8: 2, 32: 1, 64: 1}  # by requests; few requests differ most in th
 async def compare(address: str, requests: int) -> dict[str, str]:
     workload = Workload(requests=requests, max_tokens=64, runs=RUNS[requests], warmup_runs=0)
     async with AsyncClient(address) as client:
+        # All get the same prompts. This puts those in the prefix cache, so that no variant's steps include a prefill.
+        await measure(client, replace(workload, max_tokens=32), SETTINGS, f"{requests}")
         results = {
             name: await measure(client, workload, settings, f"{requests}") for name, settings in VARIANTS.items()
         }
@@ -33,8 +36,7 @@ async def compare(address: str, requests: int) -> dict[str, str]:
 
 
 def main() -> None:
-    # Every variant gets the same prompts, so the prefix cache is off.
-    with serving(model=SHAPE, load_format="random", device="cuda", prefix_cache=False) as address:
+    with serving(model=SHAPE, load_format="random", device="cuda") as address:
         print(table([asyncio.run(compare(address, requests)) for requests in RUNS]))
 
 

@@ -78,7 +78,7 @@ def memory_in_use(engine: Engine) -> str:
 @click.command()
 @click.option("--quantization", default="none")
 def main(quantization: str) -> None:
-    engine = start_engine(quantization)
+    engine = start_engine(quantization=quantization)
     for workload in WORKLOADS:  # sampling takes the most memory
         replace_requests(engine, workload.requests, workload.prompt_tokens, replace(FIXED, temperature=1.0))
     memory = memory_in_use(engine)  # before the profiler takes some

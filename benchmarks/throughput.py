@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks.tables import table
 from demask import AsyncClient
 from demask_launcher.child import serving
 from demask_launcher.load import Workload, measure
@@ -36,15 +37,19 @@ def spread(rates: list[float]) -> str:
 
 
 def main() -> None:
-    results = measure_workloads()
-    print("| Requests | Prompt | Tokens/s | Range | First block, ms | ms per step | Experts per layer |")
-    print("|---|---|---|---|---|---|---|")
-    for result in results:
-        print(
-            f"| {result['requests']} | {result['prompt_tokens']:,} | {result['tokens_per_second']:,.0f} "
-            f"| {spread(result['tokens_per_second_by_run'])} | {result['first_block_ms']['p50']:,.0f} "
-            f"| {result['ms_per_step']:.1f} | {result['experts_touched']:.0f} |"
-        )
+    rows = [
+        {
+            "Requests": f"{result['requests']}",
+            "Prompt": f"{result['prompt_tokens']:,}",
+            "Tokens/s": f"{result['tokens_per_second']:,.0f}",
+            "Range": spread(result["tokens_per_second_by_run"]),
+            "First block, ms": f"{result['first_block_ms']['p50']:,.0f}",
+            "ms per step": f"{result['ms_per_step']:.1f}",
+            "Experts per layer": f"{result['experts_touched']:.0f}",
+        }
+        for result in measure_workloads()
+    ]
+    print(table(rows))
 
 
 if __name__ == "__main__":

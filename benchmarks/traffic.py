@@ -15,7 +15,7 @@ from demask_launcher.load import Sample, summarize, time_request
 RATES = (2, 8, 32)  # requests per second
 SECONDS = 10  # of arrivals
 TOKEN_IDS = range(150_000)  # none is the mask
-# On random weights only `fixed` unmasks several tokens in a step, so half of the requests use it.
+# On random weights the other rules unmask only a token or two per step, so half of the requests use `fixed`.
 RULES: list[dict[str, Any]] = [
     *({"rule": "fixed", "steps": steps} for steps in (4, 8, 8, 8, 16)),
     *({"rule": rule} for rule in ("threshold", "credit", "hierarchy", "soft", "joint")),

@@ -31,7 +31,7 @@ def record_step(engine: Engine, requests: int) -> list[Call]:
         calls.append((x, gate_up, down, routing._replace(counts=routing.counts.clone())))
         return kernels.run_experts(x, gate_up, down, routing)
 
-    replace_requests(engine, requests, 32)
+    replace_requests(engine, requests, 256)
     for _ in range(4):
         engine.step()
     model.kernels = replace(kernels, run_experts=recording)
@@ -66,8 +66,8 @@ def multiply_all(calls: list[Call], tile: Tile, hidden: Tensor | None) -> None:
 @click.command()
 @click.option("--quantization", default="none")
 def main(quantization: str) -> None:
-    engine = start_engine(quantization, cuda_graphs=False)
-    for requests in (1, 8, 32, 128):
+    engine = start_engine(quantization=quantization, cuda_graphs=False, max_running=256, kv_tokens=1 << 18)
+    for requests in (1, 8, 32, 64, 256):
         calls = record_step(engine, requests)
         x, gate_up, _, routing = calls[0]
         hidden = grouped_product(x, gate_up, routing, min(CANDIDATES), gated=True)

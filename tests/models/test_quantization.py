@@ -39,6 +39,8 @@ def test_only_the_experts_shrink_and_the_logits_stay_close(name):
     saved = sum(3 * matrix.numel() - 4 * matrix[..., 0].numel() for matrix in matrices)  # less a scale per row
     assert wide.weights.nbytes - narrow.weights.nbytes == saved
 
+    assert wide.weights.digest != narrow.weights.digest  # so routers do not mix them
+
     expected, actual = (logits_of(model, random_prompt(64), 32) for model in (wide, narrow))
     assert 0 < ((actual - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.1
 

@@ -35,7 +35,6 @@ def read_predictions(arrivals: Iterable[Summaries], rows: Iterable[Sequence[int]
     """
     tokens: list[int] = []
     confidences: list[float] = []
-    next_tokens, next_confidences = iter(tokens), iter(confidences)  # these also see what is added later
     arrivals, summaries, all_finite, end = iter(arrivals), NO_SUMMARIES, True, 0
     for positions in rows:
         first, end = end, end + len(positions)
@@ -44,10 +43,11 @@ def read_predictions(arrivals: Iterable[Summaries], rows: Iterable[Sequence[int]
             new = summaries[len(tokens) :].astype(np.float64)
             if not np.isfinite(new).all():
                 all_finite, new = False, np.where(np.isfinite(new).all(1, keepdims=True), new, 0)
-            _, _, _, biased_log_norm, candidate_id, _, candidate_logit = new.T
-            tokens += candidate_id.astype(np.int32).tolist()
-            confidences += np.exp(candidate_logit - biased_log_norm).tolist()
+            columns = Summary._make(new.T)
+            tokens += np.asarray(columns.candidate_id, np.int32).tolist()
+            confidences += np.exp(columns.candidate_logit - columns.biased_log_norm).tolist()
 
-        token, confidence = zip(positions, next_tokens), zip(positions, next_confidences)  # noqa: B905
-        predictions = Predictions(dict(token), dict(confidence), summaries[first:end])
+        token = dict(zip(positions, tokens[first:end], strict=True))
+        confidence = dict(zip(positions, confidences[first:end], strict=True))
+        predictions = Predictions(token, confidence, summaries[first:end])
         yield predictions if all_finite or np.isfinite(predictions.summaries).all() else None

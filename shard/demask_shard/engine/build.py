@@ -45,8 +45,12 @@ def build_engine(
         else:
             runner = (CudaRunner if model.device.type == "cuda" else Runner)(model, cache)
         warm_up(runner, 1)
-        if cache.kv.is_cuda:  # this proves that everything fits; a CPU would take long over it and prove nothing
-            warm_up(runner, _largest_step(loop, limits.context_length, limits.token_budget))
+        if cache.kv.is_cuda:  # a CPU would take long over these, and has nothing to compile
+            largest = _largest_step(loop, limits.context_length, limits.token_budget)
+            # The largest proves that everything fits. The others compile the tiles that no graph has needed.
+            uncaptured = range(limits.token_budget + 1 if options.cuda_graphs else 1, largest)
+            for tokens in [largest, *(1 << bits for bits in range(largest.bit_length()) if 1 << bits in uncaptured)]:
+                warm_up(runner, tokens)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"{checkpoint.name} does not fit in the GPU's free memory: free some, raise --tp, "

@@ -37,7 +37,7 @@ class Placement(NamedTuple):
 
 
 class Plan:
-    """One step, on the CPU. Its rows are packed at their first use, when the GPU is already at work on the layers."""
+    """One step, on the CPU. Its rows are packed at their first use: on a lone rank, while the GPU runs the layers."""
 
     def __init__(self, tokens: Tokens, pack_rows: Callable[[], Rows]) -> None:
         self.tokens, self._pack_rows = tokens, pack_rows

@@ -52,7 +52,7 @@ class Weights:
     layers: list[Layer]
     final_norm: Tensor  # [D]
     head: Tensor  # [V, D]
-    digest: str  # tells checkpoints of one shape apart
+    digest: str  # tells checkpoints of one shape apart, and a quantized one from its original
 
     @property
     def nbytes(self) -> int:
@@ -88,7 +88,8 @@ class WeightLoader:
         embedding = self._read(layout.embedding[token_ids])
         head = embedding if self.config.tied_head else self._read(layout.head[token_ids])
         mask_embedding = self._read(layout.embedding[mask_id or 0])  # unused where there is no mask
-        return Weights(embedding, mask_embedding, layers, self._read(layout.final_norm), head, digest(self.source))
+        identity = digest(self.source) + " with fp8 experts" * self.fp8_experts
+        return Weights(embedding, mask_embedding, layers, self._read(layout.final_norm), head, identity)
 
     def _layer(self, layer: LayerLayout) -> Layer:
         attention, mlp = layer.attention, layer.mlp

@@ -86,13 +86,13 @@ def lead(engine: Engine, front: BlockingLink, followers: list[BlockingLink], pro
     unreported = None
     while True:
         if engine.idle:
-            if unreported:
+            if unreported is not None:
                 report(unreported)
             unreported = None
             front.has_message(timeout=None)
         take_messages()
         engine.begin_step(share)
-        if unreported:
+        if unreported is not None:
             report(unreported)
         while engine.runner.busy:
             take_messages()

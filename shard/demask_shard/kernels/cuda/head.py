@@ -32,8 +32,9 @@ def summarize_greedily(states: Tensor, head: Tensor, first_id: int, mask_id: int
 
 
 def _through_logits(states: Tensor, head: Tensor, first_id: int, mask_id: int) -> Tensor:
-    ints, floats = (states.new_zeros(len(states), 2, dtype=dtype) for dtype in (torch.int32, torch.float32))
-    plain = batch.RowColumns(ints, floats, ints, ints, ints, floats)  # no temperatures and no biases
+    ints, floats = (states.new_zeros(len(states), dtype=dtype) for dtype in (torch.int32, torch.float32))
+    pairs = ints.new_zeros(len(states), 2)
+    plain = batch.RowColumns(ints, floats, noise_keys=pairs, keep_slots=ints, bias_spans=pairs, biases=floats[:0])
     return summarize_logits(linear_float32(states, head), plain, first_id, mask_id)
 
 

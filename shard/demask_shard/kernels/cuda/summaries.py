@@ -8,6 +8,9 @@ from demask_shard.kernels import batch
 from demask_shard.kernels.cuda.chaining import CHAINED, await_inputs
 
 SUMMARY_WIDTH = tl.constexpr(batch.SUMMARY_WIDTH)
+GREEDY_LOGIT, BIASED_LOG_NORM, CANDIDATE_SCORE = (
+    tl.constexpr(batch.Summary._fields.index(name)) for name in ("greedy_logit", "biased_log_norm", "candidate_score")
+)
 
 
 def merge_summaries(parts: Tensor) -> Tensor:
@@ -23,14 +26,16 @@ def _merge(parts: tl.tensor, merged: tl.tensor, PARTS: tl.constexpr, PADDED_PART
     part = tl.arange(0, PADDED_PARTS)
     row = parts + tl.program_id(0) * PARTS * SUMMARY_WIDTH
     each, real = row + part * SUMMARY_WIDTH, part < PARTS
-    _, greedy_part = best(tl.load(each + 2, real, -float("inf")), part)
-    _, candidate_part = best(tl.load(each + 5, real, -float("inf")), part)
+    _, greedy_part = best(tl.load(each + GREEDY_LOGIT, real, -float("inf")), part)
+    _, candidate_part = best(tl.load(each + CANDIDATE_SCORE, real, -float("inf")), part)
 
     column = tl.arange(0, 8)
-    winner = tl.minimum(tl.where(column < 3, greedy_part, candidate_part), PARTS - 1)
+    winner = tl.minimum(tl.where(column < BIASED_LOG_NORM, greedy_part, candidate_part), PARTS - 1)
     summary = tl.load(row + winner * SUMMARY_WIDTH + column, column < SUMMARY_WIDTH)
     summary = tl.where(column == 0, logsumexp(tl.load(each, real, -float("inf"))), summary)
-    summary = tl.where(column == 3, logsumexp(tl.load(each + 3, real, -float("inf"))), summary)
+    summary = tl.where(
+        column == BIASED_LOG_NORM, logsumexp(tl.load(each + BIASED_LOG_NORM, real, -float("inf"))), summary
+    )
     tl.store(merged + tl.program_id(0) * SUMMARY_WIDTH + column, summary, column < SUMMARY_WIDTH)
 
 
