@@ -27,13 +27,13 @@ PARTS = {  # by pieces of the kernels' names
 }
 
 
-def take_steps(engine: Engine) -> float:
+def take_steps(engine: Engine, polling: bool) -> float:
     """Returns the milliseconds per step."""
     began, ended = time.perf_counter(), EndedStep([])
     for _ in range(MEASURED_STEPS):  # in a rank's order
         engine.begin_step()
         engine.report(ended)
-        while engine.runner.busy:
+        while polling and engine.runner.busy:
             pass
         ended = engine.end_step()
     return 1000 * (time.perf_counter() - began) / MEASURED_STEPS
@@ -54,11 +54,11 @@ def milliseconds_by_part(events: list[Any]) -> dict[str, float]:
 def break_down(engine: Engine, workload: Workload) -> dict[str, str]:
     """The profiler slows the host, so the same steps run twice: once for the whole, and once for the kernels."""
     replace_requests(engine, workload.requests, workload.prompt_tokens)
-    whole = take_steps(engine)
+    whole = take_steps(engine, polling=True)
 
     replace_requests(engine, workload.requests, workload.prompt_tokens)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
-        take_steps(engine)
+        take_steps(engine, polling=False)  # or every poll would be an event
     costs = milliseconds_by_part([event for event in profile.events() if event.device_type.name == "CUDA"])
 
     experts = engine.runner.model.expert_load[:, :-1].count_nonzero(dim=1)
