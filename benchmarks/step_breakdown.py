@@ -27,15 +27,20 @@ PARTS = {  # by pieces of the kernels' names
 }
 
 
-def take_steps(engine: Engine, polling: bool) -> float:
-    """Returns the milliseconds per step."""
-    began, ended = time.perf_counter(), EndedStep([])
+def take_steps(engine: Engine, polling: bool) -> None:
+    ended = EndedStep([])
     for _ in range(MEASURED_STEPS):  # in a rank's order
         engine.begin_step()
         engine.report(ended)
         while polling and engine.runner.busy:
             pass
         ended = engine.end_step()
+
+
+def milliseconds_per_step(engine: Engine, workload: Workload) -> float:
+    replace_requests(engine, workload.requests, workload.prompt_tokens)
+    began = time.perf_counter()
+    take_steps(engine, polling=True)
     return 1000 * (time.perf_counter() - began) / MEASURED_STEPS
 
 
@@ -51,11 +56,8 @@ def milliseconds_by_part(events: list[Any]) -> dict[str, float]:
     return costs
 
 
-def break_down(engine: Engine, workload: Workload) -> dict[str, str]:
-    """The profiler slows the host, so the same steps run twice: once for the whole, and once for the kernels."""
-    replace_requests(engine, workload.requests, workload.prompt_tokens)
-    whole = take_steps(engine, polling=True)
-
+def break_down(engine: Engine, workload: Workload, whole: float) -> dict[str, str]:
+    """Profiles the same steps that took `whole` milliseconds each."""
     replace_requests(engine, workload.requests, workload.prompt_tokens)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         take_steps(engine, polling=False)  # or every poll would be an event
@@ -81,8 +83,9 @@ def main(quantization: str) -> None:
     engine = start_engine(quantization=quantization)
     for workload in WORKLOADS:  # sampling takes the most memory
         replace_requests(engine, workload.requests, workload.prompt_tokens, replace(FIXED, temperature=1.0))
-    memory = memory_in_use(engine)  # before the profiler takes some
-    columns = {f"{each.requests} x {each.prompt_tokens:,}": break_down(engine, each) for each in WORKLOADS}
+    # Once the profiler has started, it takes memory and slows every launch of a graph for good.
+    wholes, memory = {each: milliseconds_per_step(engine, each) for each in WORKLOADS}, memory_in_use(engine)
+    columns = {f"{each.requests} x {each.prompt_tokens:,}": break_down(engine, each, ms) for each, ms in wholes.items()}
     parts = next(iter(columns.values()))
     print(table([{"ms": part} | {name: cells[part] for name, cells in columns.items()} for part in parts]))
     print(f"\n{memory}")

@@ -68,9 +68,11 @@ class Transformer:
         return self.split.sum(F.embedding(held_rows, table).masked_fill_((rows != held_rows)[:, None], 0))
 
     def _attention(self, x: Tensor, layer: Layer, kv: Tensor, batch: TokenBatch, work: AttentionWork) -> Tensor:
-        qkv = F.linear(x, layer.qkv).unflatten(1, (-1, self.config.head_dim))
-        queries = self.kernels.rotate_and_store(qkv, layer.qk_norm, self.config.norm_eps, self._rotary, kv, batch)
-        return F.linear(self.kernels.attend(queries, kv, batch, work).flatten(1), layer.attention_output)
+        # One name for all three, so that each is freed as soon as the next exists.
+        heads = F.linear(x, layer.qkv).unflatten(1, (-1, self.config.head_dim))
+        heads = self.kernels.rotate_and_store(heads, layer.qk_norm, self.config.norm_eps, self._rotary, kv, batch)
+        heads = self.kernels.attend(heads, kv, batch, work)
+        return F.linear(heads.flatten(1), layer.attention_output)
 
     def _mlp(self, x: Tensor, mlp: Ffn | Moe, load: Tensor, batch: TokenBatch) -> Tensor | Choices:
         if isinstance(mlp, Ffn):
