@@ -1,6 +1,7 @@
 """Starting, failing to start, and stopping."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -103,3 +104,16 @@ def test_the_router_runs_without_torch_or_any_other_package_of_the_shard(demo, t
     environment = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])}
     with Server("router", environment, shard=demo.shard.address) as router, Client(router.address) as client:
         assert client.generate(user("Sort 5, 3, 9, 1")).text == "1, 3, 5, 9"
+
+
+def test_the_ready_line_comes_in_one_piece_even_when_python_is_unbuffered():
+    """A parent that read half of it would close the pipe, and the other half would end the server."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)  # each write is one message
+    unbuffered = os.environ | {"PYTHONUNBUFFERED": "1"}
+    with ours, theirs, subprocess.Popen([*DEMASK, "shard", "--port", "0"], stdout=theirs, env=unbuffered) as shard:
+        try:
+            ours.settimeout(120)
+            first_write = next(filter(None, iter(lambda: ours.recv(1000), None)))
+        finally:
+            shard.terminate()
+    assert re.fullmatch(rb"demask shard ready on 127\.0\.0\.1:\d+\n", first_write)

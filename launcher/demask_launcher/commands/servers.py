@@ -85,4 +85,5 @@ def _begin(role: str, values: dict[str, Any]) -> Callable[[str], None]:
             raise StartupError(f"{name} is set but empty")
     configure_logging(role, collect(LogOptions, values))
     exit_with_parent()
-    return lambda address: print(READY_LINE.format(role=role) + address, flush=True)
+    # One write, where print may take two: a parent closes the pipe as soon as it has read something.
+    return lambda address: click.echo(READY_LINE.format(role=role) + address)
