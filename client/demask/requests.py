@@ -17,6 +17,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 M = TypeVar("M", bound=Message)
 
 LONGEST_TIMEOUT = 1e8  # seconds; three years
+SECRET_FIELDS = ("cache_salt",)  # An error never quotes these, because callers log errors.
 TYPE_NAMES = {
     FieldDescriptor.TYPE_BOOL: "true or false",
     FieldDescriptor.TYPE_DOUBLE: "a number",
@@ -37,6 +38,8 @@ class Options(TypedDict, total=False):
     drafts: bool | None
     logprobs: bool | None
     shard: str | None
+    priority: int | None
+    cache_salt: str | None
     temperature: float | None
     seed: int | None
     block_length: int | None
@@ -91,7 +94,8 @@ def build(kind: type[M], /, **fields: Any) -> M:
             _refuse_lookalikes(kind, name, value)
             message.MergeFrom(kind(**{name: value}))
         except (TypeError, ValueError, OverflowError) as error:
-            raise invalid(f"{name} cannot be {reprlib.repr(value)}: {_expectation(kind, name) or error}") from None
+            shown = "the value given" if name in SECRET_FIELDS else reprlib.repr(value)
+            raise invalid(f"{name} cannot be {shown}: {_expectation(kind, name) or error}") from None
     return message
 
 

@@ -10,6 +10,7 @@ from demask_common.options import spec_of
 from demask_common.settings import CACHE_SETTINGS, NO_CACHE, Settings
 
 SPECS = {declared.name: spec_of(declared) for declared in fields(Settings)}
+MAX_SALT_CHARACTERS = 256
 
 
 def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
@@ -51,9 +52,27 @@ def _check_fixed(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
 def check_engine(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
     """Refuses what the model's engine would ignore."""
     _check_fixed(request.decoding, model)
-    for name in ("drafts", "logprobs"):
-        if getattr(request, name) and not getattr(model, f"has_{name}"):
+    supported = {
+        "drafts": model.has_drafts,
+        "logprobs": model.has_logprobs,
+        "priority": model.has_priority,
+        "cache_salt": honours_cache_salt(model),
+    }
+    for name, is_supported in supported.items():
+        if getattr(request, name) and not is_supported:
+            if model.engine == "native":
+                raise invalid(f"{name} is not supported by shards of an older release")
             raise invalid(f"{name} is not supported by the {model.engine} engine")
+
+
+def honours_cache_salt(model: pb.ModelInfo) -> bool:
+    """A shard without a prefix cache shares nothing, even if it has never heard of salts."""
+    return model.has_cache_salt or not model.has_prefix_cache
+
+
+def _check_salt(salt: str) -> None:
+    if len(salt) > MAX_SALT_CHARACTERS:
+        raise invalid(f"cache_salt has {len(salt)} characters; the limit is {MAX_SALT_CHARACTERS}")
 
 
 def check_token_ids(field: str, token_ids: Sequence[int], model: pb.ModelInfo) -> None:
@@ -70,6 +89,7 @@ def room_for_answer(prompt_length: int, block_length: int, model: pb.ModelInfo) 
 def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
     """Shards check too, because one bad id would crash a GPU kernel and every request in it."""
     _check_values(request.decoding, model)
+    _check_salt(request.cache_salt)
     check_engine(request, model)
     prompt, block_length = list(request.prompt_ids), request.decoding.block_length or Settings.block_length
     if not prompt:

@@ -1,4 +1,4 @@
-"""Logs go to standard error. None holds a prompt, an answer or a key."""
+"""Logs go to standard error. None holds a prompt, an answer, a cache salt or a key."""
 
 import json
 import logging

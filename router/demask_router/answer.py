@@ -30,6 +30,9 @@ class Answer:
         token_ids = list(progress.token_ids)
         if token_ids or progress.finish_reason:
             self._stats = progress.stats
+        else:
+            # Steps since the last commit are taken again after a failover, but a preemption is not.
+            self._stats.preemptions = max(self._stats.preemptions, progress.stats.preemptions)
         if not self._token_ids:
             self.cached_tokens = progress.stats.cached_tokens
         if token_ids and token_ids[-1] in self._stop_ids:
@@ -82,12 +85,13 @@ class Answer:
 
     def _total_stats(self) -> pb.Stats:
         earlier, current = self._earlier_stats, self._stats
-        if not earlier.steps:
-            return current
-        total = pb.Stats(
-            **{f.name: getattr(earlier, f.name) + getattr(current, f.name) for f in current.DESCRIPTOR.fields}
-        )
-        total.experts_touched = sum(part.experts_touched * part.steps for part in (earlier, current)) / total.steps
+        total = pb.Stats()
+        for name in total.DESCRIPTOR.fields_by_name:
+            setattr(total, name, getattr(earlier, name) + getattr(current, name))
+        if earlier.steps:
+            # This field is a mean over steps, so the two parts are weighted.
+            touched = earlier.experts_touched * earlier.steps + current.experts_touched * current.steps
+            total.experts_touched = touched / total.steps
         return total
 
     def _draft(self, token_ids: list[int]) -> pb.Draft:

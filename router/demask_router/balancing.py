@@ -14,15 +14,23 @@ IMBALANCE = 1.25  # how far above the mean work a shard may be and still get the
 
 
 def affinity_of(request: inference_pb2.GenerateRequest, prepared: shard_pb2.ShardGenerateRequest) -> bytes | None:
-    """What stays the same as a conversation or a text grows: its first user turn with all before it, or its start."""
+    """A digest that is equal for requests which are likely to share a cached prefix.
+
+    It covers what stays the same as a prompt grows: a chat up to its first user turn, or the start
+    of a text. It also covers the salt, because requests with different salts share nothing.
+    """
     if len(prepared.prompt_ids) < AFFINITY_TOKENS:
         return None
     roles = [message.role for message in request.chat.messages]
     if "user" in roles:
-        opening = b"".join(turn.SerializeToString() for turn in request.chat.messages[: roles.index("user") + 1])
+        first_turns = request.chat.messages[: roles.index("user") + 1]
+        opening = b"".join(turn.SerializeToString() for turn in first_turns)
     else:
         opening = array("i", prepared.prompt_ids[:AFFINITY_TOKENS]).tobytes()
-    return hashlib.sha256(opening).digest()
+    digest = hashlib.sha256(opening).digest()
+    if not request.cache_salt:
+        return digest
+    return hashlib.sha256(digest + request.cache_salt.encode()).digest()
 
 
 class Balancer:

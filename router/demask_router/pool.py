@@ -9,7 +9,8 @@ from copy import deepcopy
 from dataclasses import replace
 
 from demask.errors import DemaskError
-from demask.v1 import shard_pb2
+from demask.v1 import inference_pb2, shard_pb2
+from demask_common.checks import honours_cache_salt
 from demask_router.model import Model
 from demask_router.options import RouterOptions, ShardAccess
 from demask_router.shard import Shard
@@ -106,14 +107,12 @@ class ShardPool:
         return [s for s in self.shards.values() if s.description and s.description.fingerprint == model.fingerprint]
 
     def _refresh_info(self) -> None:
-        """Defaults follow the newest shard of the ablest engine, as a rollout would want. A request must fit any."""
         if self.model is None:
             return
         newest_first = sorted(self._serving(self.model), key=lambda shard: -shard.joined)
-        if infos := [shard.description.model for shard in newest_first if shard.ready and shard.description]:
-            info = deepcopy(min(infos, key=lambda each: len(each.fixed_settings)))
-            info.context_length = min(each.context_length for each in infos)
-            self.model = replace(self.model, info=info)
+        infos = [shard.description.model for shard in newest_first if shard.ready and shard.description]
+        if infos:
+            self.model = replace(self.model, info=_describe_fleet(infos))
 
     def _wake_waiters(self) -> None:
         self._changed.set()
@@ -130,3 +129,18 @@ class ShardPool:
         if state != logged:
             log.log(logging.WARNING if problem else logging.INFO, "shard %s is %s", shard.address, state)
         return state
+
+
+def _describe_fleet(newest_first: list[inference_pb2.ModelInfo]) -> inference_pb2.ModelInfo:
+    """Makes one description out of those of the ready shards.
+
+    Defaults come from the native shard that joined last, so a rollout's new defaults take effect.
+    """
+    # Only the native engine has no fixed settings, and `min` returns the first of equals.
+    fleet = deepcopy(min(newest_first, key=lambda info: len(info.fixed_settings)))
+    # A request may move to any shard, so it must fit all of them.
+    fleet.context_length = min(info.context_length for info in newest_first)
+    # One able shard is enough for these, because a request goes only to shards that honour it.
+    fleet.has_priority = any(info.has_priority for info in newest_first)
+    fleet.has_cache_salt = any(honours_cache_salt(info) for info in newest_first)
+    return fleet

@@ -44,6 +44,8 @@ async def prepare(request: pb.GenerateRequest, model: Model, request_id: str) ->
         fingerprint=model.fingerprint,
         drafts=request.drafts,
         logprobs=request.logprobs,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
     )
     check_generation(prepared, info)
     return prepared

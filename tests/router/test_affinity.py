@@ -19,6 +19,16 @@ def test_a_chat_keeps_its_affinity_as_it_grows_and_other_chats_have_their_own():
     assert affinity(*user("a")) != affinity(*user("z"))
 
 
+def test_each_salt_has_an_affinity_of_its_own():
+    def affinity(salt):
+        request = generate_request([1] * 100, {"cache_salt": salt})
+        return affinity_of(request, ShardGenerateRequest(prompt_ids=[1] * 100))
+
+    assert affinity("a") == affinity("a")
+    assert affinity("") == affinity(None)
+    assert len({affinity("a"), affinity("b"), affinity("")}) == 3
+
+
 @given(prompt_tokens=st.integers(64, 8000), max_tokens=st.integers(1, 2000), affinity=st.binary(min_size=1))
 def test_forty_requests_with_one_prefix_give_none_of_four_shards_more_than_fifteen(prompt_tokens, max_tokens, affinity):
     shards = [SimpleNamespace(address=f"shard-{n}:1", work=0, requests=0) for n in range(4)]

@@ -284,6 +284,8 @@ class GenerateRequest(_message.Message):
     DRAFTS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text to continue. Spellings of control tokens become those tokens, except the mask's."""
     max_tokens: _builtins.int
@@ -298,6 +300,10 @@ class GenerateRequest(_message.Message):
     """Also returns each token's log-probability and the step at which it was fixed."""
     shard: _builtins.str
     """Pins the request to the shard of this address, one of GetModelInfoResponse.shards. It then moves to no other."""
+    priority: _builtins.int
+    """A request with a lower number goes first on its shard. The default is 0, and negative numbers are allowed."""
+    cache_salt: _builtins.str
+    """Requests share cached prefixes only if their salts are equal. At most 256 characters. It is never logged."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation for the model to answer."""
@@ -335,10 +341,12 @@ class GenerateRequest(_message.Message):
         drafts: _builtins.bool = ...,
         logprobs: _builtins.bool = ...,
         shard: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "chat", b"chat", "decoding", b"decoding", "max_tokens", b"max_tokens", "prompt", b"prompt", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "chat", b"chat", "decoding", b"decoding", "drafts", b"drafts", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt", b"prompt", "shard", b"shard", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "decoding", b"decoding", "drafts", b"drafts", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt", b"prompt", "shard", b"shard", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -394,6 +402,7 @@ class Stats(_message.Message):
     EXPERTS_TOUCHED_FIELD_NUMBER: _builtins.int
     FORWARDS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """Denoising steps: forwards after which the rule was applied. 0 from the sglang engine, which does not tell."""
     queue_seconds: _builtins.float
@@ -410,6 +419,8 @@ class Stats(_message.Message):
     """All forwards that the request took part in: its steps, and any that only read its prompt."""
     cached_tokens: _builtins.int
     """Positions that the prefix cache spared it. After a failover these can include committed tokens."""
+    preemptions: _builtins.int
+    """How many times it gave its KV pages back and waited; it lost no token."""
     def __init__(
         self,
         *,
@@ -420,10 +431,11 @@ class Stats(_message.Message):
         experts_touched: _builtins.float = ...,
         forwards: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        preemptions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "decode_seconds", b"decode_seconds", "experts_touched", b"experts_touched", "forwards", b"forwards", "prefill_seconds", b"prefill_seconds", "queue_seconds", b"queue_seconds", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "decode_seconds", b"decode_seconds", "experts_touched", b"experts_touched", "forwards", b"forwards", "preemptions", b"preemptions", "prefill_seconds", b"prefill_seconds", "queue_seconds", b"queue_seconds", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -882,6 +894,8 @@ class ModelInfo(_message.Message):
     HAS_DRAFTS_FIELD_NUMBER: _builtins.int
     HAS_LOGPROBS_FIELD_NUMBER: _builtins.int
     HAS_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    HAS_PRIORITY_FIELD_NUMBER: _builtins.int
+    HAS_CACHE_SALT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The hub id, or the name of the folder."""
     family: _builtins.str
@@ -914,6 +928,10 @@ class ModelInfo(_message.Message):
     """Whether a request may ask for logprobs."""
     has_prefix_cache: _builtins.bool
     """Whether requests that begin alike share KV."""
+    has_priority: _builtins.bool
+    """Whether a request may have a priority other than 0. A router says so if any of its ready shards does."""
+    has_cache_salt: _builtins.bool
+    """Whether a request may have a cache_salt. A router says so if any of its ready shards does, or has no prefix cache."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end an answer."""
@@ -957,10 +975,12 @@ class ModelInfo(_message.Message):
         has_drafts: _builtins.bool = ...,
         has_logprobs: _builtins.bool = ...,
         has_prefix_cache: _builtins.bool = ...,
+        has_priority: _builtins.bool = ...,
+        has_cache_salt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "defaults", b"defaults", "mask_id", b"mask_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "rules", b"rules", "settings", b"settings", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_blocks", b"whole_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "rules", b"rules", "settings", b"settings", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_blocks", b"whole_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mask_id: _TypeAlias = _typing.Literal["mask_id"]  # noqa: Y015
     _WhichOneofArgType__mask_id: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id"]  # noqa: Y015

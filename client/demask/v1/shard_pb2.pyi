@@ -184,6 +184,8 @@ class ShardGenerateRequest(_message.Message):
     DRAFTS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's name in logs."""
     max_tokens: _builtins.int
@@ -194,6 +196,10 @@ class ShardGenerateRequest(_message.Message):
     """Whether to send log-probabilities and steps with committed ids."""
     fingerprint: _builtins.str
     """If set, only a shard with this DescribeResponse.fingerprint may answer."""
+    priority: _builtins.int
+    """As in GenerateRequest. A router sends one other than 0 only to a shard with ModelInfo.has_priority."""
+    cache_salt: _builtins.str
+    """As in GenerateRequest. A router sends one only to a shard with ModelInfo.has_cache_salt, or with no prefix cache."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt; after a failover, with the tokens already committed."""
@@ -217,10 +223,12 @@ class ShardGenerateRequest(_message.Message):
         drafts: _builtins.bool = ...,
         logprobs: _builtins.bool = ...,
         fingerprint: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "drafts", b"drafts", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "decoding", b"decoding", "drafts", b"drafts", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

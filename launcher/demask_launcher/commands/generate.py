@@ -7,12 +7,15 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from demask_common.settings import Settings
+from demask_common.settings import INT32_MAX, Settings
 from demask_common.text import decode_text
 from demask_launcher.batch.options import BatchOptions
 from demask_launcher.batch.parsing import Defaults
 from demask_launcher.connection import Connection
 from demask_launcher.flags import collect, flag, flags, given
+
+PRIORITIES = click.IntRange(-INT32_MAX - 1, INT32_MAX)
+REQUEST_FLAGS = ("max_tokens", "stop", "priority", "cache_salt", "timeout")
 
 
 @click.command()
@@ -21,6 +24,8 @@ from demask_launcher.flags import collect, flag, flags, given
 @flag("raw", is_flag=True, help="Continue the text as it is, without the chat template.")
 @flag("max_tokens", type=int, help="The most tokens to return.")
 @flag("stop", multiple=True, help="A string that ends the answer; repeatable.")
+@flag("priority", type=PRIORITIES, help="A lower number goes first. The default is 0.")
+@flag("cache_salt", help="Share cached prefixes only with requests that have this salt.")
 @flag("timeout", type=click.FloatRange(0, min_open=True), help="Seconds after which to give up on a prompt.")
 @flag("input", metavar="FILE", help="Answer each line of a JSON Lines or text file, or of standard input if it is -.")
 @flags(BatchOptions, Connection)
@@ -38,7 +43,7 @@ def generate(prompt: str | None, system: str | None, raw: bool, **values: Any) -
         raise click.UsageError("--system needs the chat template, which --raw leaves out")
     if (prompt is None) == (values["input"] is None):
         raise click.UsageError("give either PROMPT or --input")
-    options = given(Settings, values) | {name: values[name] for name in ("max_tokens", "stop", "timeout")}
+    options = given(Settings, values) | {name: values[name] for name in REQUEST_FLAGS}
     defaults, connection = Defaults(system, raw, options), collect(Connection, values)
     if prompt is None:
         run_batch(values["input"], collect(BatchOptions, values), defaults, connection)

@@ -16,6 +16,8 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     drafts: bool = False
     logprobs: bool = False
+    priority: int = 0
+    cache_salt: str = ""
 
 
 class Failure(enum.Enum):
@@ -35,6 +37,7 @@ class Stats:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     experts_touched: float = 0.0
+    preemptions: int = 0
 
 
 @dataclass

@@ -45,6 +45,8 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
         has_drafts=True,
         has_prefix_cache=options.prefix_cache and loop.exact_cache,
         has_logprobs=True,
+        has_priority=True,
+        has_cache_salt=True,
     )
     try:
         model.defaults.CopyFrom(resolve_decoding(pb.Decoding(**config.defaults), model))

@@ -109,15 +109,16 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     def _engine_request(self, request: pb.ShardGenerateRequest) -> Request:
         settings = Settings(**{field.name: value for field, value in request.decoding.ListFields()})
-        stop_ids = frozenset(request.stop_token_ids)
         return Request(
-            next(self._keys),
-            list(request.prompt_ids),
-            request.max_tokens,
-            settings,
-            stop_ids,
-            request.drafts,
-            request.logprobs,
+            key=next(self._keys),
+            prompt=list(request.prompt_ids),
+            max_tokens=request.max_tokens,
+            settings=settings,
+            stop_ids=frozenset(request.stop_token_ids),
+            drafts=request.drafts,
+            logprobs=request.logprobs,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
         )
 
 

@@ -31,12 +31,17 @@ def restrict(model: pb.ModelInfo, checkpoint: SglangCheckpoint) -> None:
     del model.rules[:]
     model.rules.add(name=defaults.rule, settings=reads)
     model.fixed_settings.extend(["rule", "temperature", "block_length", "early_stop", *reads])
-    model.engine, model.has_drafts, model.has_logprobs = "sglang", False, False
+    model.engine = "sglang"
+    model.has_drafts = False
+    model.has_logprobs = False
+    model.has_priority = False
+    model.has_cache_salt = False
 
 
 def engine_arguments(
     checkpoint: SglangCheckpoint, model: pb.ModelInfo, options: ShardOptions, scratch: Path
 ) -> dict[str, Any]:
+    """Also records in `model` whether these arguments leave SGLang's prefix cache on."""
     for name in NATIVE_ONLY:
         if getattr(options, name) != getattr(ShardOptions, name):
             raise StartupError(f"--{name.replace('_', '-')} does not apply to --engine sglang; see --engine-option")
@@ -60,7 +65,11 @@ def engine_arguments(
     extra = _parse(options.engine_option)
     if reserved := sorted(extra.keys() & required.keys()):
         raise StartupError(f"--engine-option cannot set {reserved[0]}, which demask sets from its own flags")
-    return _from_flags(options) | extra | required
+    arguments = _from_flags(options) | extra | required
+    # SGLang is not told of salts, so it honours one only when it shares no prefix at all.
+    model.has_prefix_cache = not arguments.get("disable_radix_cache")
+    model.has_cache_salt = not model.has_prefix_cache
+    return arguments
 
 
 def _from_flags(options: ShardOptions) -> dict[str, Any]:
