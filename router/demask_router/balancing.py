@@ -6,7 +6,7 @@ import random
 from array import array
 
 from demask.v1 import inference_pb2, shard_pb2
-from demask_common.work import outstanding_work
+from demask_common.work import prefill_work
 from demask_router.shard import Shard
 
 AFFINITY_TOKENS = 64  # a shorter prompt has too little to gain from a prefix cache
@@ -45,8 +45,14 @@ class Balancer:
             # Ties fall at random, or every router would pick the same idle shard.
             return min(shards, key=lambda shard: (shard.work, random.random()))
 
-        # Every router ranks the shards alike for one affinity, without keeping anything. The first that is not too
-        # busy wins, and the prefill that it may save counts in its favour.
-        work = outstanding_work(len(request.prompt_ids), request.max_tokens)
-        limit = IMBALANCE * (sum(shard.work for shard in shards) + work) / len(shards) + work - request.max_tokens
-        return min(shards, key=lambda s: (s.work >= limit, hashlib.sha256(affinity + s.address.encode()).digest()))
+        # Every router ranks the shards alike for one affinity, without keeping anything. The first
+        # that is not too busy wins, and the prefill that it may save counts in its favour.
+        new_work = shards[0].work_of(request)  # It is the same on all, as they serve one model.
+        mean_work = (sum(shard.work for shard in shards) + new_work) / len(shards)
+        limit = IMBALANCE * mean_work + prefill_work(len(request.prompt_ids))
+
+        def rank(shard: Shard) -> tuple[bool, bytes]:
+            too_busy = shard.work >= limit
+            return too_busy, hashlib.sha256(affinity + shard.address.encode()).digest()
+
+        return min(shards, key=rank)

@@ -39,6 +39,17 @@ class Shard:
     def work(self) -> int:
         return self._own_work + self._other_work
 
+    def work_of(self, request: pb.ShardGenerateRequest, committed: int = 0) -> int:
+        """How much the request adds to `work`, once it has committed so many tokens."""
+        assert self.description
+        return outstanding_work(
+            self.description.model.loop,
+            request.decoding,
+            prompt_tokens=len(request.prompt_ids),
+            max_tokens=request.max_tokens,
+            committed=committed,
+        )
+
     async def describe(self) -> pb.DescribeResponse:
         with translating_errors():
             return await self._stub.Describe(pb.DescribeRequest(), timeout=self._timeout, metadata=self._metadata)
@@ -72,16 +83,19 @@ class Shard:
         self, request: pb.ShardGenerateRequest, timeout: float | None
     ) -> AsyncGenerator[pb.ShardGenerateResponse, None]:
         """Closing the generator cancels the call."""
+        committed = 0
+        work = self.work_of(request)
         call = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
-        committed, work = 0, outstanding_work(len(request.prompt_ids), request.max_tokens)
         self._calls.add(call)
         self._own_work += work
         try:
             with translating_errors():
                 async for progress in call:
-                    committed += len(progress.token_ids)
-                    work, before = outstanding_work(len(request.prompt_ids), request.max_tokens, committed), work
-                    self._own_work += work - before
+                    if progress.token_ids:
+                        committed += len(progress.token_ids)
+                        work_left = self.work_of(request, committed)
+                        self._own_work += work_left - work
+                        work = work_left
                     yield progress
                     if progress.finish_reason:
                         return

@@ -71,6 +71,23 @@ def test_a_router_avoids_the_shards_that_another_router_has_loaded(fleet):
         assert {other.generate([1], **SHORT).shard for _ in range(8)} == {idle}
 
 
+def test_one_token_of_a_long_slow_block_outweighs_a_long_usual_answer():
+    slow = {"block_length": 1024, "rule": "fixed", "steps": 1024, "max_tokens": 1, "drafts": True}
+    usual = {"steps": 8, "max_tokens": 20_000}
+    with Stack(2, **reference_flags("llada2")) as stack, another_router(stack) as other:
+        heavy, light = stack.shards
+        with running(stack.client, shard=heavy.address, **slow), heavy.engine_frozen():
+            # The router counts its own request, and the other router learns of it from the shard.
+            expected = 1023 * 1024 // 8
+            assert stack.client.shards()[0].work == heavy.load().work == expected
+            wait_until(lambda: other.shards()[0].work == expected)
+            with running(stack.client, shard=light.address, **usual):
+                for client in (stack.client, other):
+                    shards = {client.generate([1], timeout=30, **SHORT).shard for _ in range(4)}
+                    assert shards == {light.address}
+        wait_unloaded(stack.client)
+
+
 def test_round_robin_takes_turns_whatever_the_load(fleet):
     with another_router(fleet, balance="round-robin") as client, running(fleet.client):
         order = [client.generate([1], **SHORT).shard for _ in range(8)]
@@ -231,10 +248,12 @@ def test_the_context_length_is_the_shortest_of_the_ready_shards(fleet):
 
 
 def test_any_router_sends_a_growing_text_to_the_shard_that_holds_its_prefix(fleet):
+    # With one step, an answer is so little work that a late load report cannot outweigh the prefix.
+    light = SHORT | {"rule": "fixed", "steps": 1}
     wait_unloaded(fleet.client)
     with another_router(fleet) as other:
-        firsts = [fleet.client.generate(random_prompt(100, n), **SHORT) for n in range(12)]
-        seconds = [other.generate(random_prompt(100, n) + random_prompt(50), **SHORT) for n in range(12)]
+        firsts = [fleet.client.generate(random_prompt(100, n), **light) for n in range(12)]
+        seconds = [other.generate(random_prompt(100, n) + random_prompt(50), **light) for n in range(12)]
     assert [reply.shard for reply in seconds] == [reply.shard for reply in firsts]
     assert len({reply.shard for reply in firsts}) > 1
     assert {reply.usage.cached_tokens for reply in seconds} == {96}

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from demask.requests import generate_request
 from demask.v1.shard_pb2 import ShardGenerateRequest
+from demask_common.settings import Settings
 from demask_common.work import outstanding_work
 from demask_router.balancing import Balancer, affinity_of
 from tests.support.servers import user
@@ -31,10 +32,11 @@ def test_each_salt_has_an_affinity_of_its_own():
 
 @given(prompt_tokens=st.integers(64, 8000), max_tokens=st.integers(1, 2000), affinity=st.binary(min_size=1))
 def test_forty_requests_with_one_prefix_give_none_of_four_shards_more_than_fifteen(prompt_tokens, max_tokens, affinity):
-    shards = [SimpleNamespace(address=f"shard-{n}:1", work=0, requests=0) for n in range(4)]
+    work = outstanding_work("block_diffusion", Settings(), prompt_tokens=prompt_tokens, max_tokens=max_tokens)
+    shards = [SimpleNamespace(address=f"shard-{n}:1", work=0, requests=0, work_of=lambda _: work) for n in range(4)]
     request = ShardGenerateRequest(prompt_ids=[1] * prompt_tokens, max_tokens=max_tokens)
     for _ in range(40):
         shard = Balancer("least-work").choose(shards, request, affinity)
-        shard.work += outstanding_work(prompt_tokens, max_tokens)
+        shard.work += work
         shard.requests += 1
     assert max(shard.requests for shard in shards) <= 15

@@ -150,7 +150,9 @@ class WatchLoadResponse(_message.Message):
     forwards: _builtins.int
     """Forwards since start-up."""
     work: _builtins.int
-    """Tokens still to be generated, plus an eighth of the prompts of requests that have committed none."""
+    """An eighth of the positions that its requests are expected still to forward, estimated from their prompts, block
+    lengths, steps per block and the loop. With blocks of 32 and 8 steps each, one unit is about one token to generate.
+    """
     def __init__(
         self,
         *,

@@ -88,7 +88,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     async def _generate(self, request: Request, context: Context, record: RequestRecord) -> None:
         record.prompt_tokens = len(request.prompt)
-        self.work[request.key] = outstanding_work(record.prompt_tokens, request.max_tokens)
+        self.work[request.key] = self._work_of(request, committed=0)
         try:
             async with aclosing(self._engine.generate(request)) as updates:
                 async for update in updates:
@@ -96,10 +96,21 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                     record.add_tokens(len(update.token_ids))
                     record.cached_tokens = update.stats.cached_tokens
                     record.steps, record.finish_reason = update.stats.steps, response.finish_reason
-                    self.work[request.key] = outstanding_work(record.prompt_tokens, request.max_tokens, record.tokens)
+                    if update.token_ids:
+                        self.work[request.key] = self._work_of(request, committed=record.tokens)
                     await context.write(response)
         finally:
             del self.work[request.key]
+
+    def _work_of(self, request: Request, committed: int) -> int:
+        assert self.loaded
+        return outstanding_work(
+            self.loaded.description.model.loop,
+            request.settings,
+            prompt_tokens=len(request.prompt),
+            max_tokens=request.max_tokens,
+            committed=committed,
+        )
 
     def _serving(self) -> Ready:
         if self.loaded is None or self.draining:
