@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := .venv-protoc/bin
 STUBS ?= client
+WRITE_STUBS = PATH="$(abspath $(PROTOC)):$$PATH" python -m grpc_tools.protoc -I protos protos/demask/v1/*.proto \
+	--python_out=$(STUBS) --grpc_python_out=$(STUBS) --mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS)
 
-.PHONY: demo test test-slow test-gpu test-sglang lint format protos
+.PHONY: demo test test-slow test-gpu test-sglang lint format protos stubs
 
 demo: .venv/installed  ## Start a router and a shard, stream a few answers and exit. MODEL=... picks the model.
 	@$(BIN)/python -m demo.show $(if $(MODEL),--model '$(MODEL)')
@@ -30,9 +32,12 @@ format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-protos: .venv-protoc/installed  ## Regenerate the committed stubs.
-	PATH="$(abspath $(PROTOC)):$$PATH" python -m grpc_tools.protoc -I protos protos/demask/v1/*.proto \
-		--python_out=$(STUBS) --grpc_python_out=$(STUBS) --mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS)
+protos: .venv-protoc/installed  ## Regenerate all that follows from Settings, and then the committed stubs.
+	PYTHONPATH=common $(PROTOC)/python protos/write_settings.py
+	$(WRITE_STUBS)
+
+stubs: .venv-protoc/installed  ## Only the stubs. STUBS=... picks their folder.
+	$(WRITE_STUBS)
 
 .venv/installed: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv

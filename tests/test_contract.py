@@ -10,6 +10,7 @@ import pytest
 from demask import Options
 from demask.v1 import inference_pb2 as pb
 from demask_common.settings import Settings
+from protos.write_settings import fresh_files
 from tests.support.checkpoints import ROOT
 
 # What each package must not import. Inside the shard, imports point one way.
@@ -26,12 +27,17 @@ FORBIDDEN = {
 
 
 def test_the_committed_stubs_are_fresh(tmp_path):
-    subprocess.run(["make", "--silent", "protos", f"STUBS={tmp_path}"], cwd=ROOT, check=True)
+    subprocess.run(["make", "--silent", "stubs", f"STUBS={tmp_path}"], cwd=ROOT, check=True)
     fresh, committed = (
         {path.name: path.read_text() for path in (folder / "demask" / "v1").glob("*_pb2*")}
         for folder in (tmp_path, ROOT / "client")
     )
     assert fresh == committed, "run `make protos`"
+
+
+def test_all_that_is_written_from_the_settings_is_fresh():
+    for path, text in fresh_files().items():
+        assert path.read_text(encoding="utf-8") == text, "run `make protos`"
 
 
 def test_the_proto_the_servers_and_the_client_know_the_same_settings():

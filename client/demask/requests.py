@@ -3,11 +3,12 @@
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from demask.decoding import DecodingOptions
 from demask.errors import invalid
 from demask.v1 import inference_pb2 as pb
 
@@ -27,7 +28,7 @@ TYPE_NAMES = {
 }
 
 
-class Options(TypedDict, total=False):
+class Options(DecodingOptions, total=False):
     """The keywords of `generate` and `stream`, documented in inference.proto. None means the model's default."""
 
     max_tokens: int | None
@@ -40,22 +41,6 @@ class Options(TypedDict, total=False):
     shard: str | None
     priority: int | None
     cache_salt: str | None
-    temperature: float | None
-    seed: int | None
-    block_length: int | None
-    rule: str | None
-    threshold: float | None
-    steps: int | None
-    early_stop: bool | None
-    low_threshold: float | None
-    edit_threshold: float | None
-    max_post_edit_steps: int | None
-    penalty_lambda: float | None
-    cache: str | None
-    prefix_look: int | None
-    after_look: int | None
-    warmup_steps: int | None
-    cont_weight: float | None
 
 
 def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:

@@ -1,30 +1,157 @@
-from dataclasses import dataclass
+"""The one declaration of each decoding setting.
 
-from demask_common.options import option
+The command's flags and the servers' range checks read it. `make protos` writes the Decoding message,
+the client's typed keywords and the table in docs/decoding.md from it.
+"""
+
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from demask_common.options import Spec
+
+T = TypeVar("T")
 
 MAX_BLOCK_LENGTH = 1024
-NO_CACHE = ("none", "")  # the second is dInfer's spelling
+NO_CACHE = ("none", "")  # The second is dInfer's spelling.
 CACHE_SETTINGS = ("prefix_look", "after_look", "warmup_steps")
 INT32_MAX = 2**31 - 1
 
 
+def setting(
+    description: str,
+    *,
+    number: int,
+    default: T,
+    low: float | None = None,
+    high: float | None = None,
+    choices: tuple[str, ...] | None = None,
+    default_in_docs: str | None = None,
+) -> T:
+    """Declares a setting. `number` is its field number in the Decoding message, and must never change."""
+    metadata = {
+        "spec": Spec(help=description, low=low, high=high, choices=choices),
+        "number": number,
+        "default_in_docs": default_in_docs,
+    }
+    return field(default=default, metadata=metadata)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How one request is decoded: the fields of the Decoding message, with their ranges. Presets start from these."""
+    """How one request is decoded. Presets start from these defaults.
 
-    temperature: float = option(0.0, "0 is greedy.", low=0, high=100)
-    seed: int = option(0, "Makes sampling repeatable.", low=-(2**63), high=2**63 - 1)
-    block_length: int = option(32, "Positions denoised together.", low=1, high=MAX_BLOCK_LENGTH)
-    rule: str = option("threshold", "threshold, credit, hierarchy, fixed, soft or joint.")
-    threshold: float = option(0.9, "The confidence at which a position is unmasked.", low=0, high=1)
-    steps: int = option(32, "Steps per block, under the fixed rule.", low=1, high=MAX_BLOCK_LENGTH)
-    early_stop: bool = option(True, "Stop decoding after the block that holds a stop id.")
-    low_threshold: float = option(0.6, "Hierarchy: the bar for the best of a run of masks.", low=0, high=1)
-    edit_threshold: float = option(0.0, "Joint: the confidence at which a token is replaced.", low=0, high=1)
-    max_post_edit_steps: int = option(16, "Joint: most steps after a block's last mask.", low=0, high=1024)
-    penalty_lambda: float = option(0.0, "Joint: lowers the logit of repeating the left neighbour.", low=0, high=100)
-    cache: str = option("prefix", "Full attention: which KV is reused.", choices=("prefix", "dual", *NO_CACHE))
-    prefix_look: int = option(0, "With a cache: positions forwarded before the block.", low=0, high=INT32_MAX)
-    after_look: int = option(0, "With the dual cache: positions forwarded after the block.", low=0, high=INT32_MAX)
-    warmup_steps: int = option(0, "With a cache: a request's first steps that go without.", low=0, high=INT32_MAX)
-    cont_weight: float = option(0.0, "Full attention: the strength of smoothing; 0 is off.", low=0, high=1)
+    Each rule and each loop names the settings that it reads.
+    """
+
+    temperature: float = setting(
+        "0 is greedy. Above 0, candidates are drawn from softmax(logits / temperature). There is no top-k or top-p.",
+        number=1,
+        default=0.0,
+        low=0,
+        high=100,
+    )
+    seed: int = setting(
+        "Makes sampling repeatable. The router picks one when it is unset, and the reply holds it.",
+        number=2,
+        default=0,
+        low=-(2**63),
+        high=2**63 - 1,
+        default_in_docs="Random",
+    )
+    block_length: int = setting(
+        "How many positions are denoised together.",
+        number=3,
+        default=32,
+        low=1,
+        high=MAX_BLOCK_LENGTH,
+    )
+    rule: str = setting(
+        "Which positions get a token at each step: threshold, credit, hierarchy, fixed, soft or "
+        "joint. The model's description lists those that it can run.",
+        number=4,
+        default="threshold",
+    )
+    threshold: float = setting(
+        "The confidence at which a position is unmasked. Lower is faster and less careful.",
+        number=5,
+        default=0.9,
+        low=0,
+        high=1,
+    )
+    steps: int = setting(
+        "Fixed rule: the steps per block.",
+        number=6,
+        default=32,
+        low=1,
+        high=MAX_BLOCK_LENGTH,
+    )
+    early_stop: bool = setting(
+        "Whether decoding ends with the block that holds a stop id. The answer is the same either way.",
+        number=7,
+        default=True,
+    )
+    low_threshold: float = setting(
+        "Hierarchy rule: the confidence that the best of a run of masks must pass.",
+        number=8,
+        default=0.6,
+        low=0,
+        high=1,
+    )
+    edit_threshold: float = setting(
+        "Joint rule: the confidence above which a written token is replaced.",
+        number=9,
+        default=0.0,
+        low=0,
+        high=1,
+    )
+    max_post_edit_steps: int = setting(
+        "Joint rule: the most steps that a block takes after its last mask.",
+        number=10,
+        default=16,
+        low=0,
+        high=1024,
+    )
+    penalty_lambda: float = setting(
+        "Joint rule: what is subtracted from the logit of the token to a position's left.",
+        number=11,
+        default=0.0,
+        low=0,
+        high=100,
+    )
+    cache: str = setting(
+        "Full attention: 'none' (or '') forwards the whole canvas at every step, 'prefix' reuses "
+        "the KV before the block, and 'dual' that after it too. Block diffusion gives the same "
+        "tokens for all three.",
+        number=12,
+        default="prefix",
+        choices=("prefix", "dual", *NO_CACHE),
+    )
+    prefix_look: int = setting(
+        "Full attention with a cache: how many positions before the block are forwarded with it.",
+        number=13,
+        default=0,
+        low=0,
+        high=INT32_MAX,
+    )
+    after_look: int = setting(
+        "Full attention with the dual cache: how many positions after the block are forwarded with "
+        "it. The prefix cache forwards them all.",
+        number=14,
+        default=0,
+        low=0,
+        high=INT32_MAX,
+    )
+    warmup_steps: int = setting(
+        "Full attention with a cache: how many of a request's first steps go without it.",
+        number=15,
+        default=0,
+        low=0,
+        high=INT32_MAX,
+    )
+    cont_weight: float = setting(
+        "Full attention: the largest weight of iteration smoothing. 0 is off.",
+        number=16,
+        default=0.0,
+        low=0,
+        high=1,
+    )

@@ -121,6 +121,7 @@ Global___TokenIds: _TypeAlias = TokenIds  # noqa: Y015
 class Decoding(_message.Message):
     """How tokens are chosen. An unset field takes the model's default; zero is a value. A field that the chosen rule or the
     model's loop does not read is refused, never ignored.
+    BEGIN SETTINGS: `make protos` writes them from common/demask_common/settings.py.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -142,39 +143,70 @@ class Decoding(_message.Message):
     WARMUP_STEPS_FIELD_NUMBER: _builtins.int
     CONT_WEIGHT_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
-    """0 is greedy; above 0, candidates are drawn from softmax(logits / temperature). At most 100."""
+    """0 is greedy. Above 0, candidates are drawn from softmax(logits / temperature). There is no
+    top-k or top-p.
+    Range: 0 to 100.
+    """
     seed: _builtins.int
-    """Makes sampling repeatable. The router picks one when it is unset."""
+    """Makes sampling repeatable. The router picks one when it is unset, and the reply holds it.
+    Range: any 64-bit integer.
+    """
     block_length: _builtins.int
-    """Positions denoised together, from 1 to 1,024."""
+    """How many positions are denoised together.
+    Range: 1 to 1,024.
+    """
     rule: _builtins.str
-    """Which positions get a token at each step: one of ModelInfo.rules."""
+    """Which positions get a token at each step: threshold, credit, hierarchy, fixed, soft or joint.
+    The model's description lists those that it can run.
+    """
     threshold: _builtins.float
-    """The confidence, from 0 to 1, at which a position is unmasked. Lower is faster and less careful."""
+    """The confidence at which a position is unmasked. Lower is faster and less careful.
+    Range: 0 to 1.
+    """
     steps: _builtins.int
-    """Steps per block under the fixed rule, from 1 to 1,024."""
+    """Fixed rule: the steps per block.
+    Range: 1 to 1,024.
+    """
     early_stop: _builtins.bool
     """Whether decoding ends with the block that holds a stop id. The answer is the same either way."""
     low_threshold: _builtins.float
-    """Hierarchy rule: the confidence, from 0 to 1, that the best of a run of masks must pass."""
+    """Hierarchy rule: the confidence that the best of a run of masks must pass.
+    Range: 0 to 1.
+    """
     edit_threshold: _builtins.float
-    """Joint rule: the confidence, from 0 to 1, above which a written token is replaced."""
+    """Joint rule: the confidence above which a written token is replaced.
+    Range: 0 to 1.
+    """
     max_post_edit_steps: _builtins.int
-    """Joint rule: the most steps that a block takes after its last mask, from 0 to 1,024."""
+    """Joint rule: the most steps that a block takes after its last mask.
+    Range: 0 to 1,024.
+    """
     penalty_lambda: _builtins.float
-    """Joint rule: what is subtracted from the logit of the token to a position's left, from 0 to 100."""
+    """Joint rule: what is subtracted from the logit of the token to a position's left.
+    Range: 0 to 100.
+    """
     cache: _builtins.str
-    """Full attention: "none" (or "") forwards the whole canvas at every step, "prefix" reuses the KV before the block, and
-    "dual" that after it too. Block diffusion gives the same tokens for all three.
+    """Full attention: 'none' (or '') forwards the whole canvas at every step, 'prefix' reuses the KV
+    before the block, and 'dual' that after it too. Block diffusion gives the same tokens for all
+    three.
     """
     prefix_look: _builtins.int
-    """Full attention with a cache: how many positions before the block are forwarded with it."""
+    """Full attention with a cache: how many positions before the block are forwarded with it.
+    Range: 0 or more.
+    """
     after_look: _builtins.int
-    """Full attention with the dual cache: how many positions after the block are. The prefix cache forwards them all."""
+    """Full attention with the dual cache: how many positions after the block are forwarded with it.
+    The prefix cache forwards them all.
+    Range: 0 or more.
+    """
     warmup_steps: _builtins.int
-    """Full attention with a cache: how many of a request's first steps go without it."""
+    """Full attention with a cache: how many of a request's first steps go without it.
+    Range: 0 or more.
+    """
     cont_weight: _builtins.float
-    """Full attention: the largest weight of iteration smoothing, from 0 (off) to 1."""
+    """Full attention: the largest weight of iteration smoothing. 0 is off.
+    Range: 0 to 1.
+    """
     def __init__(
         self,
         *,
