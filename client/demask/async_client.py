@@ -31,15 +31,16 @@ class AsyncClient:
         return InferenceStub(self._channel)
 
     async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Reply:
+        request = generate_request(prompt, options)
         with translating_errors():
-            return Reply.from_message(
-                await self._stub.Generate(generate_request(prompt, options), **self._call_options(timeout))
-            )
+            response = await self._stub.Generate(request, **self._call_options(timeout))
+        return Reply.from_message(response)
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Event, None]:
-        call = self._stub.GenerateStream(generate_request(prompt, options), **self._call_options(timeout))
+        request = generate_request(prompt, options)
+        call = self._stub.GenerateStream(request, **self._call_options(timeout))
         try:
             with translating_errors():
                 async for message in call:
@@ -48,23 +49,31 @@ class AsyncClient:
             call.cancel()
 
     async def tokenize(self, prompt: Prompt, *, timeout: float | None = None) -> list[int]:
+        request = tokenize_request(prompt)
         with translating_errors():
-            return list((await self._stub.Tokenize(tokenize_request(prompt), **self._call_options(timeout))).token_ids)
+            response = await self._stub.Tokenize(request, **self._call_options(timeout))
+        return list(response.token_ids)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, keep_control_tokens: bool = False, timeout: float | None = None
     ) -> str:
         request = build(pb.DetokenizeRequest, token_ids=token_ids, keep_control_tokens=keep_control_tokens)
         with translating_errors():
-            return (await self._stub.Detokenize(request, **self._call_options(timeout))).text
+            response = await self._stub.Detokenize(request, **self._call_options(timeout))
+        return response.text
 
     async def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
-        with translating_errors():
-            return (await self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call_options(timeout))).model
+        response = await self._get_model_info(timeout)
+        return response.model
 
     async def shards(self, *, timeout: float | None = None) -> list[pb.ShardInfo]:
+        response = await self._get_model_info(timeout)
+        return list(response.shards)
+
+    async def _get_model_info(self, timeout: float | None) -> pb.GetModelInfoResponse:
+        request = pb.GetModelInfoRequest()
         with translating_errors():
-            return list((await self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call_options(timeout))).shards)
+            return await self._stub.GetModelInfo(request, **self._call_options(timeout))
 
     def _call_options(self, timeout: float | None) -> dict[str, Any]:
         return {"timeout": deadline_in(timeout), "metadata": self._metadata}

@@ -40,7 +40,10 @@ class Tls:
         return grpc.ssl_channel_credentials(*files)
 
     def options(self) -> list[tuple[str, Any]]:
-        return CHANNEL_OPTIONS + ([("grpc.ssl_target_name_override", self.server_name)] if self.server_name else [])
+        options = list(CHANNEL_OPTIONS)
+        if self.server_name:
+            options.append(("grpc.ssl_target_name_override", self.server_name))
+        return options
 
 
 def open_channel(address: str, tls: Tls | None) -> grpc.Channel:
@@ -58,6 +61,7 @@ def open_async_channel(address: str, tls: Tls | None) -> grpc.aio.Channel:
 def key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
     if not api_key:
         return ()
-    if not (api_key.strip().isascii() and api_key.strip().isprintable()):
+    key = api_key.strip()
+    if not (key.isascii() and key.isprintable()):
         raise invalid("api_key must be printable ASCII")
-    return (("authorization", f"Bearer {api_key.strip()}"),)
+    return (("authorization", f"Bearer {key}"),)

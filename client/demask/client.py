@@ -19,16 +19,17 @@ class Client:
 
     def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Reply:
         """Returns the whole answer to chat messages, raw text or token ids."""
+        request = generate_request(prompt, options)
         with translating_errors():
-            return Reply.from_message(
-                self._stub.Generate(generate_request(prompt, options), **self._call_options(timeout))
-            )
+            response = self._stub.Generate(request, **self._call_options(timeout))
+        return Reply.from_message(response)
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[Event, None, None]:
         """Yields the answer as it is written. Closing the generator, or dropping it, cancels the work."""
-        call = self._stub.GenerateStream(generate_request(prompt, options), **self._call_options(timeout))
+        request = generate_request(prompt, options)
+        call = self._stub.GenerateStream(request, **self._call_options(timeout))
         try:
             with translating_errors():
                 yield from map(Event.from_message, call)
@@ -37,8 +38,10 @@ class Client:
 
     def tokenize(self, prompt: Prompt, *, timeout: float | None = None) -> list[int]:
         """Returns the ids that `generate` would use for chat messages or raw text."""
+        request = tokenize_request(prompt)
         with translating_errors():
-            return list(self._stub.Tokenize(tokenize_request(prompt), **self._call_options(timeout)).token_ids)
+            response = self._stub.Tokenize(request, **self._call_options(timeout))
+        return list(response.token_ids)
 
     def detokenize(
         self, token_ids: Sequence[int], *, keep_control_tokens: bool = False, timeout: float | None = None
@@ -48,12 +51,17 @@ class Client:
             return self._stub.Detokenize(request, **self._call_options(timeout)).text
 
     def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
-        with translating_errors():
-            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call_options(timeout)).model
+        response = self._get_model_info(timeout)
+        return response.model
 
     def shards(self, *, timeout: float | None = None) -> list[pb.ShardInfo]:
+        response = self._get_model_info(timeout)
+        return list(response.shards)
+
+    def _get_model_info(self, timeout: float | None) -> pb.GetModelInfoResponse:
+        request = pb.GetModelInfoRequest()
         with translating_errors():
-            return list(self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call_options(timeout)).shards)
+            return self._stub.GetModelInfo(request, **self._call_options(timeout))
 
     def _call_options(self, timeout: float | None) -> dict[str, Any]:
         return {"timeout": deadline_in(timeout), "metadata": self._metadata}

@@ -53,12 +53,17 @@ class Event:
     def from_message(cls, message: pb.GenerateStreamResponse) -> "Event":
         if message.HasField("draft"):
             return cls(draft=message.draft)
-        return cls(**_ending(message.ending)) if message.HasField("ending") else cls(**_content(message.commit))
+        if message.HasField("ending"):
+            return cls(**_ending(message.ending))
+        return cls(**_content(message.commit))
 
 
 def _content(message: pb.Commit | pb.GenerateResponse) -> dict[str, Any]:
-    return {"text": message.text} | {
-        name: list(getattr(message, name)) for name in ("token_ids", "logprobs", "fixed_at")
+    return {
+        "text": message.text,
+        "token_ids": list(message.token_ids),
+        "logprobs": list(message.logprobs),
+        "fixed_at": list(message.fixed_at),
     }
 
 

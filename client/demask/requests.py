@@ -44,12 +44,17 @@ class Options(DecodingOptions, total=False):
 
 
 def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
-    if unknown := sorted(options.keys() - Options.__annotations__.keys()):
-        raise invalid(f"{unknown[0]} is not a supported setting; these are: {', '.join(Options.__annotations__)}")
+    known = Options.__annotations__.keys()
+    unknown = options.keys() - known
+    if unknown:
+        raise invalid(f"{min(unknown)} is not a supported setting; these are: {', '.join(known)}")
     fields: dict[str, Any] = {**options, **_prompt_field(prompt)}
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
-    decoding = {name: fields.pop(name) for name in options if name in pb.Decoding.DESCRIPTOR.fields_by_name}
+    decoding = {}
+    for name in options:
+        if name in pb.Decoding.DESCRIPTOR.fields_by_name:
+            decoding[name] = fields.pop(name)
     return build(pb.GenerateRequest, **fields, decoding=build(pb.Decoding, **decoding))
 
 
@@ -85,15 +90,21 @@ def build(kind: type[M], /, **fields: Any) -> M:
 
 
 def _expectation(kind: type[Message], name: str) -> str | None:
-    if (field := kind.DESCRIPTOR.fields_by_name.get(name)) is None or field.type not in TYPE_NAMES:
+    field = kind.DESCRIPTOR.fields_by_name.get(name)
+    if field is None or field.type not in TYPE_NAMES:
         return None
-    return f"it takes {'a list, each item ' * field.is_repeated}{TYPE_NAMES[field.type]}"
+    if field.is_repeated:
+        return f"it takes a list, each item {TYPE_NAMES[field.type]}"
+    return f"it takes {TYPE_NAMES[field.type]}"
 
 
 def _refuse_lookalikes(kind: type[Message], name: str, value: Any) -> None:
     """protobuf would take True for 1, and a mapping for the list of its keys."""
     field = kind.DESCRIPTOR.fields_by_name.get(name)
-    if field and (isinstance(value, Mapping) or (isinstance(value, bool) and field.type != field.TYPE_BOOL)):
+    if field is None:
+        return
+    misplaced_bool = isinstance(value, bool) and field.type != field.TYPE_BOOL
+    if misplaced_bool or isinstance(value, Mapping):
         raise TypeError("wrong type")
 
 

@@ -19,9 +19,9 @@ def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
     resolved.MergeFrom(model.defaults)
     resolved.MergeFrom(given)
     _check_values(resolved, model)
-    rule_settings = next((rule.settings for rule in model.rules if rule.name == resolved.rule), ())
+    in_use = settings_read(model, resolved.rule)
     for field, _ in given.ListFields():
-        if field.name not in model.settings and field.name not in rule_settings:
+        if field.name not in in_use:
             readers = [rule.name for rule in model.rules if field.name in rule.settings]
             if readers:
                 raise invalid(f"{field.name} does not apply to rule {resolved.rule!r}, only to: {', '.join(readers)}")
@@ -31,10 +31,19 @@ def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
     return resolved
 
 
+def settings_read(model: pb.ModelInfo, rule_name: str) -> set[str]:
+    """The names of the settings that the model's loop reads, and those that the rule does."""
+    names = set(model.settings)
+    for rule in model.rules:
+        if rule.name == rule_name:
+            names.update(rule.settings)
+    return names
+
+
 def _check_values(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
     for field, value in decoding.ListFields():
-        if complaint := SPECS[field.name].complaint(value):
-            raise invalid(f"{field.name} {complaint}")
+        if violation := SPECS[field.name].violation(value):
+            raise invalid(f"{field.name} {violation}")
     _check_fixed(decoding, model)
     rules = [rule.name for rule in model.rules]
     if rules and decoding.rule not in rules:
@@ -43,7 +52,9 @@ def _check_values(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
 
 def _check_fixed(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
     for name in model.fixed_settings:
-        if (value := getattr(decoding, name)) != (fixed := getattr(model.defaults, name)):
+        value = getattr(decoding, name)
+        fixed = getattr(model.defaults, name)
+        if value != fixed:
             raise invalid(
                 f"{name} is fixed at {fixed!r} under the {model.engine} engine, so it cannot be {value!r:.40}"
             )
@@ -91,7 +102,8 @@ def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInf
     _check_values(request.decoding, model)
     _check_salt(request.cache_salt)
     check_engine(request, model)
-    prompt, block_length = list(request.prompt_ids), request.decoding.block_length or Settings.block_length
+    prompt = list(request.prompt_ids)
+    block_length = request.decoding.block_length or Settings.block_length
     if not prompt:
         raise invalid("prompt is empty; it needs at least 1 token")
     check_token_ids("prompt token_ids", prompt, model)
@@ -100,7 +112,8 @@ def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInf
         raise invalid(f"prompt token_ids holds the mask id {model.mask_id} at index {prompt.index(model.mask_id)}")
 
     limit = f"the context length is {model.context_length}"
-    if (usable := room_for_answer(0, block_length, model)) < model.context_length:
+    usable = room_for_answer(0, block_length, model)
+    if usable < model.context_length:
         limit += f", or {usable} in whole blocks of block_length {block_length}"
     if len(prompt) >= usable:
         raise invalid(f"prompt is too long: its {len(prompt)} tokens leave no room for an answer; {limit}")

@@ -20,9 +20,10 @@ class Lifetime:
             self._hurrying.set()
 
     async def drain(self, busy: Callable[[], bool], timeout: float) -> None:
-        """Waits until the server is idle, the timeout passes, or someone is in a hurry."""
-        deadline = asyncio.get_running_loop().time() + timeout
-        while busy() and not self._hurrying.is_set() and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
+        """Waits until the server is idle, the timeout passes, or a signal ends the wait."""
+        now = asyncio.get_running_loop().time
+        deadline = now() + timeout
+        while busy() and not self._hurrying.is_set() and now() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
 

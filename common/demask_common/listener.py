@@ -56,16 +56,18 @@ class Listener:
         self._host, self._service = options.host, service
         self._health = health.aio.HealthServicer()
         keys = options.api_keys()
-        age = options.max_connection_age
-        ageing = [("grpc.max_connection_age_ms", int(1000 * age))] if age else []
-        self.server = grpc.aio.server(options=SERVER_OPTIONS + ageing, interceptors=[keys] if keys else None)
+        server_options = list(SERVER_OPTIONS)
+        if options.max_connection_age:
+            milliseconds = int(1000 * options.max_connection_age)
+            server_options.append(("grpc.max_connection_age_ms", milliseconds))
+        self.server = grpc.aio.server(options=server_options, interceptors=[keys] if keys else None)
         reflection.enable_server_reflection([service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
         self._servers: list[grpc.aio.Server] = []
         self.address = self._bind(self.server, options.port, options.grpc_credentials())
         if options.health_port is not None:
-            log.info(
-                "plain health checks on %s", self._bind(grpc.aio.server(options=SERVER_OPTIONS), options.health_port)
-            )
+            health_server = grpc.aio.server(options=SERVER_OPTIONS)
+            health_address = self._bind(health_server, options.health_port)
+            log.info("plain health checks on %s", health_address)
         if options.metrics_port is not None:
             probe_port(options.host, options.metrics_port)
             http_server, _ = start_http_server(options.metrics_port, options.host.strip("[]"), metrics.registry)
@@ -92,12 +94,15 @@ class Listener:
         probe_port(self._host, port)
         address = join_address(self._host, port)
         try:
-            port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+            if credentials:
+                bound_port = server.add_secure_port(address, credentials)
+            else:
+                bound_port = server.add_insecure_port(address)
         except RuntimeError as error:
             raise StartupError(f"cannot listen on {address}: {error}") from None
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         self._servers.append(server)
-        return join_address(self._host, port)
+        return join_address(self._host, bound_port)
 
 
 def join_address(host: str, port: int) -> str:

@@ -28,11 +28,19 @@ class Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         details = getattr(record, "fields", {})
         if not self.as_json:
-            return super().format(record) + "".join(f" {name}={json.dumps(value)}" for name, value in details.items())
+            pairs = [f"{name}={json.dumps(value)}" for name, value in details.items()]
+            return " ".join([super().format(record), *pairs])
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        entry = {"time": time, "level": record.levelname.lower(), "process": self._process}
-        trace = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
-        return json.dumps({**entry, "message": record.getMessage(), **details, **trace})
+        entry = {
+            "time": time,
+            "level": record.levelname.lower(),
+            "process": self._process,
+            "message": record.getMessage(),
+            **details,
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
 
 
 def configure_logging(process: str, options: LogOptions) -> None:
@@ -46,4 +54,5 @@ def configure_logging(process: str, options: LogOptions) -> None:
 
 
 def logs_as_json() -> bool:
-    return any(isinstance(h.formatter, Formatter) and h.formatter.as_json for h in logging.getLogger().handlers)
+    formatters = [handler.formatter for handler in logging.getLogger().handlers]
+    return any(isinstance(formatter, Formatter) and formatter.as_json for formatter in formatters)

@@ -39,7 +39,8 @@ class Metrics:
     """Each server has a registry of its own, and names that start with `demask_router_` or `demask_shard_`."""
 
     def __init__(self, role: str) -> None:
-        self.registry, self._prefix = CollectorRegistry(), f"demask_{role}_"
+        self.registry = CollectorRegistry()
+        self._prefix = f"demask_{role}_"
         ProcessCollector(registry=self.registry)
         self._requests = self.counter("requests", "Requests that ended", "outcome")
         self._tokens = self.counter("tokens", "Tokens read and written", "kind")
@@ -59,14 +60,16 @@ class Metrics:
     @contextmanager
     def recording(self, request_id: str, timeout: float | None) -> Iterator[RequestRecord]:
         """Records the request once, however it ends."""
-        record, outcome = RequestRecord(request_id), "internal"
+        record = RequestRecord(request_id)
+        outcome = "internal"
         try:
             yield record
         except DemaskError as error:
             outcome = error.code.name.lower()  # not the message, which may quote the request
             raise
         except (asyncio.CancelledError, GeneratorExit):
-            # gRPC ends a call in the same way for both, a few milliseconds to either side of our own clock.
+            # gRPC reports a passed deadline as a cancellation, so only the time tells them apart.
+            # Its clock may be a few milliseconds to either side of ours.
             late = timeout is not None and time.monotonic() - record.began > timeout - 0.02
             outcome = "deadline_exceeded" if late else "cancelled"
             raise
@@ -74,7 +77,7 @@ class Metrics:
             self._observe(record, "ok" if record.finish_reason else outcome)
 
     def count_refusal(self, outcome: str) -> None:
-        """For a call that was refused before it became a request."""
+        """Counts a call that was refused before it became a request."""
         self._requests.labels(outcome).inc()
 
     def _observe(self, record: RequestRecord, outcome: str) -> None:

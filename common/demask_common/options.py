@@ -13,8 +13,8 @@ class Spec:
     high: float | None = None
     choices: tuple[str, ...] | None = None
 
-    def complaint(self, value: Any) -> str | None:
-        """What is wrong with a value, to follow the option's name. NaN fails every bound."""
+    def violation(self, value: Any) -> str | None:
+        """Says what is wrong with a value, in words that follow its name. NaN fails every bound."""
         if self.choices is not None and value not in self.choices:
             return f"must be one of {', '.join(map(repr, self.choices))}, not {value!r:.40}"
         if self.high is not None and not self.low <= value <= self.high:
@@ -33,7 +33,8 @@ def option(
     choices: tuple[str, ...] | None = None,
     secret: bool = False,
 ) -> T:
-    return field(default=default, repr=not secret, metadata={"spec": Spec(help, low, high, choices)})
+    spec = Spec(help=help, low=low, high=high, choices=choices)
+    return field(default=default, repr=not secret, metadata={"spec": spec})
 
 
 def spec_of(declared: Field[Any]) -> Spec:

@@ -86,12 +86,14 @@ class ApiKeys(grpc.aio.ServerInterceptor):
         """Compares digests, all of them, so that the time taken tells nothing of a key or its length."""
         scheme, _, key = authorization.partition(" ")
         given = _digest(key.strip())
-        return sum(hmac.compare_digest(given, digest) for digest in self._digests) > 0 and scheme.lower() == "bearer"
+        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
+        return any(matches) and scheme.lower() == "bearer"
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
-        authorization = str(dict(details.invocation_metadata or ()).get("authorization", ""))
+        metadata = dict(details.invocation_metadata or ())
+        authorization = str(metadata.get("authorization", ""))
         if details.method.startswith("/grpc.health.v1.Health/") or self.accept(authorization):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(_refuse)

@@ -34,5 +34,8 @@ def main() -> None:
     Every flag is also an environment variable: --max-running is DEMASK_MAX_RUNNING.
     """
     for name in sorted(os.environ.keys() - KNOWN_VARIABLES):
-        if meant := name.startswith("DEMASK_") and difflib.get_close_matches(name, KNOWN_VARIABLES, 1, 0.9):
+        if not name.startswith("DEMASK_"):
+            continue
+        meant = difflib.get_close_matches(name, KNOWN_VARIABLES, n=1, cutoff=0.9)
+        if meant:
             click.echo(f"Warning: {name} is not a setting; did you mean {meant[0]}?", err=True)

@@ -18,9 +18,8 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's t
 
 def show_answer(client: Client, prompt: Prompt, **options: Any) -> None:
     if sys.stdout.isatty():
-        _show_live(
-            client.stream(prompt, drafts=client.model_info(timeout=options.get("timeout")).has_drafts, **options)
-        )
+        model = client.model_info(timeout=options.get("timeout"))
+        _show_live(client.stream(prompt, drafts=model.has_drafts, **options))
         return
     for event in client.stream(prompt, **options):
         print(event.text, end="", flush=True)
@@ -45,14 +44,21 @@ def _show_live(events: Iterable[Event]) -> None:
         seconds = event.stats.prefill_seconds + event.stats.decode_seconds
         pace = f" in {steps} steps ({tokens / steps:.1f} per step)" if steps else ""
         summary = f"{tokens} tokens{pace}, {seconds:.2f} s"
-        console.print(summary + (", cut at max_tokens" if event.finish_reason == "length" else ""), style="dim")
+        if event.finish_reason == "length":
+            summary += ", cut at max_tokens"
+        console.print(summary, style="dim")
         if not tokens:
             console.print("The model's answer was empty. If it is the demo model, try: Sort 42, 7, 93, 15", style="dim")
 
 
 def _draft(draft: pb.Draft) -> Text:
-    positions = zip(draft.pieces, draft.masked, strict=True)
-    return Text.assemble(*((MASK, "dim") if masked else (_printable(piece), "cyan") for piece, masked in positions))
+    text = Text()
+    for piece, masked in zip(draft.pieces, draft.masked, strict=True):
+        if masked:
+            text.append(MASK, style="dim")
+        else:
+            text.append(_printable(piece), style="cyan")
+    return text
 
 
 def _printable(text: str) -> str:

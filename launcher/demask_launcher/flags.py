@@ -34,21 +34,30 @@ def flags(*kinds: Any, unset: bool = False, **defaults: Any) -> Callable[[Comman
     """Adds a flag for each field. With `unset`, one that is not given arrives as None and not as its default."""
 
     def decorate(command: Command) -> Command:
-        for declared in reversed([declared for kind in kinds for declared in fields(kind)]):
-            command = _flag_for(declared, None if unset else defaults.get(declared.name, declared.default))(command)
+        # click lists flags in the reverse of the order in which they are added.
+        for kind in reversed(kinds):
+            for declared in reversed(fields(kind)):
+                default = None if unset else defaults.get(declared.name, declared.default)
+                command = _flag_for(declared, default)(command)
         return command
 
     return decorate
 
 
 def _flag_for(declared: Field[Any], default: Any) -> Callable[[Command], Command]:
-    spec, repeatable = spec_of(declared), get_origin(declared.type) is tuple
-    kind = (get_args(declared.type) or [declared.type])[0]
+    spec = spec_of(declared)
+    repeatable = get_origin(declared.type) is tuple
+    # For `int | None` and for `tuple[int, ...]`, the flag's type is the first argument.
+    type_arguments = get_args(declared.type)
+    kind = type_arguments[0] if type_arguments else declared.type
 
     def check(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
-        for item in value if repeatable else [value]:
-            if item is not None and (complaint := spec.complaint(item)):
-                raise click.BadParameter(complaint)
+        items = value if repeatable else [value]
+        for item in items:
+            if item is None:
+                continue
+            if violation := spec.violation(item):
+                raise click.BadParameter(violation)
         return value
 
     return flag(
@@ -78,6 +87,8 @@ def to_arguments(values: Mapping[str, Any]) -> list[str]:
         spelling = name.replace("_", "-")
         if isinstance(value, bool):
             arguments.append(f"--{spelling}" if value else f"--no-{spelling}")
+        elif isinstance(value, tuple):
+            arguments += [f"--{spelling}={item}" for item in value]
         elif value is not None:
-            arguments += [f"--{spelling}={item}" for item in (value if isinstance(value, tuple) else [value])]
+            arguments.append(f"--{spelling}={value}")
     return arguments

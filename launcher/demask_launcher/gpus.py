@@ -14,8 +14,11 @@ def visible_gpus() -> list[str]:
     )
     if probe.returncode:
         raise StartupError(f"cannot count the GPUs: {probe.stderr.strip().splitlines()[-1]}")
-    count, names = int(probe.stdout.split()[-1]), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [name.strip() for name in names.split(",")][:count] if names else [str(index) for index in range(count)]
+    count = int(probe.stdout.split()[-1])
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not names:
+        return [str(index) for index in range(count)]
+    return [name.strip() for name in names.split(",")[:count]]
 
 
 def shard_environments(gpus: list[str], shards: int, ranks: int, first_gpu: int = 0) -> list[dict[str, str]]:

@@ -1,6 +1,7 @@
 """Loads a router with random prompts, and measures what comes back."""
 
 import asyncio
+import math
 import random
 import statistics
 import time
@@ -34,8 +35,9 @@ class Sample(NamedTuple):
 async def time_request(client: AsyncClient, prompt: list[int], max_tokens: int, settings: dict[str, Any]) -> Sample:
     began = time.perf_counter()
     events = client.stream(prompt, max_tokens=max_tokens, ignore_eos=True, **settings)
-    arrivals = [(time.perf_counter() - began, event) async for event in events]
-    (first_block_seconds, _), (seconds, ending) = arrivals[0], arrivals[-1]
+    timed_events = [(time.perf_counter() - began, event) async for event in events]
+    first_block_seconds, _ = timed_events[0]
+    seconds, ending = timed_events[-1]
     assert ending.usage and ending.stats
     return Sample(first_block_seconds, seconds, ending.usage.completion_tokens, ending.stats)
 
@@ -45,9 +47,10 @@ async def measure(
 ) -> dict[str, Any]:
     """Tokens/s is the median over runs; the rest pools the requests of all runs."""
     model = await client.model_info()
-    token_ids = [i for i in range(model.vocab_size) if not (model.HasField("mask_id") and i == model.mask_id)]
+    mask_id = model.mask_id if model.HasField("mask_id") else None
+    token_ids = [token_id for token_id in range(model.vocab_size) if token_id != mask_id]
     slots = asyncio.Semaphore(workload.concurrency or workload.requests)
-    prompts = random.Random(seed)  # without one never the same twice, so that no cache can help
+    prompts = random.Random(seed)  # Without a seed the prompts never repeat, so no cache can help.
 
     async def send(prompt: list[int]) -> Sample:
         async with slots:
@@ -87,4 +90,8 @@ def summarize(samples: list[Sample]) -> dict[str, Any]:
 def percentiles(values: list[float]) -> dict[str, float]:
     """By nearest rank."""
     ordered = sorted(values)
-    return {f"p{percent}": ordered[-(-len(ordered) * percent // 100) - 1] for percent in (50, 90, 99)}
+    result = {}
+    for percent in (50, 90, 99):
+        rank = math.ceil(len(ordered) * percent / 100)
+        result[f"p{percent}"] = ordered[rank - 1]
+    return result

@@ -38,9 +38,14 @@ class Supervised:
         self.child = Child("shard", flags, environment)
 
     async def address(self) -> str | None:
-        """None if it exits before it is ready. A thread that waited for it would be one fewer for tokenizing."""
+        """Returns the shard's address, or None if the shard exits before it is ready.
+
+        The event loop does the waiting, because the threads are needed for tokenizing.
+        """
         assert self.child.process.stdout
-        spoke, loop, descriptor = asyncio.Event(), asyncio.get_running_loop(), self.child.process.stdout.fileno()
+        descriptor = self.child.process.stdout.fileno()
+        spoke = asyncio.Event()
+        loop = asyncio.get_running_loop()
         loop.add_reader(descriptor, spoke.set)
         try:
             await spoke.wait()
@@ -51,7 +56,8 @@ class Supervised:
     async def first_address(self) -> str:
         if address := await self.address():
             return address
-        if (status := await self._exit()) < 0:
+        status = await self._exit()
+        if status < 0:
             raise FatalError(f"a shard was killed by signal {-status} while it loaded; is there enough memory?")
         raise click.exceptions.Exit(1)  # it has said why
 
@@ -72,15 +78,20 @@ class Supervised:
             successor = await self.address() or ""
             if successor not in ("", address):
                 pool.remove(address)
-                pool.add(address := successor)
+                address = successor
+                pool.add(address)
 
     async def _exit(self, shard: Shard | None = None) -> int:
-        """Kills one whose front process hangs, as it then cannot end itself and would keep its GPUs."""
+        """Waits for the shard to exit, and returns its status.
+
+        A shard whose front process hangs is killed. It cannot end itself, and would keep its GPUs.
+        """
         silent_ticks, heard = 0, None
         while (status := self.child.process.poll()) is None:
             await asyncio.sleep(TICK)
             if shard:
-                silent_ticks, heard = silent_ticks + 1 if shard.last_heard == heard else 0, shard.last_heard
+                silent_ticks = silent_ticks + 1 if shard.last_heard == heard else 0
+                heard = shard.last_heard
                 if silent_ticks * TICK > max(self._flags["step_timeout"], SHORTEST_SILENCE):
                     self.child.process.kill()
         self.child.stop()
@@ -90,10 +101,13 @@ class Supervised:
 async def supervise(fleet: FleetOptions, flags: dict[str, Any], api_key: str | None, pool: ShardPool) -> None:
     secret = {"DEMASK_API_KEY": api_key} if api_key else {}  # not a flag, which any user could read
     metrics_port = flags.get("metrics_port")
-    shards = [
-        Supervised(flags | {"port": 0, "metrics_port": metrics_port and metrics_port + 1 + index}, environment | secret)
-        for index, environment in enumerate(await asyncio.to_thread(_environments, fleet, flags))
-    ]
+    environments = await asyncio.to_thread(_environments, fleet, flags)
+    shards = []
+    for index, environment in enumerate(environments):
+        # The shards' metrics ports follow the router's. None (no port) and 0 (any) pass as they are.
+        own_port = metrics_port + 1 + index if metrics_port else metrics_port
+        own_flags = flags | {"port": 0, "metrics_port": own_port}
+        shards.append(Supervised(own_flags, environment | secret))
     try:
         addresses = await asyncio.gather(*(shard.first_address() for shard in shards))
         await first_of(*(shard.keep_alive(address, pool) for shard, address in zip(shards, addresses, strict=True)))
@@ -107,4 +121,5 @@ def _environments(fleet: FleetOptions, flags: dict[str, Any]) -> list[dict[str, 
     gpus = [] if flags["device"] == "cpu" else visible_gpus()
     if fleet.first_gpu and not gpus:
         raise StartupError(f"--first-gpu {fleet.first_gpu} needs GPUs, and none is in use")
-    return shard_environments(gpus, fleet.dp, 1 if flags["ranks_share_gpu"] else flags["tp"], fleet.first_gpu)
+    ranks = 1 if flags["ranks_share_gpu"] else flags["tp"]
+    return shard_environments(gpus, shards=fleet.dp, ranks=ranks, first_gpu=fleet.first_gpu)

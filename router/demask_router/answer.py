@@ -1,4 +1,4 @@
-"""Turns the progress of one shard after another into the events that the caller sees."""
+"""Turns the progress messages of a request's shards into the events that the caller sees."""
 
 from collections.abc import Iterator
 from copy import copy
@@ -14,8 +14,10 @@ class Answer:
 
     def __init__(self, request: pb.GenerateRequest, prepared: shard_pb2.ShardGenerateRequest, model: Model) -> None:
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
-        self.sent = 0  # tokens that may begin a stop string are held back
-        self._prepared, self._model, self._include_stop = prepared, model, request.include_stop
+        self.sent = 0  # This can lag, because tokens that may begin a stop string are held back.
+        self._prepared = prepared
+        self._model = model
+        self._include_stop = request.include_stop
         self._stop_ids = frozenset(prepared.stop_token_ids)
         self._detokenizer = Detokenizer(model.tokenizer, list(request.stop), request.include_stop)
         self._token_ids: list[int] = []
@@ -37,7 +39,8 @@ class Answer:
             self.cached_tokens = progress.stats.cached_tokens
         if token_ids and token_ids[-1] in self._stop_ids:
             self._reached_stop_id = True
-            token_ids = token_ids if self._include_stop else token_ids[:-1]
+            if not self._include_stop:
+                token_ids.pop()
         self._token_ids += token_ids
         if self._prepared.logprobs:
             self._logprobs += progress.logprobs
@@ -49,15 +52,20 @@ class Answer:
             new = slice(self.sent, self.sent + count)
             self.sent += count
             commit = pb.Commit(
-                text=text, token_ids=self._token_ids[new], logprobs=self._logprobs[new], fixed_at=self._fixed_at[new]
+                text=text,
+                token_ids=self._token_ids[new],
+                logprobs=self._logprobs[new],
+                fixed_at=self._fixed_at[new],
             )
             yield pb.GenerateStreamResponse(commit=commit)
         if progress.draft_ids and not self.finish_reason:
-            yield pb.GenerateStreamResponse(draft=self._draft([*self._token_ids[self.sent :], *progress.draft_ids]))
+            held_back = self._token_ids[self.sent :]
+            yield pb.GenerateStreamResponse(draft=self._draft([*held_back, *progress.draft_ids]))
 
     def interrupt(self) -> Iterator[pb.GenerateStreamResponse]:
         """The current shard has gone. If it was only decoding on past a stop id, the answer is complete."""
-        self._earlier_stats, self._stats = self._total_stats(), pb.Stats()
+        self._earlier_stats = self._total_stats()
+        self._stats = pb.Stats()
         if self._reached_stop_id:
             yield from self.events(shard_pb2.ShardGenerateResponse(finish_reason=pb.FINISH_REASON_STOP))
 
@@ -95,10 +103,17 @@ class Answer:
         return total
 
     def _draft(self, token_ids: list[int]) -> pb.Draft:
-        info, tokenizer = self._model.info, self._model.tokenizer
+        info = self._model.info
+        mask_id = info.mask_id if info.HasField("mask_id") else None
         return pb.Draft(
             offset=self.sent,
             token_ids=token_ids,
-            pieces=[tokenizer.decode([i]).replace("\ufffd", "") if tokenizer else "" for i in token_ids],
-            masked=[info.HasField("mask_id") and token_id == info.mask_id for token_id in token_ids],
+            pieces=[self._text_of(token_id) for token_id in token_ids],
+            masked=[token_id == mask_id for token_id in token_ids],
         )
+
+    def _text_of(self, token_id: int) -> str:
+        """The text of a token on its own, without any part of a character."""
+        if self._model.tokenizer is None:
+            return ""
+        return self._model.tokenizer.decode([token_id]).replace("\ufffd", "")

@@ -13,7 +13,9 @@ class Detokenizer:
 
     def __init__(self, tokenizer: ModelTokenizer | None, stops: Sequence[str], include_stop: bool) -> None:
         self.stopped = False
-        self._tokenizer, self._stops, self._include_stop = tokenizer, stops, include_stop
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._include_stop = include_stop
         self._stream = DecodeStream(skip_special_tokens=False)
         self._undecoded: list[int] = []  # the ids of an unfinished character
         self._held = ""
@@ -27,17 +29,22 @@ class Detokenizer:
             return "", len(token_ids)
         for token_id in token_ids:
             self._held_starts.append(self._released_length + len(self._held))
-            if tokenizer.has_text(token_id):
-                self._undecoded.append(token_id)
-                if (piece := self._stream.step(tokenizer.backend, token_id)) is not None:
-                    self._undecoded.clear()
-                    self._held += piece
-                    if self._stops and (cut := self._find_stop(len(piece))) is not None:
-                        return self._release(cut)
+            if not tokenizer.has_text(token_id):
+                continue
+            self._undecoded.append(token_id)
+            piece = self._stream.step(tokenizer.backend, token_id)
+            if piece is None:
+                continue
+            self._undecoded.clear()
+            self._held += piece
+            cut = self._find_stop(len(piece)) if self._stops else None
+            if cut is not None:
+                return self._release(cut)
         if last:
             piece = tokenizer.decode(self._undecoded)
             self._held += piece
-            if (cut := self._find_stop(len(piece))) is not None:
+            cut = self._find_stop(len(piece))
+            if cut is not None:
                 return self._release(cut)
         if last or not self._stops:
             return self._release(len(self._held), all_tokens=True)
@@ -46,8 +53,12 @@ class Detokenizer:
     def _find_stop(self, new_length: int) -> int | None:
         """Where the held text must be cut, if its newest characters complete a stop. The first to end wins."""
         old_length = len(self._held) - new_length
-        starts = ((self._held.find(stop, max(0, old_length - len(stop) + 1)), len(stop)) for stop in self._stops)
-        matches = [(start + length, start) for start, length in starts if start >= 0]
+        matches = []
+        for stop in self._stops:
+            earliest_start = max(0, old_length - len(stop) + 1)
+            start = self._held.find(stop, earliest_start)
+            if start >= 0:
+                matches.append((start + len(stop), start))
         if not matches:
             return None
         self.stopped = True
@@ -56,7 +67,8 @@ class Detokenizer:
 
     def _possible_stop_length(self) -> int:
         """The length of the longest end of the held text that begins a stop."""
-        for length in range(min(len(self._held), max(map(len, self._stops))), 0, -1):
+        longest_stop = max(len(stop) for stop in self._stops)
+        for length in range(min(len(self._held), longest_stop), 0, -1):
             tail = self._held[-length:]
             if any(stop.startswith(tail) for stop in self._stops):
                 return length

@@ -16,7 +16,9 @@ LOOKUP_SECONDS = 1.0
 async def discover(addresses: Sequence[str], names: Sequence[str], pool: ShardPool) -> None:
     for address in dict.fromkeys(addresses):
         pool.add(address)
-    await asyncio.gather(asyncio.Future(), *(_follow_name(name, pool) for name in dict.fromkeys(names)))
+    followers = [_follow_name(name, pool) for name in dict.fromkeys(names)]
+    forever: asyncio.Future[None] = asyncio.Future()
+    await asyncio.gather(forever, *followers)
 
 
 async def _follow_name(name: str, pool: ShardPool) -> None:
@@ -36,15 +38,15 @@ async def _follow_name(name: str, pool: ShardPool) -> None:
             for address in members - records:
                 log.info("shard %s has left %s", address, host)
                 pool.remove(address)
-            arrivals = records - pool.shards.keys()
-            for address in sorted(arrivals):
+            added = records - pool.shards.keys()
+            for address in sorted(added):
                 pool.add(address, server_name=host)
-            members = members & records | arrivals
+            members = (members & records) | added
         await asyncio.sleep(LOOKUP_SECONDS)
 
 
 def _look_up(host: str, port: int) -> set[str]:
-    """Of one family only, so that a shard with an address in each counts once."""
+    """Returns addresses of one family only, so that a shard with both kinds counts once."""
     records = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     family = min(record[0] for record in records)  # IPv4 if there is any
     return {join_address(str(record[4][0]), port) for record in records if record[0] == family}

@@ -12,7 +12,9 @@ class Model:
     info: inference_pb2.ModelInfo
     fingerprint: str
     tokenizer: ModelTokenizer | None
-    names: frozenset[str]  # all that its shards have had for it: a copy in another folder must not lock callers out
+    # Every name that a shard has given the model still works. A copy of the checkpoint in another
+    # folder has another name, and must not lock callers out.
+    names: frozenset[str]
 
     def tokenizer_for(self, field: str) -> ModelTokenizer:
         if self.tokenizer is None:

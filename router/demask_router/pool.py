@@ -26,22 +26,29 @@ class OtherModelError(Exception):
 
 
 class ShardPool:
-    """It serves the model of the first shard that answers, for as long as a member has lately been heard serving it."""
+    """A pool serves the model of the first shard that answers.
+
+    It changes to another model only when no shard of the current one has been heard from lately.
+    """
 
     def __init__(
         self, access: ShardAccess, options: RouterOptions, on_readiness: Callable[[bool], Awaitable[None]]
     ) -> None:
         self.model: Model | None = None
         self.shards: dict[str, Shard] = {}
-        self._access, self._timeout, self._on_readiness = access, options.shard_timeout, on_readiness
-        self._memory = max(options.shard_wait, options.shard_timeout)  # as long as a stream would wait for it
+        self._access = access
+        self._timeout = options.shard_timeout
+        self._on_readiness = on_readiness
+        # A model is kept for as long as a stream would wait for one of its shards.
+        self._keep_model_seconds = max(options.shard_wait, options.shard_timeout)
         self.closed = False
         self._watchers: dict[Shard, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
         self._admitting = asyncio.Lock()
 
     def add(self, address: str, server_name: str | None = None) -> None:
-        shard = self.shards[address] = Shard(address, self._access, server_name, self._timeout)
+        shard = Shard(address, self._access, server_name, self._timeout)
+        self.shards[address] = shard
         self._watchers[shard] = asyncio.create_task(self._watch(shard))
 
     def remove(self, address: str) -> None:
@@ -74,9 +81,12 @@ class ShardPool:
                     async for ready in shard.reports():
                         if shard.retired and not shard.requests:
                             break
-                        logged = await self._set_state(shard, None if ready else "it is draining", logged)
-                except (DemaskError, OtherModelError) as error:
-                    logged = await self._set_state(shard, getattr(error, "message", str(error)), logged)
+                        problem = None if ready else "it is draining"
+                        logged = await self._set_state(shard, problem, logged)
+                except DemaskError as error:
+                    logged = await self._set_state(shard, error.message, logged)
+                except OtherModelError as error:
+                    logged = await self._set_state(shard, str(error), logged)
                 except Exception as error:  # such as a tokenizer that this router's libraries cannot read
                     logged = await self._set_state(shard, repr(error), logged)
                 await asyncio.sleep(RETRY_SECONDS)
@@ -87,24 +97,36 @@ class ShardPool:
 
     async def _admit(self, shard: Shard, description: shard_pb2.DescribeResponse) -> None:
         async with self._admitting:
-            shard.description, shard.last_heard, model = description, time.monotonic(), self.model
+            shard.description = description
+            shard.last_heard = time.monotonic()
+            model = self.model
             name, fingerprint = description.model.name, description.fingerprint
             if model and model.fingerprint == fingerprint:
                 self.model = replace(model, names=model.names | {name})
-            elif model and any(time.monotonic() - peer.last_heard < self._memory for peer in self._serving(model)):
+            elif model and self._heard_lately(model):
                 raise OtherModelError(
                     f"it is kept out, as it serves another model or tokenizer ({name}, {fingerprint:.8}) "
                     f"than ours ({model.info.name}, {model.fingerprint:.8})"
                 )
             else:
                 files = await shard.tokenizer_files()
-                tokenizer = await asyncio.to_thread(ModelTokenizer, files, description.model) if files else None
+                tokenizer = None
+                if files:
+                    tokenizer = await asyncio.to_thread(ModelTokenizer, files, description.model)
                 self.model = Model(description.model, fingerprint, tokenizer, frozenset([name]))
                 log.info("serving %s", name)
             shard.joined = time.monotonic()
 
     def _serving(self, model: Model) -> list[Shard]:
-        return [s for s in self.shards.values() if s.description and s.description.fingerprint == model.fingerprint]
+        return [
+            shard
+            for shard in self.shards.values()
+            if shard.description and shard.description.fingerprint == model.fingerprint
+        ]
+
+    def _heard_lately(self, model: Model) -> bool:
+        since = time.monotonic() - self._keep_model_seconds
+        return any(shard.last_heard > since for shard in self._serving(model))
 
     def _refresh_info(self) -> None:
         if self.model is None:

@@ -12,7 +12,7 @@ from demask.v1 import inference_pb2 as pb
 from demask_common.metrics import Metrics
 from demask_router.answer import Answer
 from demask_router.balancing import Balancer, affinity_of
-from demask_router.journey import Deadline, Journey, ModelChangedError
+from demask_router.failover import Deadline, Failover, ModelChangedError
 from demask_router.model import Model
 from demask_router.options import RouterOptions
 from demask_router.pool import ShardPool
@@ -49,37 +49,48 @@ class Router:
     async def model(self, timeout: float | None) -> Model:
         give_up_at = Deadline(timeout).wait_until(self.options.shard_wait)
         while self.pool.model is None:
-            if (patience := give_up_at - time.monotonic()) <= 0 or self.pool.closed:
+            patience = give_up_at - time.monotonic()
+            if patience <= 0 or self.pool.closed:
                 raise DemaskError(grpc.StatusCode.UNAVAILABLE, "no shard became ready in time (--shard-wait)")
             await self.pool.changed(patience)
         return self.pool.model
 
     async def generate(self, request: pb.GenerateRequest, timeout: float | None, request_id: str = "") -> Events:
         """Yields a request's events, or raises DemaskError. Closing the generator cancels the work."""
-        with self.metrics.recording(request_id or uuid.uuid4().hex, timeout) as record, self.admitting():
+        request_id = request_id or uuid.uuid4().hex
+        with self.metrics.recording(request_id, timeout) as record, self.admitting():
             deadline = Deadline(timeout)
             while not record.finish_reason:
                 model = await self.model(deadline.remaining())
                 prepared = await prepare(request, model, record.request_id)
                 record.prompt_tokens = len(prepared.prompt_ids)
                 affinity = affinity_of(request, prepared) if model.info.has_prefix_cache else None
-                journey = Journey(self.pool, self._balancer, self.options, request.shard, affinity, deadline)
+                failover = Failover(
+                    self.pool,
+                    self._balancer,
+                    self.options,
+                    pin=request.shard,
+                    affinity=affinity,
+                    deadline=deadline,
+                )
                 answer = Answer(request, prepared, model)
                 try:
-                    async with aclosing(self._relay(answer, journey, deadline)) as events:
+                    async with aclosing(self._relay(answer, failover, deadline)) as events:
                         async for event in events:
                             record.add_tokens(len(event.commit.token_ids))
                             record.cached_tokens = answer.cached_tokens
-                            record.steps, record.finish_reason = event.ending.stats.steps, event.ending.finish_reason
+                            record.steps = event.ending.stats.steps
+                            record.finish_reason = event.ending.finish_reason
                             yield event
                 except ModelChangedError:
-                    if record.tokens:  # otherwise the new model can start afresh
+                    # If the caller has seen no token yet, the new model can start afresh.
+                    if record.tokens:
                         raise
 
-    async def _relay(self, answer: Answer, journey: Journey, deadline: Deadline) -> Events:
+    async def _relay(self, answer: Answer, failover: Failover, deadline: Deadline) -> Events:
         while not answer.finish_reason:
             request = answer.remainder()
-            shard = await journey.next_shard(request)
+            shard = await failover.next_shard(request)
             try:
                 async with aclosing(shard.generate(request, deadline.remaining())) as stream:
                     async for progress in stream:
@@ -88,8 +99,8 @@ class Router:
                         if answer.finish_reason:
                             break
             except DemaskError as error:
-                if journey.record_failure(shard, answer.remainder(), error):
+                if failover.record_failure(shard, answer.remainder(), error):
                     self._failovers.inc()
                     for event in answer.interrupt():
                         yield event
-        yield pb.GenerateStreamResponse(ending=answer.ending(shard.address, journey.failovers))
+        yield pb.GenerateStreamResponse(ending=answer.ending(shard.address, failover.count))

@@ -20,14 +20,18 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         async with reporting_errors(context):
             if request.drafts:
                 raise invalid("drafts needs a stream: call GenerateStream")
-            *commits, last = [event async for event in self._router.generate(request, context.time_remaining())]
-            return pb.GenerateResponse(
-                text="".join(event.commit.text for event in commits),
-                token_ids=[token_id for event in commits for token_id in event.commit.token_ids],
-                logprobs=[logprob for event in commits for logprob in event.commit.logprobs],
-                fixed_at=[step for event in commits for step in event.commit.fixed_at],
-                ending=last.ending,
-            )
+            reply = pb.GenerateResponse()
+            texts = []
+            async for event in self._router.generate(request, context.time_remaining()):
+                if event.HasField("ending"):
+                    reply.ending.CopyFrom(event.ending)
+                    continue
+                texts.append(event.commit.text)
+                reply.token_ids.extend(event.commit.token_ids)
+                reply.logprobs.extend(event.commit.logprobs)
+                reply.fixed_at.extend(event.commit.fixed_at)
+            reply.text = "".join(texts)
+            return reply
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Writing to the context, rather than yielding, makes sure that a cancellation runs the clean-up at once.

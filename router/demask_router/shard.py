@@ -24,11 +24,12 @@ class Shard:
         self.ready = False
         self.joined = self.last_heard = time.monotonic()
         self.retired = False  # it has left the pool, but may still be finishing requests
-        self._tls, self._metadata = access.tls(server_name), key_metadata(access.shard_api_key)
+        self._tls = access.tls(server_name)
+        self._metadata = key_metadata(access.shard_api_key)
         self._timeout = timeout
         self._calls: set[Any] = set()
-        self._own_work = 0  # counted here, since reports lag behind a burst
-        self._other_work = 0  # other routers', as of the last report
+        self._own_work = 0  # The router counts its own work, because reports lag behind a burst.
+        self._other_work = 0  # The work of other routers is known from the last report.
         self._connect()
 
     @property
@@ -101,9 +102,11 @@ class Shard:
                         return
             raise DemaskError(grpc.StatusCode.UNAVAILABLE, "it ended the call without finishing")
         except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
+            task = asyncio.current_task()
+            if task and task.cancelling():
                 raise
-            raise DemaskError(grpc.StatusCode.UNAVAILABLE, "it stopped answering") from None  # `close` cancelled it
+            # Nobody cancelled this task, so it was `close` that cancelled the call.
+            raise DemaskError(grpc.StatusCode.UNAVAILABLE, "it stopped answering") from None
         finally:
             call.cancel()
             self._calls.remove(call)

@@ -18,7 +18,9 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one text at a time g
 PROBES = [("user",), ("system", "user", "assistant", "user")]  # chats that show which tokens a template uses
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
 PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
-BYTE_OF = {chr(b): b for b in PRINTABLE} | {chr(256 + n): b for n, b in enumerate(sorted(set(range(256)) - PRINTABLE))}
+UNPRINTABLE = sorted(set(range(256)) - PRINTABLE)
+BYTE_OF = {chr(byte): byte for byte in PRINTABLE}
+BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(UNPRINTABLE)}
 
 
 class ModelTokenizer:
@@ -36,10 +38,16 @@ class ModelTokenizer:
 
         added = self.backend.get_added_tokens_decoder()
         mask_ids = [model.mask_id] if model.HasField("mask_id") else []
-        self._hidden = {i for i, token in added.items() if token.special or i in (*mask_ids, *model.stop_token_ids)}
         frame = self._chat_frame()
-        framing = {i for i, token in added.items() if token.content.strip() and token.content in frame}
-        self._control_ids = {added[i].content: i for i in self._hidden | framing}
+        self._hidden: set[int] = set()  # An answer's text never shows these control tokens.
+        self._control_ids: dict[str, int] = {}
+        for token_id, token in added.items():
+            is_hidden = token.special or token_id in mask_ids or token_id in model.stop_token_ids
+            frames_a_chat = token.content.strip() and token.content in frame
+            if is_hidden:
+                self._hidden.add(token_id)
+            if is_hidden or frames_a_chat:
+                self._control_ids[token.content] = token_id
         self._any_control = _one_of(self._control_ids)
         self._mask = _one_of(added[i].content for i in mask_ids if i in added)
 
@@ -54,7 +62,10 @@ class ModelTokenizer:
 
     def encode_chat(self, messages: Iterable[pb.Message]) -> list[int]:
         assert self._template
-        turns = [{"role": turn.role, "content": self._protect(turn.content, self._any_control)} for turn in messages]
+        turns = []
+        for message in messages:
+            content = self._protect(message.content, self._any_control)
+            turns.append({"role": message.role, "content": content})
         return self._encode(self._template.render(turns))
 
     def textless_ids(self, spellings: Iterable[str]) -> list[int]:
@@ -71,20 +82,25 @@ class ModelTokenizer:
         return text
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Also of a token that is only part of a character."""
-        text, spelling = self.decode([token_id]), self.backend.id_to_token(token_id) or ""
+        """Returns a token's bytes, even if they are only a part of a character."""
+        text = self.decode([token_id])
+        spelling = self.backend.id_to_token(token_id) or ""
         if "\ufffd" not in text:
             return text.encode()
         if fallback := re.fullmatch(r"<0x(..)>", spelling):
             return bytes.fromhex(fallback[1])
-        return bytes(map(BYTE_OF.__getitem__, spelling)) if set(spelling) <= BYTE_OF.keys() else text.encode()
+        if all(character in BYTE_OF for character in spelling):
+            return bytes(BYTE_OF[character] for character in spelling)
+        return text.encode()
 
     def _chat_frame(self) -> str:
+        if self._template is None:
+            return ""
         frame = ""
         for roles in PROBES:
             with contextlib.suppress(DemaskError):  # some templates refuse a system turn
                 turns = [{"role": role, "content": ""} for role in roles]
-                frame += self._template.render(turns) if self._template else ""
+                frame += self._template.render(turns)
         return frame
 
     def _protect(self, text: str, spellings: re.Pattern[str]) -> str:
@@ -94,8 +110,12 @@ class ModelTokenizer:
         if self._fence not in text:
             return _ids(self.backend, text)
         token_ids = []
+        # The pieces alternate between plain text and the spelling of a control token.
         for index, piece in enumerate(self._any_control.split(text)):
-            token_ids += [self._control_ids[piece]] if index % 2 else _ids(self._literal, self._restore(piece))
+            if index % 2:
+                token_ids.append(self._control_ids[piece])
+            else:
+                token_ids += _ids(self._literal, self._restore(piece))
         return token_ids
 
     def _restore(self, text: str) -> str:
@@ -106,7 +126,8 @@ class ModelTokenizer:
 
 def _one_of(spellings: Iterable[str]) -> re.Pattern[str]:
     alternatives = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
-    return re.compile(f"({alternatives or '(?!)'})")
+    matches_nothing = "(?!)"
+    return re.compile(f"({alternatives or matches_nothing})")
 
 
 def _ids(tokenizer: Tokenizer, text: str) -> list[int]:

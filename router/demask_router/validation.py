@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from google.protobuf.message import Message
@@ -32,15 +32,18 @@ async def prepare(request: pb.GenerateRequest, model: Model, request_id: str) ->
     if not decoding.HasField("seed"):
         decoding.seed = secrets.randbits(53)  # what JSON numbers hold exactly
 
-    prompt = request.token_ids.ids if request.HasField("token_ids") else await encode_prompt(request, model)
-    room = room_for_answer(len(prompt), decoding.block_length, info)
-    spelled_stops = model.tokenizer.textless_ids(request.stop) if model.tokenizer else []
+    prompt = await _prompt_ids(request, model)
+    if request.HasField("max_tokens"):
+        max_tokens = request.max_tokens
+    else:
+        room = room_for_answer(len(prompt), decoding.block_length, info)
+        max_tokens = min(info.default_max_tokens, room)
     prepared = shard_pb2.ShardGenerateRequest(
         request_id=request_id,
         prompt_ids=prompt,
-        max_tokens=request.max_tokens if request.HasField("max_tokens") else min(info.default_max_tokens, room),
+        max_tokens=max_tokens,
         decoding=decoding,
-        stop_token_ids=[*request.stop_token_ids, *spelled_stops, *([] if request.ignore_eos else info.stop_token_ids)],
+        stop_token_ids=_stop_ids(request, model),
         fingerprint=model.fingerprint,
         drafts=request.drafts,
         logprobs=request.logprobs,
@@ -51,6 +54,22 @@ async def prepare(request: pb.GenerateRequest, model: Model, request_id: str) ->
     return prepared
 
 
+async def _prompt_ids(request: pb.GenerateRequest, model: Model) -> Sequence[int]:
+    if request.HasField("token_ids"):
+        return request.token_ids.ids
+    return await encode_prompt(request, model)
+
+
+def _stop_ids(request: pb.GenerateRequest, model: Model) -> list[int]:
+    """The request's own stop ids, the control tokens that its stop strings spell, and the model's."""
+    stop_ids = list(request.stop_token_ids)
+    if model.tokenizer:
+        stop_ids += model.tokenizer.textless_ids(request.stop)
+    if not request.ignore_eos:
+        stop_ids += model.info.stop_token_ids
+    return stop_ids
+
+
 async def encode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest, model: Model) -> list[int]:
     if request.HasField("text"):
         tokenizer = model.tokenizer_for("a text prompt")
@@ -59,7 +78,8 @@ async def encode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest, model:
     if not request.HasField("chat"):
         raise invalid("prompt is missing: set chat, text or token_ids")
 
-    tokenizer, messages = model.tokenizer_for("a chat prompt"), request.chat.messages
+    tokenizer = model.tokenizer_for("a chat prompt")
+    messages = request.chat.messages
     if not model.info.has_chat_template:
         raise invalid(f"a chat prompt needs a chat template, and {model.info.name} has none: send raw text")
     if not 1 <= len(messages) <= model.info.context_length:
@@ -68,7 +88,8 @@ async def encode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest, model:
         _refuse_unknown_fields(message)
         if message.role not in ROLES:
             raise invalid(f"messages[{index}].role must be one of {', '.join(ROLES)}, not {message.role!r:.40}")
-    if not (characters := sum(len(message.content) for message in messages)):
+    characters = sum(len(message.content) for message in messages)
+    if not characters:
         raise invalid("prompt is empty: the content of the messages needs at least 1 character")
     _check_size(characters, model)
     return await _encode(partial(tokenizer.encode_chat, messages), characters + TEMPLATE_COST * len(messages))
@@ -102,5 +123,6 @@ def _check_stops(request: pb.GenerateRequest, model: Model) -> None:
 
 def _refuse_unknown_fields(message: Message) -> None:
     """A newer client's setting must not be dropped in silence."""
-    if len(unknown := UnknownFieldSet(message)):
+    unknown = UnknownFieldSet(message)
+    if len(unknown):
         raise invalid(f"field {unknown[0].field_number} of {message.DESCRIPTOR.name} is not supported by this server")

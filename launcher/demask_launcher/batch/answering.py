@@ -23,8 +23,11 @@ PROBE_SECONDS = 60  # above a router's default wait for its first shard
 
 class Answerer:
     def __init__(self, client: AsyncClient, defaults: Defaults, json_lines: bool, concurrency: int) -> None:
-        self._client, self._defaults, self._json_lines = client, defaults, json_lines
-        self._slots, self._window = asyncio.Semaphore(concurrency), concurrency * LOOKAHEAD
+        self._client = client
+        self._defaults = defaults
+        self._json_lines = json_lines
+        self._slots = asyncio.Semaphore(concurrency)
+        self._window = concurrency * LOOKAHEAD
 
     async def answer_all(self, lines: Iterable[Line], write: Callable[[Record], None]) -> None:
         """If it is cancelled or loses the server, it still writes the records that were waiting for their turn."""
@@ -64,7 +67,8 @@ class Answerer:
 
     async def _generate(self, prompt: Prompt, timeout: float | None, **options: Any) -> Reply:
         """Waits for room while the server is full. The timeout covers all attempts."""
-        give_up_at, longest = time.monotonic() + (timeout or math.inf), FIRST_PAUSE
+        give_up_at = time.monotonic() + (timeout or math.inf)
+        longest = FIRST_PAUSE
         while True:
             try:
                 return await self._client.generate(prompt, timeout=give_up_at - time.monotonic(), **options)

@@ -21,7 +21,7 @@ class Line(NamedTuple):
 
 
 def split_lines(data: bytes) -> list[Line]:
-    """Those that are not blank. Unlike `str.splitlines`, it leaves U+2028 and its like inside a line."""
+    """Returns the lines that are not blank. Unlike `str.splitlines`, it does not split at U+2028."""
     pieces = re.split(r"\r*\n|\r", _decode(data))
     # Files joined with `cat` have byte-order marks in the middle.
     lines = (Line(number, piece.lstrip("\ufeff")) for number, piece in enumerate(pieces, 1))
@@ -51,5 +51,6 @@ def _decode(data: bytes) -> str:
     encoding = json.detect_encoding(data)  # by the byte-order mark, or else by where the zero bytes are
     if encoding.startswith("utf-8"):
         return data.decode(encoding, "surrogateescape")
-    cut = len(data) % 2
-    return data[: len(data) - cut].decode(encoding, "surrogatepass") + UNDECODABLE * cut
+    if len(data) % 2:  # The file ends in half a character.
+        return data[:-1].decode(encoding, "surrogatepass") + UNDECODABLE
+    return data.decode(encoding, "surrogatepass")

@@ -55,7 +55,8 @@ def request_of(fields: dict[str, Any], defaults: Defaults) -> tuple[Prompt, dict
     for key in fields:
         if key not in KEYS:
             meant = difflib.get_close_matches(key[:80].lower(), KEYS, 1)
-            raise invalid(f"unknown key {key!r:.80}" + (f"; did you mean {meant[0]!r}?" if meant else ""))
+            hint = f"; did you mean {meant[0]!r}?" if meant else ""
+            raise invalid(f"unknown key {key!r:.80}{hint}")
     timeout = fields.get("timeout")
     if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e300):
         raise invalid(f"timeout must be a number of seconds above 0, not {timeout!r:.40}")
@@ -65,7 +66,9 @@ def request_of(fields: dict[str, Any], defaults: Defaults) -> tuple[Prompt, dict
 
 def _whole(value: Any) -> Any:
     """Data frames write 32 as 32.0 in a column with gaps. From 2**53 on, digits of a seed may have been lost."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
 
 
 def _prompt_of(fields: dict[str, Any], defaults: Defaults) -> Prompt:
@@ -85,7 +88,8 @@ def _prompt_of(fields: dict[str, Any], defaults: Defaults) -> Prompt:
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise invalid(f"the key {key!r:.80} is given more than once")
     return fields
@@ -93,6 +97,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _finite(spelling: str) -> float:
     """Python reads NaN and infinity, but an id that echoed one would not be JSON."""
-    if not math.isfinite(number := float(spelling)):
+    number = float(spelling)
+    if not math.isfinite(number):
         raise invalid(f"{spelling:.40} is not a finite number")
     return number

@@ -13,14 +13,18 @@ ESCAPED = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def answer_fields(reply: Reply) -> Record:
-    return {
+    record: Record = {
         "text": reply.text,
         "finish_reason": reply.finish_reason,
         "usage": {"prompt_tokens": reply.usage.prompt_tokens, "completion_tokens": reply.usage.completion_tokens},
         "steps": reply.stats.steps,
         "seed": reply.seed,
         "token_ids": reply.token_ids,
-    } | ({"logprobs": reply.logprobs, "fixed_at": reply.fixed_at} if reply.logprobs else {})
+    }
+    if reply.logprobs:
+        record["logprobs"] = reply.logprobs
+        record["fixed_at"] = reply.fixed_at
+    return record
 
 
 def error_fields(error: DemaskError) -> Record:

@@ -26,16 +26,21 @@ def run_batch(source: str, options: BatchOptions, defaults: Defaults, connection
     lines = _read(source, options.output)
     if not lines:
         click.echo(f"Warning: --input {source} holds no requests", err=True)
-    if options.input_format == "auto" and (problem := other_format(source, lines)):
-        raise click.ClickException(f"cannot read --input {source}: {problem}")
-    json_lines = is_json_lines(source, lines) if options.input_format == "auto" else options.input_format == "jsonl"
-    with connection.client() as client:  # first, so that a wrong address, key or flag does not empty an earlier output
+    if options.input_format == "auto":
+        if problem := other_format(source, lines):
+            raise click.ClickException(f"cannot read --input {source}: {problem}")
+        json_lines = is_json_lines(source, lines)
+    else:
+        json_lines = options.input_format == "jsonl"
+    # The server is asked first, so that a wrong address, key or flag does not empty an earlier output.
+    with connection.client() as client:
         settings = {name: value for name, value in defaults.options.items() if name in SPECS}
         resolve_decoding(pb.Decoding(**settings), client.model_info(timeout=PROBE_SECONDS))
 
     async def answer(report: Report) -> None:
         async with connection.async_client() as client:
-            await Answerer(client, defaults, json_lines, options.concurrency).answer_all(lines, report.write)
+            answerer = Answerer(client, defaults, json_lines, options.concurrency)
+            await answerer.answer_all(lines, report.write)
 
     try:
         with click.open_file(options.output, "wb") as output:

@@ -44,7 +44,8 @@ def generate(prompt: str | None, system: str | None, raw: bool, **values: Any) -
     if (prompt is None) == (values["input"] is None):
         raise click.UsageError("give either PROMPT or --input")
     options = given(Settings, values) | {name: values[name] for name in REQUEST_FLAGS}
-    defaults, connection = Defaults(system, raw, options), collect(Connection, values)
+    defaults = Defaults(system=system, raw=raw, options=options)
+    connection = collect(Connection, values)
     if prompt is None:
         run_batch(values["input"], collect(BatchOptions, values), defaults, connection)
         return

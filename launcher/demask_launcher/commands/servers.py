@@ -32,10 +32,14 @@ def serve(**values: Any) -> None:
     Decoding flags, from --temperature on, change the defaults for requests.
     """
     shard_flags = given(ShardOptions, values) | given(LogOptions, values) | given(Settings, values)
-    shard_flags |= {name: values[name] for name in ("metrics_port", "api_key_file")} | {"log_requests": False}
-    # Otherwise another user of this machine could go round a guarded router.
-    key = secrets.token_hex() if any(values[name] for name in ("api_key", "api_key_file", "tls_client_ca")) else None
-    shard_keys = ",".join(filter(None, [key, values["api_key"]]))  # the operator's too, for `demask profile`
+    shard_flags["metrics_port"] = values["metrics_port"]
+    shard_flags["api_key_file"] = values["api_key_file"]
+    shard_flags["log_requests"] = False
+    # A guarded router's shards need a key too, or another user of the machine could go round it.
+    is_guarded = values["api_key"] or values["api_key_file"] or values["tls_client_ca"]
+    key = secrets.token_hex() if is_guarded else None
+    # The shards also accept the operator's keys, which `demask profile` sends.
+    shard_keys = ",".join(filter(None, [key, values["api_key"]]))
     membership = partial(supervise, collect(FleetOptions, values), shard_flags, shard_keys)
     _run_router(values, ShardAccess(shard_api_key=key), membership)
 
@@ -54,7 +58,10 @@ def shard(**values: Any) -> None:
 
 
 def _addresses(context: click.Context, parameter: click.Parameter, entries: tuple[str, ...]) -> list[str]:
-    addresses = [address for entry in entries for address in entry.replace(",", " ").split() or [entry]]
+    addresses = []
+    for entry in entries:
+        # An entry with no address in it is kept, so that it is refused below.
+        addresses += entry.replace(",", " ").split() or [entry]
     for address in addresses:
         host, _, port = address.rpartition(":")
         if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
@@ -75,7 +82,9 @@ def router(shard: list[str], shard_dns: list[str], **values: Any) -> None:
 
 def _run_router(values: dict[str, Any], access: ShardAccess, membership: Membership) -> None:
     on_ready = _begin("router", values)
-    uvloop.run(run_router(collect(ListenOptions, values), collect(RouterOptions, values), access, membership, on_ready))
+    listen = collect(ListenOptions, values)
+    options = collect(RouterOptions, values)
+    uvloop.run(run_router(listen, options, access, membership, on_ready))
 
 
 def _begin(role: str, values: dict[str, Any]) -> Callable[[str], None]:

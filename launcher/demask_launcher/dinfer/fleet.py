@@ -76,9 +76,8 @@ class Fleet:
     ) -> Callable[[], str]:
         """Starts a worker, and returns what waits for its address."""
         port = flags.get("port")
-        worker = Worker(
-            command, {**flags, "log_requests": False, "port": self._free_port() if port is None else port}, environment
-        )
+        chosen_port = self._free_port() if port is None else port
+        worker = Worker(command, {**flags, "log_requests": False, "port": chosen_port}, environment)
         self._workers.append(worker)
 
         def wait() -> str:

@@ -4,7 +4,7 @@ from numbers import Integral, Real
 from typing import Any, get_args
 
 from demask.v1 import inference_pb2 as pb
-from demask_common.checks import SPECS
+from demask_common.checks import SPECS, settings_read
 from demask_common.settings import CACHE_SETTINGS, NO_CACHE
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,8 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self._validate()
-        if hints := [f.name for f in fields(self) if f.name in BATCHING_HINTS and getattr(self, f.name) != f.default]:
+        hints = [name for name in BATCHING_HINTS if getattr(self, name) != getattr(SamplingParams, name)]
+        if hints:
             log.warning("%s: no effect, as demask batches all rows and prompts at every step", ", ".join(hints))
 
     def options_for(self, model: pb.ModelInfo) -> dict[str, Any]:
@@ -57,8 +58,10 @@ class SamplingParams:
             raise ValueError(f"use_bd={self.use_bd} does not fit {model.name}, which uses the {model.loop} loop")
         if self.mask_id is not None and not (model.HasField("mask_id") and model.mask_id == self.mask_id):
             raise ValueError(f"mask_id={self.mask_id} differs from the one that the model was started with")
-        rule = "credit" if self.use_credit and self.parallel_decoding == "threshold" else self.parallel_decoding
-        read = {*model.settings, *(name for each in model.rules if each.name == rule for name in each.settings)}
+        rule = self.parallel_decoding
+        if self.use_credit and rule == "threshold":
+            rule = "credit"
+        read = settings_read(model, rule)
         if not self.cache or self.cache in NO_CACHE:
             read -= set(CACHE_SETTINGS)
         options = {name: value for name, value in vars(self).items() if name in read}
@@ -78,5 +81,7 @@ class SamplingParams:
             kinds = [NUMBERS.get(kind, kind) for kind in get_args(field.type) or [field.type]]
             if not isinstance(value, tuple(kinds)):
                 raise ValueError(f"{name} must be of type {getattr(field.type, '__name__', field.type)}, not {value!r}")
-            if name in SPECS and value is not None and (complaint := SPECS[name].complaint(value)):
-                raise ValueError(f"{name} {complaint}")
+            if name not in SPECS or value is None:
+                continue
+            if violation := SPECS[name].violation(value):
+                raise ValueError(f"{name} {violation}")

@@ -94,7 +94,8 @@ class DiffusionLLMServing:
 
         if not self._stop.alive:
             raise RuntimeError("stop_serving has been called")
-        params, prompts = sample_params or self.sample_params, torch.as_tensor(prompts)
+        params = sample_params or self.sample_params
+        prompts = torch.as_tensor(prompts)
         if prompts.ndim != 2 or prompts.is_floating_point():
             raise ValueError(
                 f"prompts must be a [batch, length] tensor of ids, not {prompts.dtype} {list(prompts.shape)}"
@@ -102,7 +103,8 @@ class DiffusionLLMServing:
         if not isinstance(gen_length, Integral):
             raise ValueError(f"gen_length must be an int, not {gen_length!r}")
         rows = [self._without_padding(row) for row in prompts.tolist()]
-        if (longest := max(map(len, rows), default=0)) + gen_length > params.max_length:
+        longest = max(map(len, rows), default=0)
+        if longest + gen_length > params.max_length:
             raise ValueError(
                 f"{longest} prompt tokens and gen_length {gen_length} exceed max_length {params.max_length}"
             )
@@ -141,10 +143,12 @@ class DiffusionLLMServing:
                 for index, row in enumerate(rows)
             ]
             while True:
-                done, running = wait(calls, min(CHECK_SECONDS, max(0, deadline - time.monotonic())), FIRST_EXCEPTION)
+                seconds_left = max(0, deadline - time.monotonic())
+                done, running = wait(calls, min(CHECK_SECONDS, seconds_left), FIRST_EXCEPTION)
                 self._fleet.check()
                 for call in done:
-                    if isinstance(error := call.exception(), DemaskError):
+                    error = call.exception()
+                    if isinstance(error, DemaskError):
                         kind = ValueError if error.code == grpc.StatusCode.INVALID_ARGUMENT else RuntimeError
                         raise kind(f"row {calls.index(call)}: {in_dinfer_terms(error.message)}") from error
                 if not running:

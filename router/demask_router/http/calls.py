@@ -53,12 +53,13 @@ class Call:
 def read_call(body: dict[str, Any], chat: bool, model: Model, max_requests: int) -> Call:
     fields = {name: value for name, value in body.items() if value is not None}
     check_model(_take(fields, "model", str, ""), model)
-    prompts = [_chat(_take(fields, "messages", list, []))] if chat else _prompts(fields.pop("prompt", None))
+    prompts = _take_prompts(fields, chat)
     n = _take(fields, "n", int, 1)
     most = min(MAX_CHOICES, max_requests)
     if not 1 <= n * len(prompts) <= most:
         raise ApiError(f"n must be at least 1, and times the number of prompts at most {most}", "n")
-    stream, stream_options = _take(fields, "stream", bool, False), dict(_take(fields, "stream_options", dict, {}))
+    stream = _take(fields, "stream", bool, False)
+    stream_options = dict(_take(fields, "stream_options", dict, {}))
     stream_usage = _take(stream_options, "include_usage", bool, False)
     if any(stream_options.values()):
         raise ApiError("stream_options supports only include_usage", "stream_options")
@@ -68,20 +69,32 @@ def read_call(body: dict[str, Any], chat: bool, model: Model, max_requests: int)
         if fields.setdefault("max_tokens", limit) != limit:
             raise ApiError("max_tokens and max_completion_tokens disagree", "max_completion_tokens")
 
-    options: Any = {name: fields.pop(name) for name in OPTIONS & fields.keys()} | {"logprobs": top_logprobs is not None}
+    options: Any = {name: fields.pop(name) for name in OPTIONS & fields.keys()}
+    options["logprobs"] = top_logprobs is not None
     _refuse_the_rest(fields)
-    requests = [_nth_choice(generate_request(prompt, options), index) for prompt in prompts for index in range(n)]
+    requests = []
+    for prompt in prompts:
+        for index in range(n):
+            requests.append(_nth_choice(generate_request(prompt, options), index))
     if top_logprobs and not _picks_the_likeliest(resolve_decoding(requests[0].decoding, model.info)):
         name = "top_logprobs" if chat else "logprobs"
         raise ApiError(f"{name} of 1 needs temperature 0, without credit or a penalty; 0 always works", name)
-    return Call(chat, requests, n, stream, stream_usage, top_logprobs)
+    return Call(
+        chat=chat,
+        requests=requests,
+        choices_per_prompt=n,
+        stream=stream,
+        stream_usage=stream_usage,
+        top_logprobs=top_logprobs,
+    )
 
 
 def check_model(name: str, model: Model) -> None:
-    if name and not any(name in (known, known.rpartition("/")[2]) for known in model.names):
-        raise ApiError(
-            f"model {name!r:.80} is not served here; {model.info.name!r} is", "model", 404, "model_not_found"
-        )
+    """A caller may name the model with or without its owner, or not at all."""
+    short_names = {known.rpartition("/")[2] for known in model.names}
+    if name and name not in model.names | short_names:
+        message = f"model {name!r:.80} is not served here; {model.info.name!r} is"
+        raise ApiError(message, "model", status=404, code="model_not_found")
 
 
 def _take(fields: dict[str, Any], name: str, kind: type[T], default: T) -> T:
@@ -91,19 +104,37 @@ def _take(fields: dict[str, Any], name: str, kind: type[T], default: T) -> T:
     return value
 
 
+def _take_prompts(fields: dict[str, Any], chat: bool) -> list[Prompt]:
+    if chat:
+        return [_chat(_take(fields, "messages", list, []))]
+    return _prompts(fields.pop("prompt", None))
+
+
 def _chat(messages: list[Any]) -> Prompt:
     if not messages or not all(isinstance(message, dict) for message in messages):
         raise ApiError("messages must be a list of at least one message", "messages")
     turns = []
     for index, message in enumerate(messages):
-        if extra := [name for name, value in message.items() if value and name not in ("role", "content")]:
-            raise ApiError(f"messages[{index}].{extra[0]:.80} is not supported", "messages")
-        role, content = message.get("role", ""), message.get("content")
-        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-        if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in parts):
-            raise ApiError(f"messages[{index}].content must be text, or a list of parts of type 'text'", "messages")
-        turns.append({"role": "system" if role == "developer" else role, "content": "".join(p["text"] for p in parts)})
+        for name, value in message.items():
+            if value and name not in ("role", "content"):
+                raise ApiError(f"messages[{index}].{name:.80} is not supported", "messages")
+        role = message.get("role", "")
+        if role == "developer":
+            role = "system"
+        turns.append({"role": role, "content": _text_of(message.get("content"), index)})
     return turns
+
+
+def _text_of(content: Any, index: int) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        return "".join(part["text"] for part in content)
+    raise ApiError(f"messages[{index}].content must be text, or a list of parts of type 'text'", "messages")
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def _prompts(prompt: Any) -> list[Prompt]:
@@ -121,15 +152,16 @@ def _top_logprobs(fields: dict[str, Any], chat: bool) -> int | None:
     name = "top_logprobs" if chat else "logprobs"
     wanted = _take(fields, "logprobs", bool, False) if chat else "logprobs" in fields
     count = _take(fields, name, int, 0)
-    if not 0 <= count <= wanted:
-        raise ApiError(f"{name} must be 0 or 1{', and needs logprobs' * chat}: no other tokens are ranked", name)
+    most = 1 if wanted else 0
+    if not 0 <= count <= most:
+        allowed = "0 or 1, and needs logprobs" if chat else "0 or 1"
+        raise ApiError(f"{name} must be {allowed}: no other tokens are ranked", name)
     return count if wanted else None
 
 
 def _picks_the_likeliest(decoding: pb.Decoding) -> bool:
-    return not (
-        decoding.temperature or decoding.rule == "credit" or (decoding.rule == "joint" and decoding.penalty_lambda)
-    )
+    has_penalty = decoding.rule == "joint" and decoding.penalty_lambda
+    return not (decoding.temperature or decoding.rule == "credit" or has_penalty)
 
 
 def _refuse_the_rest(fields: dict[str, Any]) -> None:
@@ -141,5 +173,6 @@ def _refuse_the_rest(fields: dict[str, Any]) -> None:
 
 def _nth_choice(request: pb.GenerateRequest, index: int) -> pb.GenerateRequest:
     if request.decoding.HasField("seed"):
+        # The sum wraps around, so that it stays a signed 64-bit integer.
         request.decoding.seed = (request.decoding.seed + index + 2**63) % 2**64 - 2**63
     return request

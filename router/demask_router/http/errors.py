@@ -18,7 +18,10 @@ STATUSES = {
 class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
-        self.message, self.param, self.status, self.code = message, param, status, code
+        self.message = message
+        self.param = param
+        self.status = status
+        self.code = code
 
     @classmethod
     def translate(cls, error: DemaskError, fields: set[str]) -> "ApiError":
@@ -27,21 +30,22 @@ class ApiError(Exception):
         if "max_completion_tokens" in fields:
             message = message.replace("max_tokens", "max_completion_tokens")
         subject = message.replace("[", " ").partition(" ")[0]
-        return cls(message, subject if subject in fields else None, STATUSES.get(error.code, 500))
+        param = subject if subject in fields else None
+        return cls(message, param, status=STATUSES.get(error.code, 500))
 
     @property
     def outcome(self) -> str:
-        """As the metrics name it."""
-        return next(
-            (code.name.lower() for code, status in STATUSES.items() if status == self.status), "invalid_argument"
-        )
+        """The name under which the metrics count this error."""
+        for code, status in STATUSES.items():
+            if status == self.status:
+                return code.name.lower()
+        return "invalid_argument"
 
     def body(self) -> dict[str, Any]:
-        kind = (
-            "server_error"
-            if self.status >= 500
-            else "rate_limit_error"
-            if self.status == 429
-            else "invalid_request_error"
-        )
+        if self.status >= 500:
+            kind = "server_error"
+        elif self.status == 429:
+            kind = "rate_limit_error"
+        else:
+            kind = "invalid_request_error"
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}

@@ -32,15 +32,18 @@ class Completion:
             self._lengths[index] += len(event.commit.text)
 
     def whole(self) -> Json:
-        choices = [self._choice(index, commits, 0, "message") for index, commits in enumerate(self._commits)]
+        choices = [
+            self._choice(index, commits, offset=0, chat_key="message") for index, commits in enumerate(self._commits)
+        ]
         kind = "chat.completion" if self._call.chat else "text_completion"
         return {**self._header, "object": kind, "choices": choices, "usage": self._usage()}
 
     def chunk(self, index: int, event: pb.GenerateStreamResponse) -> Json:
         """Adds the event, and returns what a stream says of it."""
-        is_first, offset = not self._commits[index], self._lengths[index]
+        is_first = not self._commits[index]
+        offset = self._lengths[index]
         self.add(index, event)
-        choice = self._choice(index, [event.commit], offset, "delta")
+        choice = self._choice(index, [event.commit], offset=offset, chat_key="delta")
         if self._call.chat and not is_first:
             del choice["delta"]["role"]
         return self._chunk_of([choice], None)
@@ -50,21 +53,23 @@ class Completion:
 
     def _chunk_of(self, choices: list[Json], usage: Json | None) -> Json:
         kind = "chat.completion.chunk" if self._call.chat else "text_completion"
-        return {
-            **self._header,
-            "object": kind,
-            "choices": choices,
-            **({"usage": usage} if self._call.stream_usage else {}),
-        }
+        chunk: Json = {**self._header, "object": kind, "choices": choices}
+        if self._call.stream_usage:
+            chunk["usage"] = usage
+        return chunk
 
-    def _choice(self, index: int, commits: list[pb.Commit], offset: int, chat_key: str) -> Json:
-        text, ending = "".join(commit.text for commit in commits), self._endings.get(index)
-        return {
-            "index": index,
-            **({chat_key: {"role": "assistant", "content": text}} if self._call.chat else {"text": text}),
-            "logprobs": None if self._call.top_logprobs is None else self._logprobs(commits, offset),
-            "finish_reason": FINISH_REASONS[ending.finish_reason] if ending else None,
-        }
+    def _choice(self, index: int, commits: list[pb.Commit], *, offset: int, chat_key: str) -> Json:
+        text = "".join(commit.text for commit in commits)
+        choice: Json = {"index": index}
+        if self._call.chat:
+            choice[chat_key] = {"role": "assistant", "content": text}
+        else:
+            choice["text"] = text
+        wants_logprobs = self._call.top_logprobs is not None
+        choice["logprobs"] = self._logprobs(commits, offset) if wants_logprobs else None
+        ending = self._endings.get(index)
+        choice["finish_reason"] = FINISH_REASONS[ending.finish_reason] if ending else None
+        return choice
 
     def _logprobs(self, commits: list[pb.Commit], offset: int) -> Json:
         """Where the likeliest token is asked for, `read_call` has made sure that it is the chosen one."""
@@ -72,12 +77,12 @@ class Completion:
         tokens = [piece.decode(errors="backslashreplace") for piece in pieces]
         logprobs = [logprob for commit in commits for logprob in commit.logprobs]
         if self._call.chat:
-            entries = [
-                {"token": t, "logprob": p, "bytes": list(b)} for t, p, b in zip(tokens, logprobs, pieces, strict=True)
-            ]
-            return {
-                "content": [{**entry, "top_logprobs": [entry] if self._call.top_logprobs else []} for entry in entries]
-            }
+            content = []
+            for token, logprob, piece in zip(tokens, logprobs, pieces, strict=True):
+                entry = {"token": token, "logprob": logprob, "bytes": list(piece)}
+                likeliest = [entry] if self._call.top_logprobs else []
+                content.append({**entry, "top_logprobs": likeliest})
+            return {"content": content}
         offsets = []
         for piece in pieces:
             offsets.append(offset)
@@ -89,7 +94,8 @@ class Completion:
         """A prompt counts once, however many choices it has."""
         usages = [self._endings[index].usage for index in range(len(self._commits))]
         firsts = usages[:: self._call.choices_per_prompt]
-        prompt, cached = sum(usage.prompt_tokens for usage in firsts), sum(usage.cached_tokens for usage in firsts)
+        prompt = sum(usage.prompt_tokens for usage in firsts)
+        cached = sum(usage.cached_tokens for usage in firsts)
         completion = sum(usage.completion_tokens for usage in usages)
         return {
             "prompt_tokens": prompt,

@@ -47,8 +47,10 @@ class Routes:
         body: dict[str, Any] = {}
         try:
             with self._router.admitting():  # its choices then take places of their own
-                body, model = await _read_json(request), await self._router.model(None)
-            call = read_call(body, "chat" in request.path, model, self._router.options.max_requests)
+                body = await _read_json(request)
+                model = await self._router.model(None)
+            chat = "chat" in request.path
+            call = read_call(body, chat, model, self._router.options.max_requests)
         except (ApiError, DemaskError) as error:
             refusal = error if isinstance(error, ApiError) else ApiError.translate(error, set(body))
             self._router.metrics.count_refusal(refusal.outcome)
@@ -65,7 +67,10 @@ class Routes:
             raise ApiError.translate(error, set(body)) from None
 
     async def _events(self, call: Call, call_id: str) -> AsyncGenerator[IndexedEvent, None]:
-        """Those of all choices as they come. One's failure, or closing the generator, cancels all."""
+        """Yields the events of all choices as they come.
+
+        If one choice fails, or the generator is closed, all of them are cancelled.
+        """
         queue: asyncio.Queue[IndexedEvent | Exception] = asyncio.Queue(maxsize=1)
 
         async def generate(index: int, request: pb.GenerateRequest) -> None:
@@ -81,10 +86,13 @@ class Routes:
         try:
             unfinished = len(tasks)
             while unfinished:
-                if isinstance(item := await queue.get(), Exception):
+                item = await queue.get()
+                if isinstance(item, Exception):
                     raise item
-                unfinished -= item[1].HasField("ending")
-                yield item
+                index, event = item
+                if event.HasField("ending"):
+                    unfinished -= 1
+                yield index, event
         finally:
             for task in tasks:
                 task.cancel()

@@ -38,7 +38,9 @@ class HttpFront:
             await web.TCPSite(self._runner, host.strip("[]"), port, ssl_context=tls, backlog=4096).start()
         except OSError as error:
             raise StartupError(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
-        log.info("OpenAI API on http%s://%s/v1", "s" if tls else "", join_address(host, self._runner.addresses[0][1]))
+        scheme = "https" if tls else "http"
+        bound_port = self._runner.addresses[0][1]
+        log.info("OpenAI API on %s://%s/v1", scheme, join_address(host, bound_port))
 
     async def close(self) -> None:
         if self._runner.server:
@@ -49,11 +51,7 @@ class HttpFront:
         """Checks the key, and gives every error OpenAI's shape."""
         self._connected_at.setdefault(request.task, time.monotonic())  # a connection has one task
         try:
-            if (
-                self._keys
-                and request.path != "/health"
-                and not self._keys.accept(request.headers.get("Authorization", ""))
-            ):
+            if not self._may_enter(request):
                 raise ApiError(WRONG_KEY, status=401, code="invalid_api_key")
             return await handler(request)
         except ApiError as refusal:
@@ -68,8 +66,14 @@ class HttpFront:
         headers = {"Retry-After": "1"} if error.status in (429, 503) else None
         return web.json_response(error.body(), status=error.status, headers=headers)
 
+    def _may_enter(self, request: web.Request) -> bool:
+        if self._keys is None or request.path == "/health":
+            return True
+        return self._keys.accept(request.headers.get("Authorization", ""))
+
     async def _close_if_old(self, request: web.Request, response: web.StreamResponse) -> None:
-        limit, now = self._listen.max_connection_age, time.monotonic()
+        limit = self._listen.max_connection_age
+        now = time.monotonic()
         if limit and now - self._connected_at.get(request.task, now) > limit:
             response.force_close()
             response.headers["Connection"] = "close"

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 Code = grpc.StatusCode
 BROKEN = (Code.UNAVAILABLE, Code.CANCELLED, Code.UNKNOWN)  # how the death of a shard shows
 RETRY_FULL_SECONDS = 0.2
-DEADLINE_MARGIN = 0.05  # waiting ends this long before the deadline, so that the caller learns the cause
+# Waiting ends this many seconds before the deadline, so that the caller learns the cause.
+DEADLINE_MARGIN = 0.05
 
 
 class ModelChangedError(DemaskError):
@@ -38,10 +39,11 @@ class Deadline:
         return latest if self._at is None else min(latest, self._at - DEADLINE_MARGIN)
 
 
-class Journey:
-    """A request that two shards in a row died under, with no progress between, may be what kills them.
+class Failover:
+    """Chooses a shard for one request, and another one each time that a shard fails or refuses.
 
-    Such a suspect is not sent to the last shard standing. It waits for a second one.
+    If two shards in a row die under a request with no progress between, the request may be what
+    kills them. Such a suspect is not sent to the last ready shard. It waits for a second one.
     """
 
     def __init__(
@@ -49,30 +51,41 @@ class Journey:
         pool: ShardPool,
         balancer: Balancer,
         options: RouterOptions,
+        *,
         pin: str,
         affinity: bytes | None,
         deadline: Deadline,
     ) -> None:
         if pin and pin not in pool.shards:
-            raise invalid(f"shard must be one of this router's ({', '.join(pool.shards):.400}), not {pin!r:.80}")
-        self.failovers = 0
-        self._pool, self._balancer, self._options, self._pin, self._deadline = pool, balancer, options, pin, deadline
+            addresses = ", ".join(pool.shards)
+            raise invalid(f"shard must be one of this router's ({addresses:.400}), not {pin!r:.80}")
+        self.count = 0  # This is how many times the request has moved because its shard failed.
+        self._pool = pool
+        self._balancer = balancer
+        self._options = options
+        self._pin = pin
         self._affinity = affinity
+        self._deadline = deadline
         self._full: dict[Shard, DemaskError] = {}
         self._give_up_at: float | None = None
         self._failed_at_length: int | None = None
         self._suspect = False
-        self._has_peers = len(pool.shards) > 1  # now, since shards that die may leave the pool
+        # The shards are counted now, because those that die may leave the pool.
+        self._has_peers = len(pool.shards) > 1
 
     async def next_shard(self, request: shard_pb2.ShardGenerateRequest) -> Shard:
-        self._give_up_at = self._give_up_at or self._deadline.wait_until(self._options.shard_wait)
+        if self._give_up_at is None:
+            self._give_up_at = self._deadline.wait_until(self._options.shard_wait)
         while True:
             self._check_router(request)
             ready = self._usable_shards(request)
-            if candidates := [shard for shard in ready if shard not in self._full]:
+            candidates = [shard for shard in ready if shard not in self._full]
+            if candidates:
                 return self._balancer.choose(candidates, request, self._affinity)
             patience = self._give_up_at - time.monotonic()
-            if ready and (not self.failovers or patience <= 0):  # one that has moved was admitted, and waits for room
+            # A new request is refused at once when all shards are full. One that has moved was
+            # already admitted, so it waits for room.
+            if ready and (not self.count or patience <= 0):
                 raise self._full[ready[0]]
             if patience <= 0:
                 raise DemaskError(Code.UNAVAILABLE, self._why_none(request))
@@ -80,7 +93,10 @@ class Journey:
             self._full.clear()
 
     def record_failure(self, shard: Shard, request: shard_pb2.ShardGenerateRequest, error: DemaskError) -> bool:
-        """Takes what is left of the request. Returns whether this is a failover, or raises if it must not go on."""
+        """Returns whether the error counts as a failover. Raises if the request must not go on.
+
+        `request` is the part that is not committed yet.
+        """
         self._check_router(request)
         if error.code == Code.RESOURCE_EXHAUSTED:
             self._full[shard] = error
@@ -91,12 +107,12 @@ class Journey:
         if error.code == Code.FAILED_PRECONDITION:
             return False
 
-        details = {"request_id": request.request_id, "shard": shard.address, "failovers": self.failovers}
+        details = {"request_id": request.request_id, "shard": shard.address, "failovers": self.count}
         log.warning("a shard failed under a request", extra={"fields": details})
-        if self.failovers >= self._options.max_failovers:
-            message = f"request {request.request_id} lost {self.failovers + 1} shard(s), and --max-failovers is spent"
+        if self.count >= self._options.max_failovers:
+            message = f"request {request.request_id} lost {self.count + 1} shard(s), and --max-failovers is spent"
             raise DemaskError(Code.UNAVAILABLE, message)
-        self.failovers += 1
+        self.count += 1
         self._suspect = self._failed_at_length == len(request.prompt_ids)
         self._failed_at_length = len(request.prompt_ids)
         self._give_up_at = None
@@ -111,24 +127,31 @@ class Journey:
 
     def _usable_shards(self, request: shard_pb2.ShardGenerateRequest) -> list[Shard]:
         """Raises the engine's refusal if no shard could ever take the request."""
-        able, refusal = [], None
+        able = []
+        refusal = None
         for shard in self._pool.shards.values():
-            if (
-                self._pin in ("", shard.address)
-                and shard.description
-                and shard.description.fingerprint == request.fingerprint
-            ):
-                try:
-                    check_engine(request, shard.description.model)
-                    able.append(shard)
-                except DemaskError as error:
-                    refusal = error
-        if refusal and not (able or self.failovers):
+            if self._pin and shard.address != self._pin:
+                continue
+            if not shard.description or shard.description.fingerprint != request.fingerprint:
+                continue
+            try:
+                check_engine(request, shard.description.model)
+            except DemaskError as error:
+                refusal = error
+            else:
+                able.append(shard)
+        if refusal and not able and not self.count:
             raise refusal
+
         ready = [shard for shard in able if shard.ready]
-        return [] if self._suspect and self._has_peers and not self._pin and len(ready) == 1 else ready
+        spare_the_last = self._suspect and self._has_peers and not self._pin
+        if spare_the_last and len(ready) == 1:
+            return []
+        return ready
 
     def _why_none(self, request: shard_pb2.ShardGenerateRequest) -> str:
         if self._suspect and self._pool.ready_shards():
             return f"two shards failed under request {request.request_id}, so it is kept from the last that is ready"
-        return f"{f'shard {self._pin} did not become' if self._pin else 'no shard became'} ready in time (--shard-wait)"
+        if self._pin:
+            return f"shard {self._pin} did not become ready in time (--shard-wait)"
+        return "no shard became ready in time (--shard-wait)"
