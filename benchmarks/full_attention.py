@@ -7,7 +7,7 @@ from pathlib import Path
 from demask import AsyncClient
 from demask_launcher.child import serving
 from demask_launcher.load import Workload, measure
-from demask_shard.models.checkpoint import Checkpoint
+from demask_shard.models.loading.checkpoint import Checkpoint
 
 BYTES_PER_SECOND = 3.1e12  # what an H100 streams from its memory
 

@@ -7,11 +7,11 @@ from typing import Any
 from benchmarks.throughput import BLOCK_LENGTH, SHAPE, STEPS
 from demask_common.errors import StartupError
 from demask_common.settings import Settings
-from demask_shard.engine.build import build_engine
+from demask_shard.engine.startup import build_engine
 from demask_shard.engine.engine import Engine
-from demask_shard.engine.messages import Request
+from demask_shard.scheduling.messages import Request
 from demask_shard.engine.options import EngineOptions
-from demask_shard.models.checkpoint import Checkpoint
+from demask_shard.models.loading.checkpoint import Checkpoint
 
 MASK_ID = 156895  # prompts use the ids below it
 FIXED = Settings(rule="fixed", steps=STEPS, block_length=BLOCK_LENGTH)

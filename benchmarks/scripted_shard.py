@@ -10,8 +10,8 @@ from demask.v1 import inference_pb2, shard_pb2_grpc
 from demask.v1 import shard_pb2 as pb
 from demask_common.listener import Context, Listener, ListenOptions
 from demask_common.metrics import Metrics
-from demask_shard.models.checkpoint import Checkpoint
-from demask_shard.models.vocabulary import Vocabulary
+from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.vocabulary import Vocabulary
 from demask_shard.server.description import describe
 from demask_shard.server.options import ShardConfig, ShardOptions
 

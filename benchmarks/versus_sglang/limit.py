@@ -5,7 +5,7 @@ import math
 from benchmarks.full_attention import BYTES_PER_SECOND
 from benchmarks.throughput import BLOCK_LENGTH, SHAPE, STEPS
 from demask_launcher.load import Workload
-from demask_shard.models.checkpoint import Checkpoint
+from demask_shard.models.loading.checkpoint import Checkpoint
 
 FLOPS = 800e12  # what an H100 reaches on a large bfloat16 matrix product
 

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from demask_launcher.cli import main
-from demask_shard.server.ranks import SHARED_MEMORY_BYTES
+from demask_shard.server.launch import SHARED_MEMORY_BYTES
 from tests.deploy.manifests import OVERLAYS, overlay
 from tests.support.servers import DEMASK
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from demask_common.errors import StartupError
-from demask_shard.engine.messages import Failure
+from demask_shard.scheduling.messages import Failure
 from tests.support.checkpoints import MASK, poisoned_checkpoint, random_prompt
 from tests.support.engines import make_engine, request, run
 
@@ -76,25 +76,34 @@ def test_every_page_is_free_after_cancellations_at_every_stage():
         chance.shuffle(requests)
         for each in requests:
             committed = {update.key for update in engine.step()}
-            job = engine._scheduler.running.get(each.key)
-            stage = "queued" if not job else "prefilling" if job.loop.prefilling else "mid-block"
-            stages.add("at commit" if job and each.key in committed else stage)
+            job = engine.engine.scheduler.jobs.get(each.key)
+            if job and not job.is_running:
+                stages.add("queued")
+            elif job:
+                stages.add("prefilling" if job.prefilling else "at commit" if each.key in committed else "mid-block")
             engine.cancel(each.key)
+    engine.step()
     assert stages == {"queued", "prefilling", "mid-block", "at commit"}
     assert engine.idle
     assert engine.load.free_pages == engine.load.total_pages
 
 
-def test_a_request_that_takes_the_pages_of_one_cancelled_during_a_step_is_unharmed(engine):
+def test_a_request_that_takes_the_pages_of_one_cancelled_during_a_step_is_unharmed(engine, monkeypatch):
     small = make_engine(kv_tokens=128, prefix_cache=True)
     leaving, staying, joining = (request(random_prompt(40, seed), 24) for seed in range(3))
-    small.add(leaving)
-    small.add(staying)
-    small.begin_step()
-    small.cancel(leaving.key)
-    small.add(joining)
-    assert small.load.running == 2
-    updates = small.report(small.end_step())
+    small.add(leaving, staying)
+    collect = small.engine.runner.collect
+
+    def collect_after_messages(meanwhile):
+        monkeypatch.undo()
+        small.cancel(leaving.key)
+        small.add(joining)
+        meanwhile()  # as a GPU's runner does while it waits
+        return collect()
+
+    monkeypatch.setattr(small.engine.runner, "collect", collect_after_messages)
+    updates = small.step()
+    assert (small.load.running, small.load.waiting) == (1, 1)
     while not small.idle:
         updates += small.step()
     answers = [

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from demask_shard.decoding.rules import RULES
-from demask_shard.models import transformer
+from demask_shard.sampling import needs
 from tests.support.checkpoints import MASK, llama_checkpoint, random_prompt
 from tests.support.engines import logits_of, make_engine, request, run
 
@@ -36,7 +36,7 @@ def test_sampled_candidates_follow_the_softmax_of_logits_over_temperature(engine
     prompt = random_prompt(3)
     requests = [request(prompt, 1, block_length=4, temperature=temperature, seed=seed) for seed in range(4000)]
     token_ids = [token_id for [token_id] in run(engine, requests)]
-    logits = logits_of(engine.runner.model, [*prompt, MASK], 4)[3]
+    logits = logits_of(engine.model, [*prompt, MASK], 4)[3]
     assert chi_square_excess(token_ids, logits / temperature) < 4
     assert chi_square_excess(token_ids, logits / (1.25 * temperature)) > 4  # the test can tell
 
@@ -48,11 +48,11 @@ def test_requests_keep_their_own_state_as_others_join_and_leave(engine, rule):
     assert run(engine, requests, stagger=1) == [run(engine, [each])[0] for each in requests]
 
 
-def test_a_head_in_pieces_gives_the_tokens_of_a_whole_one(engine, monkeypatch):
+def test_a_head_in_row_chunks_gives_the_tokens_of_a_whole_one(engine, monkeypatch):
     requests = [request(random_prompt(n, n), 20, rule="fixed", steps=3, temperature=n % 2, seed=n) for n in range(1, 9)]
     expected = run(engine, requests)
-    monkeypatch.setattr(transformer, "ROW_TILE", 20)
-    monkeypatch.setattr(transformer, "PIECE_LOGITS", 0)
+    monkeypatch.setattr(needs, "ROW_TILE", 20)
+    monkeypatch.setattr(needs, "MOST_LOGITS", 0)
     assert run(engine, requests) == expected
 
 
@@ -87,10 +87,11 @@ def test_a_logprob_is_that_of_the_raw_logits_in_the_step_that_fixed_the_token(en
     engine.add(late)
     while not engine.idle:
         updates += engine.step()
-    expected = logits_of(engine.runner.model, [*prompt, MASK], 8)[7].log_softmax(0)
+    expected = logits_of(engine.model, [*prompt, MASK], 8)[7].log_softmax(0)
     assert [update.key for update in updates] == [early.key, late.key]
-    assert updates[0].fixings[0] == pytest.approx(updates[1].fixings[0], abs=1e-2)
-    [token_id], [(logprob, step)] = updates[0].token_ids, updates[0].fixings
+    assert updates[0].logprobs == pytest.approx(updates[1].logprobs, abs=1e-2)
+    assert updates[0].fixed_at == updates[1].fixed_at
+    [token_id], [logprob], [step] = updates[0].token_ids, updates[0].logprobs, updates[0].fixed_at
     assert step > 0 if rule == "soft" else (step, logprob) == (0, pytest.approx(float(expected[token_id]), abs=1e-3))
 
 
@@ -103,4 +104,4 @@ def test_jacobi_gives_the_tokens_of_one_at_a_time_decoding(device, temperature, 
     for block_length in (2, 8, 64):
         assert run(engine, [request(prompt, block_length=block_length, **settings) for prompt in prompts]) == expected
     if temperature == 0:
-        assert logits_of(engine.runner.model, prompts[2] + expected[2], 1)[39:-1].argmax(1).tolist() == expected[2]
+        assert logits_of(engine.model, prompts[2] + expected[2], 1)[39:-1].argmax(1).tolist() == expected[2]

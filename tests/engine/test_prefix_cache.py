@@ -1,11 +1,8 @@
 import math
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from demask_shard.engine.messages import Failure
-from demask_shard.engine.pages import PagePool
+from demask_shard.scheduling.messages import Failure
 from tests.support.checkpoints import llama_checkpoint, poisoned_checkpoint, random_prompt
 from tests.support.engines import make_engine, request, run
 
@@ -80,33 +77,3 @@ def test_jacobi_shares_too_and_full_attention_does_not(tmp_path):
     ):
         (first, _), (second, stats) = (answer(engine, request(random_prompt(64), 9)) for _ in range(2))
         assert (second, stats.cached_tokens) == (first, cached)
-
-
-def test_the_least_recently_used_page_goes_first():
-    pool = PagePool(3)
-    for key in "abc":
-        pages = pool.take(1, [])
-        pool.publish(key, pages[0])
-        pool.release(pages)
-    pool.release(pool.take(1, pool.find("a")))
-    pool.take(1, [])
-    assert [bool(pool.find(key)) for key in "abc"] == [True, False, True]
-
-
-@given(st.lists(st.text("ab", min_size=1, max_size=4) | st.integers(0, 9), max_size=40))
-def test_a_page_that_is_found_holds_what_was_published_and_a_held_page_is_never_overwritten(actions):
-    pool, content, held = PagePool(7), {}, []
-    for action in actions:
-        if isinstance(action, int):
-            if held:
-                pool.release(held.pop(action % len(held))[1])
-        else:
-            keys = [action[: n + 1] for n in range(len(action))]
-            shared = pool.find(keys)
-            if (pages := pool.take(len(keys), shared)) is not None:
-                for key, page in list(zip(keys, pages, strict=True))[len(shared) :]:
-                    content[page] = key
-                    pool.publish(key, page)
-                held.append((keys, pages))
-        assert all([content[page] for page in pages] == keys for keys, pages in held)
-        assert pool.free == 7 - len({page for _, pages in held for page in pages})

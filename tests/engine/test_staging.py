@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from demask_shard.engine.staging import Column, StagedColumns
+from demask_shard.running.staging import Column, StagedColumns
 
 
 @pytest.mark.parametrize("usual", [0, 1, 8, 100])

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from demask import Client
-from demask_shard.kernels.noise import gumbel, noise_keys
+from demask_shard.step.noise import gumbel, noise_keys
 from tests.support.checkpoints import MASK, random_prompt, reference_flags
 from tests.support.engines import logits_of, make_engine, request, run
 from tests.support.servers import Server, free_port, wait_until
@@ -98,8 +98,7 @@ def test_no_stream_is_lost_and_each_equals_its_undisturbed_run(streams, rounds, 
     def is_near_tie(number, index):
         prompt, own = requests[number]
         return (
-            closest_call(engine.runner.model, prompt, undisturbed[number], index, own["temperature"], own["seed"])
-            < NEAR_TIE
+            closest_call(engine.model, prompt, undisturbed[number], index, own["temperature"], own["seed"]) < NEAR_TIE
         )
 
     near_ties = 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from demask import DemaskError
-from demask_shard.engine.messages import Update
+from demask_shard.scheduling.messages import Update
 from demask_shard.server.mailbox import Mailbox
 from tests.support.servers import Stack, run_demask, user, wait_until
 

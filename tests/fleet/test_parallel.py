@@ -1,17 +1,17 @@
 """Tensor and expert parallelism, on gloo."""
 
-from dataclasses import fields, is_dataclass
-
 import pytest
 import torch
 
 from demask_common.errors import StartupError
 from demask_launcher import DiffusionLLMServing, SamplingParams
 from demask_launcher.gpus import shard_environments
-from demask_shard.models.checkpoint import Checkpoint
-from demask_shard.models.parallel import Split
-from demask_shard.models.sources import SafetensorsSource
-from demask_shard.models.weights import WeightLoader
+from demask_shard.kernels import kernels_for
+from demask_shard.models.layers.backend import Backend
+from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.sources import SafetensorsSource
+from demask_shard.models.transformer import Transformer
+from demask_shard.parallel.split import Split
 from tests.support.checkpoints import DATA, EOS, MASK, llama_checkpoint, random_prompt, reference_flags
 from tests.support.engines import make_engine, request, run
 from tests.support.servers import Stack, run_demask
@@ -48,25 +48,24 @@ def test_dinfers_interface_splits_too():
         assert server.generate(torch.tensor([case["prompt"]]), 40, 32).tolist() == [case["prompt"] + case["expected"]]
 
 
-def bytes_held(node):
-    if isinstance(node, torch.Tensor):
-        return node.untyped_storage().nbytes()
-    children = [getattr(node, field.name) for field in fields(node)] if is_dataclass(node) else node
-    return sum(map(bytes_held, children)) if isinstance(children, list | tuple) else 0
+def empty_share(name, rank=0, tp=1, ep=1):
+    checkpoint, cpu = Checkpoint(str(DATA / name)), torch.device("cpu")
+    backend = Backend(device=cpu, dtype=torch.float32, kernels=kernels_for(cpu), split=Split(rank, tp, ep))
+    model = Transformer(checkpoint.config, checkpoint.family.describe_layers(checkpoint.config), MASK, backend)
+    return model.loads(SafetensorsSource(checkpoint).layout)
+
+
+def bytes_allocated(loads):
+    storages = [load.destination.values.untyped_storage() for load in loads]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 @pytest.mark.parametrize(("name", "tp", "ep"), [("llada", 4, 1), ("llada_moe_fused", 4, 2), ("llada2", 4, 4)])
 def test_each_rank_holds_only_its_share(name, tp, ep):
-    checkpoint = Checkpoint(str(DATA / name))
-
-    def load(split):
-        source = SafetensorsSource(checkpoint)
-        return WeightLoader(checkpoint.config, source, torch.device("cpu"), torch.float32, split).load(MASK)
-
-    whole, shares = load(Split()), [load(Split(rank, tp, ep)) for rank in range(tp)]
-    assert sum(map(bytes_held, shares)) < 1.03 * bytes_held(whole)  # norms and routers are copied
-    assert max(map(bytes_held, shares)) < 1.15 * bytes_held(whole) / tp  # one group has the shared expert
-    assert {share.digest for share in shares} == {whole.digest}
+    whole = bytes_allocated(empty_share(name))
+    shares = [bytes_allocated(empty_share(name, rank, tp, ep)) for rank in range(tp)]
+    assert sum(shares) < 1.03 * whole  # norms and routers are copied
+    assert max(shares) < 1.15 * whole / tp  # one group has the shared expert
 
 
 @pytest.mark.parametrize(
@@ -80,7 +79,7 @@ def test_each_rank_holds_only_its_share(name, tp, ep):
 )
 def test_an_impossible_split_is_refused(name, tp, ep, message):
     with pytest.raises(StartupError, match=message):
-        Split(0, tp, ep).check(Checkpoint(str(DATA / name)).config)
+        empty_share(name, 0, tp, ep)
 
 
 def test_the_refusal_is_one_message_however_many_ranks_there_are():

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from demask_shard.engine import graphs
-from demask_shard.engine.messages import Failure
+from demask_shard.running import graphs
+from demask_shard.scheduling.messages import Failure
 from tests.support.checkpoints import CHECKPOINTS, poisoned_checkpoint, random_prompt, reference_flags
 from tests.support.engines import largest_logit_error, make_engine, request, run
 from tests.support.servers import Stack

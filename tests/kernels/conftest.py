@@ -6,6 +6,11 @@ pytest.importorskip("triton")
 ON_GPU = torch.cuda.is_available()
 
 
+def pytest_itemcollected(item):
+    # Triton's interpreter computes unused lanes too, and NumPy would warn of their values.
+    item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning"))
+
+
 @pytest.fixture(autouse=True)
 def seeded_on_the_kernels_device():
     torch.manual_seed(0)

@@ -6,16 +6,16 @@ import torch
 
 from demask_common.errors import StartupError
 from demask_shard.decoding.presets import choose_preset
-from demask_shard.engine.build import load_model
+from demask_shard.engine.model_setup import load_model
 from demask_shard.engine.options import EngineOptions
-from demask_shard.models.checkpoint import DEMO_MODEL, Checkpoint
-from demask_shard.models.vocabulary import Vocabulary
+from demask_shard.models.loading.checkpoint import DEMO_MODEL, Checkpoint
+from demask_shard.models.loading.vocabulary import Vocabulary
 from tests.support.checkpoints import CHECKPOINTS, DATA, MASK, copy_checkpoint, edit_weights
 from tests.support.engines import largest_logit_error
 
 
 def load(folder, **options):
-    return load_model(Checkpoint(str(folder)), MASK, EngineOptions(device="cpu", **options))
+    return load_model(Checkpoint(str(folder)), MASK, EngineOptions(device="cpu", **options)).model
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -77,15 +77,16 @@ def test_a_config_saved_by_a_windows_editor_reads_the_same(tmp_path, encoding):
 
 def test_random_weights_follow_the_recipe_and_need_only_a_config(tmp_path):
     (tmp_path / "config.json").write_bytes((DATA / "llada2" / "config.json").read_bytes())
-    weights = load(tmp_path, load_format="random").weights
-    layer = weights.layers[1]
-    assert weights.embedding[:MASK].std() == pytest.approx(1, rel=0.05)
-    assert weights.embedding[MASK].std() == pytest.approx(0.02, rel=0.3)
-    for matrix in (weights.head[:MASK], layer.qkv, layer.mlp.router, layer.mlp.gate_up.values, layer.mlp.down.values):
-        assert matrix.std() == pytest.approx(0.02, rel=0.1)
-    assert not weights.head[MASK].any()
+    model = load(tmp_path, load_format="random")
+    tables, layer = model.tables, model.layers[1]
+    assert tables.embedding[:MASK].std() == pytest.approx(1, rel=0.05)
+    assert tables.embedding[MASK].std() == pytest.approx(0.02, rel=0.3)
+    head = tables.head.select(slice(MASK))
+    for weight in (head, layer.attention.qkv.weight, layer.mlp.router, layer.mlp.gate_up, layer.mlp.down):
+        assert weight.values.std() == pytest.approx(0.02, rel=0.1)
+    assert not tables.head.values[MASK].any()
     assert not layer.mlp.bias.any()
-    assert all((norm == 1).all() for norm in (layer.attention_norm, layer.qk_norm, weights.final_norm))
+    assert all((norm == 1).all() for norm in (layer.attention_norm, layer.attention.qk_norm, model.final_norm))
     assert not torch.equal(layer.mlp.down.values[0], layer.mlp.down.values[1])
 
 

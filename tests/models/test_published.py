@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from demask_common.chat_template import ChatTemplate
-from demask_shard.models.checkpoint import DEMO_MODEL, INDEX, Checkpoint
-from demask_shard.models.vocabulary import Vocabulary
+from demask_shard.models.loading.checkpoint import DEMO_MODEL, INDEX, Checkpoint
+from demask_shard.models.loading.vocabulary import Vocabulary
 from tests.support.checkpoints import PUBLISHED, ROOT, needs_published
 from tests.support.servers import Stack, user
 

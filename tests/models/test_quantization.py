@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from demask_common.errors import StartupError
-from demask_shard.engine.build import load_model
+from demask_shard.engine.model_setup import load_model
 from demask_shard.engine.options import EngineOptions
-from demask_shard.kernels.experts import quantize
-from demask_shard.models.checkpoint import Checkpoint
+from demask_shard.kernels.weights import quantize
+from demask_shard.models.loading.checkpoint import Checkpoint
 from demo.evaluate import score
 from tests.support.checkpoints import DATA, MASK, random_prompt
 from tests.support.engines import logits_of
@@ -34,14 +34,13 @@ def test_each_weight_is_rounded_to_four_bits_whatever_the_size_of_its_row(seed, 
 @pytest.mark.parametrize("name", ["llada2", "llada_moe", "llada_moe_fused"])
 def test_only_the_experts_shrink_and_the_logits_stay_close(name):
     wide, narrow = (load(name, quantization=quantization) for quantization in ("none", "fp8"))
-    moes = [layer.mlp for layer in wide.weights.layers if hasattr(layer.mlp, "rule")]
-    matrices = [matrix.values for moe in moes for matrix in (moe.gate_up, moe.down)]
+    matrices = [matrix.values for moe in wide.model.expert_layers for matrix in (moe.gate_up, moe.down)]
     saved = sum(3 * matrix.numel() - 4 * matrix[..., 0].numel() for matrix in matrices)  # less a scale per row
-    assert wide.weights.nbytes - narrow.weights.nbytes == saved
+    assert wide.weight_bytes - narrow.weight_bytes == saved
 
-    assert wide.weights.digest != narrow.weights.digest  # so routers do not mix them
+    assert wide.digest != narrow.digest  # so routers do not mix them
 
-    expected, actual = (logits_of(model, random_prompt(64), 32) for model in (wide, narrow))
+    expected, actual = (logits_of(each.model, random_prompt(64), 32) for each in (wide, narrow))
     assert 0 < ((actual - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.1
 
 

@@ -2,8 +2,8 @@ import pytest
 
 from demask.v1 import inference_pb2 as pb
 from demask_router.tokenizer import ModelTokenizer
-from demask_shard.models.checkpoint import Checkpoint
-from demask_shard.models.vocabulary import Vocabulary
+from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,8 @@ from demask.v1 import inference_pb2 as pb
 from demask_common.chat_template import ChatTemplate
 from demask_router.detokenizer import Detokenizer
 from demask_router.tokenizer import ModelTokenizer
-from demask_shard.models.checkpoint import Checkpoint
-from demask_shard.models.vocabulary import Vocabulary
+from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.vocabulary import Vocabulary
 
 MARKERS = ["<|endoftext|>", "<|mask|>", "<|role_end|>", "<role>", "</role>"]  # ids 0 to 4
 tricky_text = st.lists(st.sampled_from([*MARKERS, "<|", "mask|>", "{{ 1 }}", " "]) | st.text(max_size=4)).map("".join)

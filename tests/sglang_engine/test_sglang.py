@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from demask import Client, DemaskError
-from demask_shard.models.checkpoint import DEMO_MODEL, Checkpoint
+from demask_shard.models.loading.checkpoint import DEMO_MODEL, Checkpoint
 from tests.support.checkpoints import ROOT, random_prompt
 from tests.support.servers import Server, all_gone, generate_all, is_serving, wait_until
 

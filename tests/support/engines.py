@@ -1,61 +1,137 @@
 """The engine and the model, in the test's own process."""
 
 import itertools
+from array import array
 from collections import defaultdict
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
 from demask_common.settings import Settings
-from demask_shard.decoding.segment import Segment
-from demask_shard.engine.build import build_engine, load_model
-from demask_shard.engine.messages import Request
+from demask_shard.engine.local_front import LocalFront
+from demask_shard.engine.model_setup import load_model
 from demask_shard.engine.options import EngineOptions
-from demask_shard.engine.plan import Placement, pack
-from demask_shard.engine.staging import to_device
-from demask_shard.kernels.batch import PAGE_SIZE
-from demask_shard.models.checkpoint import Checkpoint
+from demask_shard.engine.startup import build_engine
+from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.running.packing import pack
+from demask_shard.running.staging import to_device
+from demask_shard.scheduling.messages import Cancel, Request, Update
+from demask_shard.step.pages import PAGE_SIZE, PageTable, pages_for
+from demask_shard.step.segments import Segment, Visibility
 from tests.support.checkpoints import DATA, MASK, original_of
 
 _keys = itertools.count()
 
 
+class Driver:
+    """Steps an engine by hand."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.front = LocalFront()
+
+    @property
+    def model(self):
+        return self.engine.runner.model
+
+    @property
+    def load(self):
+        return self.engine.load
+
+    @property
+    def idle(self):
+        return self.engine.idle and not self.front.inbox
+
+    def add(self, *requests):
+        self.front.inbox += requests
+
+    def cancel(self, key):
+        self.front.inbox.append(Cancel(key))
+
+    def step(self):
+        """Returns this step's updates, which a server would send only during the next."""
+        self.engine.step(self.front)
+        self.engine.report(self.front)
+        return self.front.take_updates()
+
+
 def make_engine(model="llada2", mask_id=MASK, **options):
-    options = {"device": "cpu", "dtype": "float32", "kv_tokens": 8192, "prefix_cache": False} | options
-    return build_engine(Checkpoint(str(DATA / model)), mask_id, EngineOptions(**options))
+    options = EngineOptions(**{"device": "cpu", "dtype": "float32", "kv_tokens": 8192, "prefix_cache": False} | options)
+    checkpoint = Checkpoint(str(DATA / model))
+    return Driver(build_engine(checkpoint, load_model(checkpoint, mask_id, options).model, options))
 
 
-def request(prompt, max_tokens=32, stop_ids=(), drafts=False, logprobs=False, **settings):
-    return Request(next(_keys), prompt, max_tokens, Settings(**settings), frozenset(stop_ids), drafts, logprobs)
+def request(prompt, max_tokens=32, stop_ids=(), drafts=False, logprobs=False, priority=0, cache_salt="", **settings):
+    return Request(
+        key=next(_keys),
+        prompt=prompt,
+        max_tokens=max_tokens,
+        settings=Settings(**settings),
+        stop_ids=frozenset(stop_ids),
+        drafts=drafts,
+        logprobs=logprobs,
+        priority=priority,
+        cache_salt=cache_salt,
+    )
 
 
-def run(engine, requests, stagger=0):
-    """Adds a request every `stagger` steps. Returns each one's tokens, or its failure."""
-    results = defaultdict(list)
+def answers(driver, requests, stagger=0):
+    """Adds a request every `stagger` steps, and steps as a server does. Returns each one's updates joined into one."""
     due = list(enumerate(requests))
     for step in itertools.count():
         while due and due[0][0] * stagger <= step:
-            engine.add(due.pop(0)[1])
-        if engine.idle and not due:
-            return [results[each.key] for each in requests]
-        for update in engine.step():
-            results[update.key] = update.failure or results[update.key] + update.token_ids
+            driver.add(due.pop(0)[1])
+        if driver.idle and not due:
+            break
+        driver.engine.step(driver.front)
+    joined = join_updates(driver.front.take_updates())
+    return [joined[each.key] for each in requests]
+
+
+def join_updates(updates):
+    """By the request's key."""
+    joined = defaultdict(lambda: Update(key=-1))
+    for update in updates:
+        whole = joined[update.key]
+        assert not whole.last, "an update follows the last"
+        whole.token_ids += update.token_ids
+        whole.logprobs += update.logprobs
+        whole.fixed_at += update.fixed_at
+        whole.key, whole.stats, whole.finish, whole.failure = update.key, update.stats, update.finish, update.failure
+    return joined
+
+
+def run(driver, requests, stagger=0):
+    """Returns each request's tokens, or its failure."""
+    return [answer.failure or answer.token_ids for answer in answers(driver, requests, stagger)]
+
+
+def segment(start, token_ids, pages, block_length=1, origin=0, lookback=Visibility(1).lookback, **fields):
+    visibility = Visibility(block_length, origin, lookback)
+    return Segment(start, np.array(token_ids, np.int32), PageTable(array("i", pages)), visibility, **fields)
 
 
 def on_device(columns, device=None):
     return columns._make(to_device(columns, device or torch.get_default_device()))
 
 
+def states_of(model, segments, pages):
+    """From one forward on an empty cache of that many pages."""
+    inputs = on_device(pack(segments), model.backend.device)
+    return model.forward(inputs, model.new_cache(pages * PAGE_SIZE, False))
+
+
 def logits_of(model, token_ids, attention_block):
-    """From one forward of up to 96 tokens, without a cache."""
-    plan = pack([Segment(0, token_ids)], [Placement.on([2, 0, 3], attention_block)], model.tile_tokens)
-    batch = on_device(plan.tokens, model.device)
-    return model.logits(model.forward(batch, model.new_cache(4 * PAGE_SIZE, False))).cpu()
+    """From one forward, on pages in reverse order."""
+    pages = pages_for(len(token_ids))
+    states = states_of(model, [segment(0, token_ids, reversed(range(pages)), attention_block)], pages)
+    return model.backend.kernels.linear_float32(states, model.tables.head).cpu()
 
 
 def largest_logit_error(name, device):
     """Against every expected tensor of a reference checkpoint."""
-    model = load_model(Checkpoint(str(DATA / name)), MASK, EngineOptions(device=device, dtype="float32"))
+    model = load_model(Checkpoint(str(DATA / name)), MASK, EngineOptions(device=device, dtype="float32")).model
     expected = load_file(DATA / original_of(name) / "logits.safetensors")
     errors = []
     for key in (key for key in expected if key.startswith("logits")):

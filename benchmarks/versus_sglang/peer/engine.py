@@ -10,7 +10,7 @@ from sglang.srt.entrypoints.engine import Engine
 
 from benchmarks.versus_sglang.peer.plan import Plan
 from benchmarks.versus_sglang.peer.scheduler import run_scheduler
-from demask_shard.models.checkpoint import Checkpoint
+from demask_shard.models.loading.checkpoint import Checkpoint
 from demask_shard.sglang_engine.folder import stage_folder
 
 OPTIONS = {

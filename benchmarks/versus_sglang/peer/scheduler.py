@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from benchmarks.versus_sglang.peer.audit import Auditor
 from benchmarks.versus_sglang.peer.plan import Plan
-from demask_shard.models.checkpoint import Checkpoint
-from demask_shard.models.layout import Stored
-from demask_shard.models.sources import RandomSource
-from demask_shard.models.vocabulary import Vocabulary
+from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.layout import Stored
+from demask_shard.models.loading.sources import RandomSource
+from demask_shard.models.loading.vocabulary import Vocabulary
 
 
 def run_scheduler(plan: Plan, *arguments: Any, **keywords: Any) -> None:

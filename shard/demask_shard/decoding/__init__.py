@@ -1,1 +1,1 @@
-"""Decoding, in plain Python: a *loop* decides what the model sees, a *rule* which positions get a token."""
+"""Decoding, in NumPy. A *loop* decides what the model sees, and a *rule* which positions get a token."""

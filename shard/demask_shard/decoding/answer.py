@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Collection
+from collections.abc import Set
 
 
 class Finish(enum.Enum):
@@ -10,7 +10,7 @@ class Finish(enum.Enum):
 class Answer:
     """Cuts a loop's finished tokens at `max_tokens` or just after the first stop id."""
 
-    def __init__(self, max_tokens: int, stop_ids: Collection[int]) -> None:
+    def __init__(self, max_tokens: int, stop_ids: Set[int]) -> None:
         self.room = max_tokens
         self.finish: Finish | None = None
         self._stop_ids = stop_ids
@@ -20,10 +20,10 @@ class Answer:
         if self.finish:
             return []
         kept = token_ids[: self.room]
-        for index, token_id in enumerate(kept):
-            if token_id in self._stop_ids:
-                self.finish = Finish.STOP
-                return kept[: index + 1]
+        if not self._stop_ids.isdisjoint(kept):
+            self.finish = Finish.STOP
+            stop = next(index for index, token_id in enumerate(kept) if token_id in self._stop_ids)
+            return kept[: stop + 1]
         self.room -= len(kept)
         if self.room == 0:
             self.finish = Finish.LENGTH

@@ -1,53 +1,32 @@
-"""What a request gets back from a forward."""
+"""What rules read of the sampler's summaries."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from demask_shard.kernels.batch import SUMMARY_WIDTH, Summary
+from demask_shard.step.rows import Summaries, Summary
 
-Summaries = NDArray[np.float32]  # [rows, SUMMARY_WIDTH]
-NO_SUMMARIES = np.empty((0, SUMMARY_WIDTH), np.float32)
-
-
-@dataclass(slots=True)
-class Predictions:
-    """The model's view of a segment's rows, by position. The GPU waits while rules run, so there is no row object.
-
-    Confidences come from the whole vocabulary, without noise or temperature.
-    """
-
-    token: dict[int, int]  # the candidate
-    confidence: dict[int, float]  # its probability, after the row's biases
-    summaries: Summaries
-
-    def in_full(self) -> dict[int, Summary]:
-        """Slow, for the few that need more than the candidate."""
-        return dict(zip(self.token, map(Summary._make, self.summaries.tolist()), strict=True))
+Floats = NDArray[np.float64]
+Ids = NDArray[np.int32]
 
 
-def read_predictions(arrivals: Iterable[Summaries], rows: Iterable[Sequence[int]]) -> Iterator[Predictions | None]:
-    """Yields for each segment's rows as soon as they have arrived; None if they hold NaN or infinity.
+class Predictions(NamedTuple):
+    """The model's view of some positions. Every array has the same shape, such as [N, B] for N blocks."""
 
-    Each arrival holds all of the step's summaries so far.
-    """
-    tokens: list[int] = []
-    confidences: list[float] = []
-    arrivals, summaries, all_finite, end = iter(arrivals), NO_SUMMARIES, True, 0
-    for positions in rows:
-        first, end = end, end + len(positions)
-        while len(tokens) < end:
-            summaries = next(arrivals)
-            new = summaries[len(tokens) :].astype(np.float64)
-            if not np.isfinite(new).all():
-                all_finite, new = False, np.where(np.isfinite(new).all(1, keepdims=True), new, 0)
-            columns = Summary._make(new.T)
-            tokens += np.asarray(columns.candidate_id, np.int32).tolist()
-            confidences += np.exp(columns.candidate_logit - columns.biased_log_norm).tolist()
+    candidate: Ids
+    confidence: Floats  # the candidate's probability after the row's biases, without noise or temperature
+    logprob: Floats  # the candidate's log-probability before the biases
+    summary: Summary[Floats]  # all of the sampler's outputs, for the rules that need more
 
-        token = dict(zip(positions, tokens[first:end], strict=True))
-        confidence = dict(zip(positions, confidences[first:end], strict=True))
-        predictions = Predictions(token, confidence, summaries[first:end])
-        yield predictions if all_finite or np.isfinite(predictions.summaries).all() else None
+    @classmethod
+    def from_summaries(cls, summaries: Summaries) -> Self:
+        """Takes [..., SUMMARY_WIDTH] summaries."""
+        columns = summaries.transpose(-1, *range(summaries.ndim - 1)).astype(np.float64, order="C")
+        summary: Summary[Floats] = Summary._make(columns)
+        return cls(
+            candidate=summary.candidate_id.astype(np.int32),
+            confidence=np.exp(summary.candidate_biased_logit - summary.biased_log_norm),
+            logprob=summary.candidate_logit - summary.log_norm,
+            summary=summary,
+        )

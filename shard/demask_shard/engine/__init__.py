@@ -1,1 +1,1 @@
-"""Runs many requests through one model, a step at a time."""
+"""The loop that takes steps, its options and its start-up."""

@@ -1,4 +1,4 @@
-"""The operations that the model is built from, each as a Triton kernel and as a plain PyTorch twin.
+"""The operations that models and the sampler are built from, each as a Triton kernel and as a PyTorch twin.
 
 The twins in `reference` say what each operation means. They are the CPU path and the kernels' test oracle.
 """
@@ -11,29 +11,37 @@ import torch
 from torch import Tensor
 
 from demask_shard.kernels import reference
-from demask_shard.kernels.batch import AttentionWork, RowBatch, TokenBatch
-from demask_shard.kernels.experts import Choices, ExpertMatrices
-from demask_shard.kernels.routing import Routing, RoutingRule
+from demask_shard.kernels.batch import AttentionWork, TokenBatch
+from demask_shard.kernels.experts import ExpertOutputs, Routing, RoutingRule
+from demask_shard.kernels.weights import Weight
+from demask_shard.step.rows import Rows
+from demask_shard.step.segments import StepInputs
 
 
 @dataclass(frozen=True)
 class Kernels:
     """One implementation of every operation."""
 
+    place_tokens: Callable[[StepInputs[Tensor]], TokenBatch]
     blend_inputs: Callable[[Tensor, Tensor, Tensor | None, TokenBatch], Tensor]
-    add_rms_norm: Callable[[Tensor | Choices, Tensor, Tensor, float], Tensor]
-    rotate_and_store: Callable[[Tensor, Tensor | None, float, Tensor, Tensor, TokenBatch], Tensor]
-    divide_attention: Callable[[TokenBatch, int], AttentionWork]
-    attend: Callable[[Tensor, Tensor, TokenBatch, AttentionWork], Tensor]
-    tile_tokens: Callable[[int], int]
+    add_rms_norm: Callable[[Tensor | ExpertOutputs, Tensor, Tensor, float], Tensor]
     gated_silu: Callable[[Tensor], Tensor]
-    linear_float32: Callable[[Tensor, Tensor], Tensor]
+
+    linear: Callable[[Tensor, Weight], Tensor]
+    linear_float32: Callable[[Tensor, Weight], Tensor]
+
+    rotate_and_store: Callable[[Tensor, Tensor | None, float, Tensor, Tensor, TokenBatch], Tensor]
+    plan_attention: Callable[[TokenBatch, int, int], AttentionWork]
+    attend: Callable[[Tensor, Tensor, TokenBatch, AttentionWork], Tensor]
+
     route: Callable[[Tensor, Tensor, RoutingRule, Tensor, Tensor], Routing]
-    run_experts: Callable[[Tensor, ExpertMatrices, ExpertMatrices, Routing], Choices]
-    sum_choices: Callable[[Choices], Tensor]
-    summarize_greedily: Callable[[Tensor, Tensor, int, int], Tensor]
-    summarize_logits: Callable[[Tensor, RowBatch, int, int], Tensor]
+    run_experts: Callable[[Tensor, Weight, Weight, Routing], ExpertOutputs]
+    sum_experts: Callable[[ExpertOutputs], Tensor]
+
+    summarize_greedily: Callable[[Tensor, Weight, int, int], Tensor]
+    summarize_logits: Callable[[Tensor, Rows[Tensor], int, int], Tensor]
     merge_summaries: Callable[[Tensor], Tensor]
+    mix_embeddings: Callable[[Tensor, Tensor], Tensor]
 
     @classmethod
     def from_module(cls, module: ModuleType) -> "Kernels":
@@ -41,8 +49,9 @@ class Kernels:
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    if device.type == "cuda":
-        from demask_shard.kernels import cuda  # CPU builds of torch come without Triton
+    if device.type != "cuda":
+        return Kernels.from_module(reference)
+    from demask_shard.kernels import cuda  # CPU builds of torch come without Triton.
 
-        return Kernels.from_module(cuda)
-    return Kernels.from_module(reference)
+    cuda.fix_cublas_summation_order()
+    return Kernels.from_module(cuda)

@@ -1,29 +1,42 @@
-"""The experts' weights, in the model's dtype or in 8 bits, and their results."""
+"""How tokens are assigned to experts, and what the experts return."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-FP8 = torch.float8_e4m3fn
+
+@dataclass(frozen=True, kw_only=True)
+class RoutingRule:
+    """A family's router, and which experts this rank holds.
+
+    A shared feed-forward of n times an expert's width equals n experts that every token takes with
+    weight 1. They are stored after the routed experts, and run in the same products.
+    """
+
+    top_k: int
+    sigmoid: bool  # If false, scores are a softmax over all experts.
+    groups: int  # runs of consecutive experts, each scored by its two best
+    top_groups: int
+    normalize: bool  # whether the chosen scores are divided by their sum
+    scale: float
+    num_shared: int
+    held: range  # the routed experts whose weights are here
 
 
-class ExpertMatrices(NamedTuple):
-    """One matrix for each held expert."""
+class Routing(NamedTuple):
+    """The work of each held expert.
 
-    values: Tensor  # [held, outputs, inputs]
-    scales: Tensor | None = None  # [held, outputs] float32: what each row of FP8 values is multiplied by
+    A token has C = top_k + num_shared choices. *Pair* t * C + c stands for choice c of token t.
+    """
+
+    weights: Tensor  # [T, C] float32; 0 for a choice that is not computed here
+    pairs: Tensor  # [held, T] each expert's pairs, in no particular order
+    counts: Tensor  # [held] how many pairs each expert has
 
 
-class Choices(NamedTuple):
+class ExpertOutputs(NamedTuple):
     """What each token's experts returned. The next norm adds them up as it reads them."""
 
-    results: Tensor  # [T, C, D]; anything at all where the weight is 0
+    results: Tensor  # [T, C, D]; undefined where the weight is 0
     weights: Tensor  # [T, C] float32
-
-
-def quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """FP8 values in which each row spans the format's range, and the rows' scales."""
-    matrix = matrix.float()
-    scales = (matrix.abs().amax(-1) / torch.finfo(FP8).max).clamp_min(torch.finfo(torch.float32).tiny)
-    return (matrix / scales[..., None]).to(FP8), scales

@@ -1,1 +1,1 @@
-"""One transformer, the families that configure it, and the loading of checkpoints."""
+"""Models: their configs, their layers, the families of checkpoints, and loading."""

@@ -11,8 +11,8 @@ from demask_common.errors import StartupError
 from demask_shard.decoding.loops import LOOPS
 from demask_shard.decoding.presets import choose_preset
 from demask_shard.decoding.rules import RULES
-from demask_shard.models.checkpoint import Checkpoint
-from demask_shard.models.vocabulary import Vocabulary
+from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.vocabulary import Vocabulary
 from demask_shard.server.options import ShardConfig
 
 log = logging.getLogger(__name__)

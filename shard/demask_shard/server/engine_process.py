@@ -9,11 +9,11 @@ import grpc
 from demask.errors import DemaskError
 from demask_common.errors import FatalError
 from demask_common.lifetime import first_of
-from demask_shard.engine.messages import Failure, Load, Request, Update
-from demask_shard.server.link import Cancel, Pause, ProfilingSet, Ready, Report, SetProfiling
+from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Update
+from demask_shard.server.launch import RankGroup
+from demask_shard.server.link import Pause, ProfilingSet, Ready, SetProfiling
 from demask_shard.server.mailbox import Mailbox
 from demask_shard.server.options import ShardConfig
-from demask_shard.server.ranks import RankGroup
 
 WATCHDOG_TICK = 0.1  # seconds
 
@@ -21,7 +21,8 @@ WATCHDOG_TICK = 0.1  # seconds
 class EngineProcess:
     def __init__(self, config: ShardConfig, on_step: Callable[[float], None]) -> None:
         self.load = Load()
-        self._options, self._on_step = config.options, on_step
+        self._options = config.options
+        self._on_step = on_step
         self._group = RankGroup(config)
         self._leader, *self._followers = self._group.ranks
         self._mailboxes: dict[int, Mailbox] = {}  # of the requests that the engine holds
@@ -41,10 +42,10 @@ class EngineProcess:
 
     async def generate(self, request: Request) -> AsyncGenerator[Update, None]:
         """Yields a request's updates. Closing the generator cancels it."""
-        if len(self._mailboxes) >= self._options.max_running + self._options.max_waiting:
-            yield Update(request.key, failure=Failure.QUEUE_FULL)  # without waiting for the step to end
+        if self._is_full_for(request):
+            yield Update(request.key, failure=Failure.QUEUE_FULL)
             return
-        mailbox = self._mailboxes[request.key] = Mailbox()
+        mailbox = self._mailboxes[request.key] = Mailbox(request.priority)
         self._leader.send(request)
         self._owes_report = True
         try:
@@ -61,7 +62,8 @@ class EngineProcess:
             raise DemaskError(
                 grpc.StatusCode.FAILED_PRECONDITION, "profiling is off; start the shard with --profile-dir"
             )
-        self._profile_calls.append(call := asyncio.get_running_loop().create_future())
+        call = asyncio.get_running_loop().create_future()
+        self._profile_calls.append(call)
         self._leader.send(SetProfiling(on))
         result: ProfilingSet = await asyncio.shield(call)
         if result.error:
@@ -70,6 +72,16 @@ class EngineProcess:
 
     def kill(self) -> None:
         self._group.kill()
+
+    def _is_full_for(self, request: Request) -> bool:
+        """The engine bounds its queue too, but this refuses without waiting for a step to end."""
+        max_running = self._options.max_running
+        excess = len(self._mailboxes) - max_running - self._options.max_waiting
+        if excess < 0:
+            return False
+        # An urgent request may take the place of a running one, which then waits beside the full queue.
+        may_preempt = any(mailbox.priority > request.priority for mailbox in self._mailboxes.values())
+        return excess >= max_running or not may_preempt
 
     async def _relay(self) -> None:
         while True:

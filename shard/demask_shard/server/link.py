@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from demask.v1 import shard_pb2
-from demask_shard.engine.messages import Load, Update
+from demask_shard.scheduling.messages import Load
 from demask_shard.server.options import ShardConfig
 
 LENGTH = struct.Struct("!I")
@@ -48,24 +48,10 @@ class Pause:
 
 
 @dataclass(frozen=True)
-class Cancel:
-    key: int
-
-
-@dataclass(frozen=True)
 class Ready:
     description: shard_pb2.DescribeResponse
     tokenizer_files: dict[str, bytes]
     load: Load
-
-
-@dataclass(frozen=True)
-class Report:
-    """Sent after every step."""
-
-    updates: list[Update]
-    load: Load
-    seconds: float = 0.0  # that the forward took
 
 
 def encode(message: object) -> bytes:
@@ -103,7 +89,8 @@ class BlockingLink:
     def _read(self, size: int) -> bytes:
         data = b""
         while len(data) < size:
-            if not (piece := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
+            received = self._socket.recv(size - len(data), socket.MSG_WAITALL)
+            if not received:
                 raise EOFError
-            data += piece
+            data += received
         return data

@@ -1,13 +1,14 @@
 import asyncio
 from collections import deque
 
-from demask_shard.engine.messages import Update
+from demask_shard.scheduling.messages import Update
 
 
 class Mailbox:
     """One request's updates on their way out. A slow reader misses old drafts, so it holds at most its answer."""
 
-    def __init__(self) -> None:
+    def __init__(self, priority: int = 0) -> None:
+        self.priority = priority  # of the request
         self._updates: deque[Update] = deque()
         self._filled = asyncio.Event()
 

@@ -16,7 +16,7 @@ from demask_common.metrics import Metrics, RequestRecord
 from demask_common.settings import Settings
 from demask_common.work import outstanding_work
 from demask_shard.decoding.answer import Finish
-from demask_shard.engine.messages import Failure, Request, Update
+from demask_shard.scheduling.messages import Failure, Request, Update
 from demask_shard.server.engine_process import EngineProcess
 from demask_shard.server.link import Ready
 
@@ -140,7 +140,7 @@ def _response(update: Update) -> pb.ShardGenerateResponse:
         token_ids=update.token_ids,
         draft_ids=update.draft_ids,
         finish_reason=FINISH_REASONS[update.finish],
-        logprobs=[logprob for logprob, _ in update.fixings],
-        fixed_at=[step for _, step in update.fixings],
+        logprobs=update.logprobs,
+        fixed_at=update.fixed_at,
         stats=inference_pb2.Stats(**vars(update.stats)),
     )

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from demask_common.errors import StartupError
-from demask_shard.models.checkpoint import INDEX, Checkpoint
-from demask_shard.models.config import ConfigReader, ModelConfig
+from demask_shard.models.config import ModelConfig
 from demask_shard.models.families import llada2, llama, sdar
 from demask_shard.models.families.family import Family
+from demask_shard.models.loading.checkpoint import INDEX, Checkpoint
+from demask_shard.models.loading.config_reader import ConfigReader
 
 
 class Kind(NamedTuple):

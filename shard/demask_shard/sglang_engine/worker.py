@@ -17,17 +17,17 @@ from demask.v1 import shard_pb2
 from demask_common.errors import StartupError
 from demask_common.logs import configure_logging
 from demask_shard.decoding.answer import Answer
-from demask_shard.engine.messages import Failure, Load, Request, Stats, Update
-from demask_shard.engine.pages import pages_for
-from demask_shard.models.layout import MoeLayout
-from demask_shard.models.sources import SafetensorsSource, digest
-from demask_shard.models.vocabulary import Vocabulary
+from demask_shard.models.loading.layout import MoeLayout
+from demask_shard.models.loading.sources import SafetensorsSource, digest
+from demask_shard.models.loading.vocabulary import Vocabulary
+from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Stats, Update
 from demask_shard.server.description import describe, fingerprint, log_description
-from demask_shard.server.link import Cancel, Ready, Report, Setup, encode, receive_async
-from demask_shard.server.ranks import die_with_front
+from demask_shard.server.launch import die_with_front
+from demask_shard.server.link import Ready, Setup, encode, receive_async
 from demask_shard.sglang_engine.admission import Admission, QueueFullError
 from demask_shard.sglang_engine.arguments import engine_arguments, restrict
 from demask_shard.sglang_engine.folder import SglangCheckpoint
+from demask_shard.step.pages import pages_for
 
 if TYPE_CHECKING:
     from demask_shard.sglang_engine.engine import Sglang

@@ -1,41 +1,37 @@
+from demask_common.settings import Settings
 from demask_shard.decoding.loops.masked import MaskedLoop
-from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules import RULES
-from demask_shard.decoding.segment import Segment
+from demask_shard.step.segments import Segment, Visibility
 
 
 class BlockDiffusion(MaskedLoop):
     """For block-causal models. Blocks lie on a grid from position 0, and the KV of a finished one is exact.
 
-    A block's first step also forwards whatever lacks final KV before it: the last of the prompt, or the block just
-    finished. So neither costs a forward of its own.
+    A block's first step also forwards whatever lacks final KV before it: the last of the prompt, or
+    the block just finished. So neither costs a step of its own.
     """
 
-    # As the KV is exact, these are the tokens that every value of `cache` asks for.
+    # `cache` is accepted because exact KV gives the tokens that each of its values asks for.
     reads = ("temperature", "seed", "block_length", "rule", "early_stop", "cache")
     rules = tuple(RULES)
     default_max_tokens = 1024
     whole_blocks = True
     exact_cache = True
 
+    def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
+        super().__init__(prompt, max_tokens, settings, mask_id)
+        self.visibility = Visibility(settings.block_length)
+
     @staticmethod
-    def longest_segment(context_length: int, max_block_length: int) -> int:
+    def largest_offer(context_length: int, max_block_length: int) -> int:
         return min(context_length, 2 * max_block_length)
 
-    @property
-    def prefilling(self) -> bool:
-        return self._start - self.cached > self.settings.block_length
+    def on_launch(self) -> None:
+        if self.cached < self.block_start:
+            self.mark_cached(self.block_start)
 
-    @property
-    def smallest_segment(self) -> int:
-        return self.settings.block_length if self.prefilling else self._end - self.cached
+    def _next_segments(self) -> list[Segment]:
+        return [self._segment(self.cached, self.block_end)]
 
-    def next_segment(self, budget: int) -> Segment:
-        first, block_length = self.cached, self.settings.block_length
-        if self._end - first > budget:
-            return Segment(first, self.canvas[first : first + budget - budget % block_length])
-        return self._denoising_segment(first, self._end)
-
-    def advance(self, segment: Segment, predictions: Predictions) -> list[int]:
-        self.cached = min(self._start, segment.start + len(segment.token_ids))
-        return self._apply_rule(predictions, self.settings.threshold) if segment.rows else []
+    def _final_length(self) -> int:
+        return self.block_start

@@ -1,68 +1,69 @@
-from demask_common.settings import CACHE_SETTINGS, NO_CACHE, Settings
-from demask_shard.decoding.loops.masked import MaskedLoop
-from demask_shard.decoding.predictions import Predictions
-from demask_shard.decoding.rules import RULES
-from demask_shard.decoding.segment import Segment
+from collections.abc import Hashable, Sequence
+from typing import Self
 
-# Under smoothing, each step lowers the threshold from 1 and raises the weight from FIRST_WEIGHT by RAMP.
-FIRST_WEIGHT = 0.15
-RAMP = 0.02
+from demask_common.settings import CACHE_SETTINGS, NO_CACHE, Settings
+from demask_shard.decoding.cohort import Cohort
+from demask_shard.decoding.loops.masked import DenoisingCohort, MaskedLoop
+from demask_shard.decoding.loops.smoothing import Smoothing, SmoothingCohort
+from demask_shard.decoding.rules import RULES
+from demask_shard.step.segments import Segment, Visibility
 
 
 class FullAttention(MaskedLoop):
     """For models in which every position sees the whole canvas, so that any cache is an approximation.
 
-    With a cache, a block's first step after the warm-up forwards everything, and the others only a window around the
-    block, against that step's KV. With smoothing, a mask's input also holds what the last step expected there.
+    With a cache, a block's first step after the warm-up *refreshes* the KV of the whole canvas. Its
+    other steps forward only a window around the block, against that KV.
     """
 
     reads = ("temperature", "seed", "block_length", "rule", "early_stop", "cache", "cont_weight", *CACHE_SETTINGS)
     rules = tuple(name for name, rule in RULES.items() if not rule.revises)
-    default_max_tokens = 256  # every step pays for the whole canvas, and its length affects the answer
+    default_max_tokens = 256  # Every step pays for the whole canvas, and its length affects the answer.
     smooths = True
 
     def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
         super().__init__(prompt, max_tokens, settings, mask_id)
-        self._refreshed_for: int | None = None  # the start of the block whose cache the pages hold
-        self._smoothing: dict[int, float] = {}  # by masked position, the weight of its kept vector
+        self.visibility = Visibility(self.length)
+        self._refreshed_for: int | None = None  # the start of the block whose refresh the pages hold
+        self._smoothing = Smoothing(settings, self.length, mask_id) if settings.cont_weight else None
 
     @staticmethod
-    def longest_segment(context_length: int, max_block_length: int) -> int:
+    def largest_offer(context_length: int, max_block_length: int) -> int:
         return context_length
 
     @property
-    def attention_block(self) -> int:
-        return self.length
+    def cohort_key(self) -> Hashable:
+        return super().cohort_key, self._smoothing is None
 
-    @property
-    def prefilling(self) -> bool:
-        return False
+    @classmethod
+    def form_cohort(cls, loops: Sequence[Self], first_tokens: Sequence[int]) -> Cohort:
+        kind = SmoothingCohort if loops[0]._smoothing else DenoisingCohort
+        return kind(loops, first_tokens)
 
-    @property
-    def smallest_segment(self) -> int:
-        return len(self._window())
+    def rule_settings(self) -> Settings:
+        return self._smoothing.rule_settings(self.steps) if self._smoothing else self.settings
 
-    def next_segment(self, budget: int) -> Segment:
-        window = self._window()
-        segment = self._denoising_segment(window.start, window.stop)
-        if self.settings.cont_weight:
-            segment.rows = [*segment.rows, *range(self._end, window.stop)]  # every mask that it forwards
-            segment.smoothing = {p: self._smoothing[p] for p in segment.rows if p in self._smoothing}
-            segment.keeps = True
-        return segment
+    def on_launch(self) -> None:
+        if self._smoothing:
+            self._smoothing.record(self.offer.segments[0], self.steps)
+        if self.settings.cache not in NO_CACHE and self.steps >= self.settings.warmup_steps:
+            self._refreshed_for = self.block_start
+        self._drop_offer()
 
-    def advance(self, segment: Segment, predictions: Predictions) -> list[int]:
-        settings, threshold = self.settings, self.settings.threshold
-        if settings.cache not in NO_CACHE and self.steps >= settings.warmup_steps:
-            self._refreshed_for = self._start
-        if settings.cont_weight:
-            threshold = max(threshold, 1 - RAMP * self.steps)
-            self._smoothing |= dict.fromkeys(segment.rows, min(settings.cont_weight, FIRST_WEIGHT + RAMP * self.steps))
-        return self._apply_rule(predictions, threshold)
+    def _next_segments(self) -> list[Segment]:
+        segment = self._segment(*self._window())
+        if self._smoothing:
+            self._smoothing.apply(segment)
+        return [segment]
 
-    def _window(self) -> range:
+    def _final_length(self) -> int:
+        return 0
+
+    def _window(self) -> tuple[int, int]:
         settings = self.settings
-        if self._refreshed_for != self._start:
-            return range(self.length)
-        end = min(self.length, self._end + settings.after_look) if settings.cache == "dual" else self.length
-        return range(max(0, self._start - settings.prefix_look), end)
+        if self._refreshed_for != self.block_start:
+            return 0, self.length
+        start = max(0, self.block_start - settings.prefix_look)
+        if settings.cache == "dual":
+            return start, min(self.length, self.block_end + settings.after_look)
+        return start, self.length

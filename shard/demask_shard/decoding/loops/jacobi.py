@@ -1,14 +1,24 @@
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+from typing import Self
+
+import numpy as np
+
 from demask_common.settings import Settings
+from demask_shard.decoding.cohort import Cohort, Commit
 from demask_shard.decoding.loops.loop import Loop
-from demask_shard.decoding.predictions import Predictions
-from demask_shard.decoding.segment import Segment
+from demask_shard.decoding.predictions import Floats, Predictions
+from demask_shard.step.noise import noise_keys
+from demask_shard.step.rows import HostRows, Summaries, greedy_rows, join_rows
+from demask_shard.step.segments import Segment, Visibility
 
 
 class Jacobi(Loop):
     """For causal models, where the row of one position predicts the next.
 
-    A step forwards the last accepted token and a guess at the rest of a block. A prediction is accepted if every guess
-    before it was right. Noise does not depend on the step, so the answer is exactly that of token-by-token decoding.
+    A step forwards the last accepted token and a guess at the rest of a block. A prediction is accepted
+    if every guess before it was right. Noise does not depend on the step, so the answer is exactly
+    that of token-by-token decoding.
     """
 
     reads = ("temperature", "seed", "block_length")
@@ -18,69 +28,86 @@ class Jacobi(Loop):
 
     def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
         super().__init__(prompt, max_tokens, settings, mask_id)
-        self._accepted = len(prompt)
-        self._after_pair: dict[tuple[int, int], int] = {}  # where the text went on after a pair of tokens, last time
-        self._indexed = 2
-        self._guess([])
+        self.visibility = Visibility(block_length=1)
+        self._text = list(prompt)  # the prompt and the accepted tokens
+        self._after_pair: dict[tuple[int, int], int] = {}  # where the text last went on after a pair of tokens
+        self._indexed = 2  # The positions below this are in `_after_pair`.
+        self._guess(unaccepted=[])
 
     @staticmethod
-    def longest_segment(context_length: int, max_block_length: int) -> int:
+    def largest_offer(context_length: int, max_block_length: int) -> int:
         return min(context_length, max_block_length)
 
     @property
-    def attention_block(self) -> int:
-        return 1
+    def cohort_key(self) -> Hashable:
+        return None
 
-    @property
-    def prefill_length(self) -> int:
-        return self.prompt_length - 1
-
-    @property
-    def prefilling(self) -> bool:
-        return self.cached < self._accepted - 1
-
-    @property
-    def smallest_segment(self) -> int:
-        return 1 if self.prefilling else 1 + len(self._guesses)
+    @classmethod
+    def form_cohort(cls, loops: Sequence[Self], first_tokens: Sequence[int]) -> Cohort:
+        return JacobiCohort(loops, first_tokens)
 
     @property
     def finished(self) -> bool:
-        return self._accepted == self.length
-
-    def next_segment(self, budget: int) -> Segment:
-        first, last, end = self.cached, self._accepted - 1, self._accepted + len(self._guesses)
-        if end - first > budget:
-            return Segment(first, self.canvas[first : min(last, first + budget)])
-        token_ids = self.canvas[first : self._accepted] + self._guesses
-        return Segment(first, token_ids, range(last, end), self.settings.temperature, self.settings.seed)
-
-    def advance(self, segment: Segment, predictions: Predictions) -> list[int]:
-        if not segment.rows:
-            self.cached += len(segment.token_ids)
-            return []
-        tokens = [predictions.token[position] for position in segment.rows]
-        count = 1 + next((n for n, guess in enumerate(self._guesses) if guess != tokens[n]), len(self._guesses))
-        self.steps += 1
-        self.canvas[self._accepted : self._accepted + count] = tokens[:count]
-        self._accepted += count
-        self.cached = self._accepted - 1
-        self._guess(tokens[count:])
-        return tokens[:count]
-
-    def logprobs(self, segment: Segment, predictions: Predictions) -> dict[int, float]:
-        rows = predictions.in_full().items()
-        return {p + 1: row.candidate_logit - row.log_norm for p, row in rows if p + 1 < self._accepted}
+        return len(self._text) == self.length
 
     def draft(self) -> list[int]:
         return self._guesses
 
+    def rows(self, first_token: int) -> HostRows:
+        """The last accepted token and every guess."""
+        positions = np.arange(self._final_length(), self.positions_needed)
+        return greedy_rows(positions - self.cached + first_token)._replace(
+            temperatures=np.full(len(positions), self.settings.temperature, np.float32),
+            noise_keys=noise_keys(self.settings.seed, positions, 0),
+        )
+
+    def accept(self, candidates: list[int], logprobs: Floats) -> Commit:
+        count = 1
+        while count <= len(self._guesses) and self._guesses[count - 1] == candidates[count - 1]:
+            count += 1
+        commit = Commit(candidates[:count], logprobs[:count], fixed_at=np.full(count, self.steps, np.int32))
+        self.steps += 1
+
+        self.canvas[len(self._text) : len(self._text) + count] = commit.token_ids
+        self._text += commit.token_ids
+        self.mark_cached(self._final_length())
+        self._guess(unaccepted=candidates[count:])
+        return commit
+
+    def _next_segments(self) -> list[Segment]:
+        return [self._segment(self.cached, self.positions_needed)]
+
+    def _final_length(self) -> int:
+        return len(self._text) - 1  # The last token's row predicts the next, so a decoding step reads it.
+
     def _guess(self, unaccepted: list[int]) -> None:
-        """Copies what followed the last two tokens earlier in the text, or else reuses the unaccepted predictions."""
-        text, end = self.canvas, self._accepted
+        """Copies what followed the last two tokens earlier in the text, or else reuses unaccepted predictions."""
+        text = self._text
+        end = len(text)
         for position in range(self._indexed, end):
             self._after_pair[text[position - 2], text[position - 1]] = position
         self._indexed = max(self._indexed, end)
+
         count = max(0, min(self.settings.block_length, self.length - end) - 1)
         earlier = self._after_pair.get((text[end - 2], text[end - 1]))
-        pattern = text[earlier : min(end, earlier + count)] if earlier else unaccepted or [text[end - 1]]
-        self._guesses = [pattern[n % len(pattern)] for n in range(count)]
+        pattern = text[earlier : earlier + count] if earlier else unaccepted or text[-1:]
+        self._guesses = [pattern[index % len(pattern)] for index in range(count)]
+        self.positions_needed = end + count
+        self.canvas[end : end + count] = self._guesses
+
+
+class JacobiCohort(Cohort):
+    def __init__(self, loops: Sequence[Jacobi], first_tokens: Sequence[int]) -> None:
+        self._loops = loops
+        groups = [loop.rows(first_token) for loop, first_token in zip(loops, first_tokens, strict=True)]
+        self._bounds = [0, *accumulate(len(rows.tokens) for rows in groups)]
+        self.rows = join_rows(groups)
+
+    def advance(self, summaries: Summaries) -> dict[int, Commit]:
+        predictions = Predictions.from_summaries(summaries)
+        candidates = predictions.candidate.tolist()
+        commits = {}
+        for index, loop in enumerate(self._loops):
+            own = slice(self._bounds[index], self._bounds[index + 1])
+            commits[index] = loop.accept(candidates[own], predictions.logprob[own])
+        return commits

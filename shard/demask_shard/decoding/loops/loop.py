@@ -1,55 +1,93 @@
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
 
 from demask_common.settings import Settings
-from demask_shard.decoding.predictions import Predictions
-from demask_shard.decoding.segment import Segment
+from demask_shard.decoding.cohort import Cohort
+from demask_shard.step.pages import PageTable
+from demask_shard.step.segments import Segment, Visibility
+
+
+class Offer(NamedTuple):
+    """What a request asks of its next decoding step. The scheduler takes all of it or none."""
+
+    segments: list[Segment]
+    tokens: int  # in all of them
 
 
 class Loop(ABC):
-    """Decodes one request, by offering a segment to each step and taking its predictions."""
+    """Decodes one request. It offers segments to a step, and a cohort brings it the results.
+
+    Its canvas and its rule's state are all that it needs to go on, so it can lose its KV at any time.
+    """
 
     reads: ClassVar[tuple[str, ...]]  # the settings that matter under any rule
     rules: ClassVar[tuple[str, ...]]
     default_max_tokens: ClassVar[int]
     whole_blocks: ClassVar[bool] = False  # whether the canvas is rounded up to a multiple of the block length
-    exact_cache: ClassVar[bool] = False  # whether a prefix's KV is independent of what follows, and can be shared
-    smooths: ClassVar[bool] = False  # whether its segments may keep vectors
+    # Whether a position's KV is independent of later blocks. Only such KV can be shared or rebuilt.
+    exact_cache: ClassVar[bool] = False
+    smooths: ClassVar[bool] = False  # whether its rows may keep expected embeddings
+
+    visibility: Visibility
+    positions_needed: int  # how far its next step's KV reaches
+    scratch_pages = 0  # how many its segments use in one step
 
     def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
-        self.settings, self.mask_id = settings, mask_id
+        self.settings = settings
+        self.mask_id = mask_id
         self.prompt_length = len(prompt)
-        self.length = len(prompt) + max_tokens  # positions that need KV
+        self.length = len(prompt) + max_tokens
         if self.whole_blocks:
             self.length += -self.length % settings.block_length
-        self.canvas = prompt + [mask_id] * (self.length - len(prompt))
-        self.cached = 0  # positions below this have their final KV
+        # The model's input at each position. A spare block at the end lets a cut block be read as a whole one.
+        self.canvas = np.full(self.length + settings.block_length, mask_id, np.int32)
+        self.canvas[: len(prompt)] = prompt
+
+        self.table = PageTable()
+        self.cached = 0  # The positions below this have their final KV.
+        self.prefill_end = 0  # While `cached` is below this, the request is in prefill.
         self.steps = 0
 
-    @property
-    def attention_block(self) -> int:
-        """A position attends up to the end of its own block of this length: 1 is causal."""
-        return self.settings.block_length
+    @cached_property
+    def offer(self) -> Offer:
+        """Its next decoding step, with any prefill that is left. It is kept until the geometry changes."""
+        segments = self._next_segments()
+        return Offer(segments, sum([len(segment.token_ids) for segment in segments]))
 
-    @property
-    def prefill_length(self) -> int:
-        """Before the first step, `cached` may be raised up to here, in whole blocks, if that KV is at hand."""
-        return self.prompt_length - self.prompt_length % self.attention_block
+    def prefill_chunk(self, most_tokens: int) -> Segment:
+        """The next part of its prefill: as many whole blocks as fit, and at least one."""
+        block_length = self.visibility.block_length
+        length = max(1, most_tokens // block_length) * block_length
+        return self._segment(self.cached, min(self.cached + length, self.prefill_end))
+
+    def mark_cached(self, positions: int) -> None:
+        """Its pages now hold the final KV of that many positions."""
+        self.cached = positions
+        self._drop_offer()
+
+    def restart_prefill(self) -> None:
+        """It has no KV, and will read all its final tokens before it decodes."""
+        self.prefill_end = self._final_length()
+        self.mark_cached(0)
 
     @staticmethod
     @abstractmethod
-    def longest_segment(context_length: int, max_block_length: int) -> int:
-        """The most that `smallest_segment` can ever be."""
+    def largest_offer(context_length: int, max_block_length: int) -> int:
+        """The most tokens that any request can need in one step, once its prefill is done."""
 
     @property
     @abstractmethod
-    def prefilling(self) -> bool:
-        """Whether it still has prompt to read, and so can use any number of tokens."""
+    def cohort_key(self) -> Hashable:
+        """Loops of one class with equal keys can form a cohort."""
 
-    @property
+    @classmethod
     @abstractmethod
-    def smallest_segment(self) -> int:
-        """The fewest tokens with which it can advance."""
+    def form_cohort(cls, loops: Sequence[Self], first_tokens: Sequence[int]) -> Cohort:
+        """The loops' offers have been launched. `first_tokens` says where each begins in the step."""
 
     @property
     @abstractmethod
@@ -57,17 +95,19 @@ class Loop(ABC):
         """Whether the whole canvas is decoded."""
 
     @abstractmethod
-    def next_segment(self, budget: int) -> Segment:
-        """The next work, in at most `budget` tokens, which is at least `smallest_segment`."""
-
-    @abstractmethod
-    def advance(self, segment: Segment, predictions: Predictions) -> list[int]:
-        """Takes the result of its last segment, and returns the tokens that became final."""
-
-    @abstractmethod
-    def logprobs(self, segment: Segment, predictions: Predictions) -> dict[int, float]:
-        """After `advance`: by position, the raw log-probability of each token that it wrote."""
-
-    @abstractmethod
     def draft(self) -> list[int]:
         """The unfinished tokens that follow the final ones."""
+
+    @abstractmethod
+    def _next_segments(self) -> list[Segment]: ...
+
+    @abstractmethod
+    def _final_length(self) -> int:
+        """How many positions a prefill can give their final KV."""
+
+    def _segment(self, start: int, end: int) -> Segment:
+        """Its token ids are a view of the canvas, so the segment stays true as the canvas changes."""
+        return Segment(start, self.canvas[start:end], self.table, self.visibility)
+
+    def _drop_offer(self) -> None:
+        self.__dict__.pop("offer", None)

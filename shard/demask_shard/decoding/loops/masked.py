@@ -1,56 +1,171 @@
+"""What the diffusion loops share: a rule denoises one block after another."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
 from demask_common.settings import Settings
-from demask_shard.decoding.block import Block
+from demask_shard.decoding.blocks import Blocks, join_blocks
+from demask_shard.decoding.cohort import Cohort, Commit
 from demask_shard.decoding.loops.loop import Loop
-from demask_shard.decoding.predictions import Predictions
+from demask_shard.decoding.predictions import Ids, Predictions
 from demask_shard.decoding.rules import RULES
-from demask_shard.decoding.segment import Segment
+from demask_shard.decoding.rules.rule import Blend
+from demask_shard.step.noise import noise_keys
+from demask_shard.step.rows import HostRows, Summaries, greedy_rows
+from demask_shard.step.segments import NO_MIX, Segment
 
 
 class MaskedLoop(Loop):
-    """What the diffusion loops share: a rule denoises one block after another."""
+    # These describe the open block, which may begin with the prompt's tail.
+    block_start: int
+    block_end: int
+    block_inputs: Ids  # a view of the canvas, always `block_length` long
+    block_state: Blocks | None  # None until `block` is called, which happens while the GPU is busy
+    _answer_columns: slice  # the block's positions that belong to the answer
+    _steps_before_block: int
 
     def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
         super().__init__(prompt, max_tokens, settings, mask_id)
-        self._written: list[int] = []  # the positions that the last step changed
-        self._open_block(len(prompt) - (len(prompt) % settings.block_length if self.whole_blocks else 0))
+        self.rule = RULES[settings.rule]
+        self._mix: NDArray[np.float32] | None = None  # by position, once the rule has blended an input
+        prompt_tail = len(prompt) % settings.block_length if self.whole_blocks else 0
+        self._open_block(len(prompt) - prompt_tail)
+
+    @property
+    def cohort_key(self) -> Hashable:
+        return self.settings.rule, self.settings.block_length
+
+    @classmethod
+    def form_cohort(cls, loops: Sequence[Self], first_tokens: Sequence[int]) -> Cohort:
+        return DenoisingCohort(loops, first_tokens)
 
     @property
     def finished(self) -> bool:
-        return self._start == self.length
-
-    def logprobs(self, segment: Segment, predictions: Predictions) -> dict[int, float]:
-        rows, logprobs = predictions.in_full(), {}
-        for position in self._written:
-            row, token = rows[position], self.canvas[position]
-            bias = segment.biases.get(position, {}).get(token, 0.0)
-            logit = row.greedy_logit if token == row.greedy_id else row.candidate_logit - bias
-            logprobs[position] = logit - row.log_norm
-        return logprobs
+        return self.block_start == self.length
 
     def draft(self) -> list[int]:
-        return self._rule.block.tokens()
+        token_ids: list[int] = self.block().tokens[0, self._answer_columns].tolist()
+        return token_ids
+
+    def block(self) -> Blocks:
+        """The open block, as a batch of one."""
+        if self.block_state is None:
+            tokens = self.block_inputs[None].copy()
+            writable = np.zeros(tokens.shape, np.bool_)
+            writable[0, self._answer_columns] = True
+            self.block_state = Blocks.opened(tokens, writable, self.rule.new_memory(self.settings.block_length))
+        return self.block_state
+
+    def rule_settings(self) -> Settings:
+        """The settings that the rule gets in the next step."""
+        return self.settings
+
+    @abstractmethod
+    def on_launch(self) -> None:
+        """Its offer is running, and `steps` does not count that step yet."""
+
+    def blend_inputs(self, blend: Blend, index: int) -> None:
+        if self._mix is None:
+            self._mix = np.full(len(self.canvas), NO_MIX, np.float32)
+            self._drop_offer()
+        self.block_inputs[:] = blend.token_ids[index]
+        self._mix[self.block_start : self.block_start + len(self.block_inputs)] = blend.shares[index]
+
+    def finish_block(self, blocks: Blocks, index: int) -> Commit:
+        """Commits the open block, which is one of `blocks`, and opens the next."""
+        if self._mix is not None:  # The block's final KV comes from its plain tokens.
+            self.block_inputs[:] = blocks.tokens[index]
+            self._mix[self.block_start : self.block_end] = NO_MIX
+        answer = (index, self._answer_columns)
+        commit = Commit(
+            token_ids=blocks.tokens[answer].tolist(),
+            logprobs=blocks.logprobs[answer],
+            fixed_at=blocks.fixed_at[answer] + self._steps_before_block,
+        )
+        self._open_block(self.block_end)
+        return commit
 
     def _open_block(self, start: int) -> None:
-        self._start, self._end = start, min(start + self.settings.block_length, self.length)
-        writable = range(max(start, self.prompt_length), self._end)
-        block = Block(self.canvas, range(start, self._end), writable, self.mask_id)
-        self._rule = RULES[self.settings.rule](block, self.settings)
+        block_length = self.settings.block_length
+        self.block_start = start
+        self.block_end = min(start + block_length, self.length)
+        self.block_inputs = self.canvas[start : start + block_length]
+        self.block_state = None
+        self.positions_needed = self.block_end if self.exact_cache else self.length
+        self._answer_columns = slice(max(0, self.prompt_length - start), self.block_end - start)
+        self._steps_before_block = self.steps
+        self._drop_offer()
 
-    def _denoising_segment(self, first: int, end: int) -> Segment:
-        """Forwards [first, end), which covers the block, with all that the rule asks for."""
-        rule, settings, token_ids, shares = self._rule, self.settings, self.canvas[first:end], {}
-        for position, (token_id, share) in rule.mixes.items():
-            token_ids[position - first], shares[position] = token_id, share
-        return Segment(
-            first, token_ids, rule.rows(), settings.temperature, settings.seed, rule.step, rule.biases, shares
-        )
+    def _segment(self, start: int, end: int) -> Segment:
+        segment = super()._segment(start, end)
+        if self._mix is not None:
+            segment.mix = self._mix[start:end]
+        return segment
 
-    def _apply_rule(self, predictions: Predictions, threshold: float) -> list[int]:
-        """Returns the block's tokens if this finished it."""
-        self._written = self._rule.apply(predictions, threshold)
-        self.steps += 1
-        if not self._rule.finished:
-            return []
-        tokens = self._rule.block.tokens()
-        self._open_block(self._end)
-        return tokens
+
+class DenoisingCohort(Cohort):
+    """The open blocks of one rule and length. Each lies in the last segment of its loop's offer."""
+
+    def __init__(self, loops: Sequence[MaskedLoop], first_tokens: Sequence[int]) -> None:
+        self._loops = loops
+        self._rule = loops[0].rule
+        self._blocks = join_blocks([loop.block() for loop in loops])
+        self._inputs = [loop.block_inputs for loop in loops]
+        settings = [loop.rule_settings() for loop in loops]
+        self._settings = {name: np.array([[getattr(each, name)] for each in settings]) for name in self._rule.reads}
+
+        wanted = self._rule.rows(self._blocks)
+        self._members, self._columns = np.nonzero(wanted)
+        self.rows = self._make_rows(first_tokens)
+        # By position, the row that holds its summary. Positions without a row get any row, which rules ignore.
+        self._row_of_position = np.zeros(wanted.shape, np.intp)
+        self._row_of_position[wanted] = np.arange(len(self._members))
+
+        for loop in loops:
+            loop.on_launch()
+            loop.steps += 1
+
+    def advance(self, summaries: Summaries) -> dict[int, Commit]:
+        predictions = Predictions.from_summaries(summaries.take(self._row_of_position, axis=0))
+        blocks = self._blocks = self._rule.step(self._blocks, predictions, self._settings)
+
+        blend = self._rule.blend(blocks)
+        if blend is None:
+            for inputs, tokens in zip(self._inputs, blocks.tokens, strict=True):
+                inputs[:] = tokens
+        else:
+            for index, loop in enumerate(self._loops):
+                loop.blend_inputs(blend, index)
+        finished = blocks.finished.nonzero()[0].tolist()
+        return {index: self._loops[index].finish_block(blocks, index) for index in finished}
+
+    def settle(self) -> None:
+        for index, loop in enumerate(self._loops):
+            if not self._blocks.finished[index]:
+                loop.block_state = self._blocks.single(index)
+
+    def _make_rows(self, first_tokens: Sequence[int]) -> HostRows:
+        loops, members, columns = self._loops, self._members, self._columns
+        positions = np.array([loop.block_start for loop in loops])[members] + columns
+        # A position plus its loop's shift is its place among the step's tokens.
+        shifts = [
+            first_token + loop.offer.tokens - loop.offer.segments[-1].end
+            for loop, first_token in zip(loops, first_tokens, strict=True)
+        ]
+        rows = greedy_rows(positions + np.array(shifts)[members])
+
+        temperatures = np.array([loop.settings.temperature for loop in loops], np.float32)
+        if temperatures.any():
+            seeds = np.array([loop.settings.seed for loop in loops])
+            keys = noise_keys(seeds[members], positions, self._blocks.step[members, 0])
+            rows = rows._replace(temperatures=temperatures[members], noise_keys=keys)
+
+        biases = self._rule.biases(self._blocks, self._settings)
+        if biases is not None:
+            amounts = biases.amounts[members, columns].astype(np.float32)
+            rows = rows._replace(bias_ids=biases.token_ids[members, columns], bias_amounts=amounts)
+        return rows

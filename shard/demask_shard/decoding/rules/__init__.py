@@ -8,11 +8,11 @@ from demask_shard.decoding.rules.rule import Rule
 from demask_shard.decoding.rules.soft import Soft
 from demask_shard.decoding.rules.threshold import Threshold
 
-RULES: dict[str, type[Rule]] = {
-    "threshold": Threshold,
-    "credit": Credit,
-    "hierarchy": Hierarchy,
-    "fixed": Fixed,
-    "soft": Soft,
-    "joint": Joint,
+RULES: dict[str, Rule] = {
+    "threshold": Threshold(),
+    "credit": Credit(),
+    "hierarchy": Hierarchy(),
+    "fixed": Fixed(),
+    "soft": Soft(),
+    "joint": Joint(),
 }

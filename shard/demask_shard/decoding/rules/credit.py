@@ -1,13 +1,10 @@
-import math
-
 import numpy as np
 
-from demask_common.settings import Settings
-from demask_shard.decoding.block import Block
-from demask_shard.decoding.predictions import Predictions
+from demask_shard.decoding.blocks import Blocks, Mask, Memory
+from demask_shard.decoding.predictions import Floats, Ids, Predictions
+from demask_shard.decoding.rules.rule import Biases, SettingColumns
 from demask_shard.decoding.rules.threshold import Threshold
-from demask_shard.kernels.batch import Summary
-from demask_shard.kernels.noise import gumbel, noise_keys
+from demask_shard.step.rows import NO_BIAS, Summary, widen
 
 DECAY = 0.8
 GAIN_EXPONENT = 0.2
@@ -17,44 +14,63 @@ STRENGTH = 0.7
 class Credit(Threshold):
     """The threshold rule, with a bonus for a token that has been a position's favourite over several steps.
 
-    Past credit goes to the head as biases. This step's gain is for this step's favourite, which only the head can
-    tell. It changes one logit, so its effect is worked out here from the row's summary.
+    Past credit goes to the sampler as biases. This step's gain goes to this step's favourite, which
+    is known only afterwards. The gain changes one logit, so its effect is worked out here.
+
+    Each position remembers up to K tokens and their credits. An entry whose credit is 0 is unused.
     """
 
-    def __init__(self, block: Block, settings: Settings) -> None:
-        super().__init__(block, settings)
-        self._credits: dict[int, dict[int, float]] = {position: {} for position in self.masked}  # then by token id
+    def new_memory(self, block_length: int) -> Memory:
+        shape = (1, block_length, 0)
+        return {"token_ids": np.zeros(shape, np.int32), "credits": np.zeros(shape)}
 
-    def apply(self, predictions: Predictions, threshold: float) -> list[int]:
-        summaries = predictions.in_full()
-        for position, noise in zip(self.masked, self._favourites_noise(summaries), strict=True):
-            token, logit, norm = self._gain(position, summaries[position], noise)
-            predictions.token[position], predictions.confidence[position] = token, math.exp(logit - norm)
-        changes = super().apply(predictions, threshold)
-        self._credits = {p: {token: DECAY * c for token, c in self._credits[p].items()} for p in self.masked}
-        self.biases = {p: {token: _bonus(c) for token, c in row.items()} for p, row in self._credits.items()}
-        return changes
+    def biases(self, blocks: Blocks, settings: SettingColumns) -> Biases:
+        credits = blocks.memory["credits"]
+        return Biases(np.where(credits > 0, blocks.memory["token_ids"], NO_BIAS), _bonus(credits))
 
-    def _gain(self, position: int, summary: Summary, noise: float) -> tuple[int, float, float]:
-        """Credits the favourite. Returns the candidate, its biased logit and the row's normaliser after that."""
-        favourite, candidate, credits = int(summary.greedy_id), int(summary.candidate_id), self._credits[position]
-        old_logit = summary.greedy_logit + _bonus(credits.get(favourite, 0.0))
-        gain = math.exp(summary.greedy_logit - summary.log_norm) ** GAIN_EXPONENT
-        credits[favourite] = credits.get(favourite, 0.0) + gain
-        logit, old_norm = summary.greedy_logit + _bonus(credits[favourite]), summary.biased_log_norm
-        norm = old_norm + math.log1p(math.exp(logit - old_norm) - math.exp(old_logit - old_norm))
-        if favourite == candidate or logit + noise > summary.candidate_score:
-            return favourite, logit, norm
-        return candidate, summary.candidate_logit, norm
+    def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
+        summary = predictions.summary
+        favourites = summary.greedy_id.astype(np.int32)
+        token_ids, credits, entry = _find_entries(blocks.memory, favourites)
+        old_credit = credits[entry].reshape(favourites.shape)
+        new_credit = old_credit + np.exp(summary.greedy_logit - summary.log_norm) ** GAIN_EXPONENT
+        after = super().step(blocks, _with_gain(summary, old_credit, new_credit), settings)
 
-    def _favourites_noise(self, summaries: dict[int, Summary]) -> list[float]:
-        """What the head added to the score of each masked position's favourite."""
-        if not self.settings.temperature:
-            return [0.0] * len(self.masked)
-        keys = noise_keys(self.settings.seed, self.masked, self.step)
-        favourites = np.array([[int(summaries[position].greedy_id)] for position in self.masked])
-        return [self.settings.temperature * float(draw) for draw in gumbel(keys, favourites)[:, 0]]
+        token_ids[entry] = favourites.ravel()
+        credits[entry] = new_credit.ravel()
+        credits *= DECAY * after.masked[..., None]
+        width = credits.shape[-1] if credits[..., -1].any() else credits.shape[-1] - 1
+        return after._replace(memory={"token_ids": token_ids[..., :width], "credits": credits[..., :width]})
 
 
-def _bonus(credit: float) -> float:
-    return STRENGTH * math.log1p(credit)
+def _find_entries(memory: Memory, favourites: Ids) -> tuple[Ids, Floats, Mask]:
+    """Copies the memory with one spare entry, and marks where each position's favourite is or will be."""
+    width = memory["credits"].shape[-1] + 1
+    token_ids = widen(memory["token_ids"], width, 0)
+    credits = widen(memory["credits"], width, 0)
+    unused = credits == 0
+    holds_favourite = ~unused & (token_ids == favourites[..., None])
+    # The favourite's own entry counts 2 and an unused one 1, so argmax prefers the former.
+    preference = 2 * holds_favourite.astype(np.int8) + unused
+    return token_ids, credits, np.arange(width) == preference.argmax(axis=-1, keepdims=True)
+
+
+def _with_gain(summary: Summary[Floats], old_credit: Floats, new_credit: Floats) -> Predictions:
+    """The predictions that the sampler would have made if the favourites had had their new credit."""
+    old_logit = summary.greedy_logit + _bonus(old_credit)
+    new_logit = summary.greedy_logit + _bonus(new_credit)
+    old_norm = summary.biased_log_norm
+    new_norm = old_norm + np.log1p(np.exp(new_logit - old_norm) - np.exp(old_logit - old_norm))
+
+    new_score = summary.greedy_score + (new_logit - old_logit)
+    favourite_wins = (summary.greedy_id == summary.candidate_id) | (new_score > summary.candidate_score)
+    return Predictions(
+        candidate=np.where(favourite_wins, summary.greedy_id, summary.candidate_id).astype(np.int32),
+        confidence=np.exp(np.where(favourite_wins, new_logit, summary.candidate_biased_logit) - new_norm),
+        logprob=np.where(favourite_wins, summary.greedy_logit, summary.candidate_logit) - summary.log_norm,
+        summary=summary,
+    )
+
+
+def _bonus(credit: Floats) -> Floats:
+    return STRENGTH * np.log1p(credit)

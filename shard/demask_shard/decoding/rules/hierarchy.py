@@ -1,7 +1,8 @@
-from itertools import groupby
+import numpy as np
 
-from demask_shard.decoding.predictions import Predictions
-from demask_shard.decoding.rules.rule import Rule, most_confident
+from demask_shard.decoding.blocks import Blocks, Mask
+from demask_shard.decoding.predictions import Floats, Predictions
+from demask_shard.decoding.rules.rule import Rule, SettingColumns, confidence_of_masks, most_confident_mask
 
 
 class Hierarchy(Rule):
@@ -9,10 +10,27 @@ class Hierarchy(Rule):
 
     reads = ("threshold", "low_threshold")
 
-    def select(self, predictions: Predictions, threshold: float) -> list[int]:
-        selected = {position for position in self.masked if predictions.confidence[position] > threshold}
-        for _, run in groupby(enumerate(self.masked), key=lambda pair: pair[1] - pair[0]):
-            best = most_confident([position for _, position in run], predictions)
-            if predictions.confidence[best] > self.settings.low_threshold:
-                selected.add(best)
-        return sorted({*selected, most_confident(self.masked, predictions)})
+    def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
+        confidence = confidence_of_masks(blocks, predictions)
+        selected = confidence > settings["threshold"]
+        selected |= _best_of_each_run(blocks.masked, confidence) & (confidence > settings["low_threshold"])
+        selected |= most_confident_mask(blocks, confidence)
+        return blocks.write(selected, predictions)
+
+
+def _best_of_each_run(masked: Mask, confidence: Floats) -> Mask:
+    """Marks the most confident of each run of neighbouring masks. In a tie it is the leftmost."""
+    opens_run = masked.copy()
+    opens_run[:, 1:] &= ~masked[:, :-1]
+
+    # From here on, the masks of all blocks form one flat list.
+    confidences = confidence[masked]
+    run_starts = np.flatnonzero(opens_run[masked])
+    run_of_mask = np.cumsum(opens_run[masked]) - 1
+    is_best = confidences == np.maximum.reduceat(confidences, run_starts)[run_of_mask]
+    places = np.flatnonzero(masked)
+    leftmost_best = np.minimum.reduceat(np.where(is_best, places, masked.size), run_starts)
+
+    marks = np.zeros_like(masked)
+    marks.flat[leftmost_best] = True
+    return marks

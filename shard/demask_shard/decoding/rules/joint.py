@@ -1,7 +1,9 @@
-from demask_common.settings import Settings
-from demask_shard.decoding.block import Block
+import numpy as np
+
+from demask_shard.decoding.blocks import Blocks, Memory
 from demask_shard.decoding.predictions import Predictions
-from demask_shard.decoding.rules.rule import Rule, most_confident
+from demask_shard.decoding.rules.rule import Biases, Rule, SettingColumns, confidence_of_masks, most_confident_mask
+from demask_shard.step.rows import NO_BIAS
 
 
 class Joint(Rule):
@@ -10,25 +12,27 @@ class Joint(Rule):
     reads = ("threshold", "edit_threshold", "max_post_edit_steps", "penalty_lambda")
     revises = True
 
-    def __init__(self, block: Block, settings: Settings) -> None:
-        super().__init__(block, settings)
-        self._post_edit_steps = 0  # those that began without a mask
-        self._penalize_repeats()
+    def new_memory(self, block_length: int) -> Memory:
+        return {"post_edit_steps": np.zeros((1, 1), np.int32)}  # the steps that began without a mask
 
-    def select(self, predictions: Predictions, threshold: float) -> list[int]:
-        unmasked = [position for position in self.masked if predictions.confidence[position] > threshold]
-        if self.masked and not unmasked:
-            unmasked = [most_confident(self.masked, predictions)]
-        return unmasked + [p for p in self.block.filled() if predictions.confidence[p] > self.settings.edit_threshold]
+    def biases(self, blocks: Blocks, settings: SettingColumns) -> Biases | None:
+        """Penalises the token to each position's left."""
+        penalty = settings["penalty_lambda"]
+        if not penalty.any():
+            return None
+        neighbours = np.full_like(blocks.tokens, NO_BIAS)
+        neighbours[:, 1:] = np.where(penalty > 0, blocks.tokens[:, :-1], NO_BIAS)
+        amounts = np.broadcast_to(-penalty, neighbours.shape)
+        return Biases(neighbours[..., None], amounts[..., None])
 
-    def apply(self, predictions: Predictions, threshold: float) -> list[int]:
-        self._post_edit_steps += not self.masked
-        changes = super().apply(predictions, threshold)
-        self.finished = not self.masked and (not changes or self._post_edit_steps >= self.settings.max_post_edit_steps)
-        self._penalize_repeats()
-        return changes
+    def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
+        confidence = confidence_of_masks(blocks, predictions)
+        unmasked = (confidence > settings["threshold"]) | most_confident_mask(blocks, confidence)
+        edited = blocks.filled & (predictions.confidence > settings["edit_threshold"])
+        after = blocks.write(unmasked | edited, predictions)
 
-    def _penalize_repeats(self) -> None:
-        block, penalty = self.block, self.settings.penalty_lambda
-        if penalty:
-            self.biases = {p: {block.canvas[p - 1]: -penalty} for p in block.writable if p > block.positions.start}
+        post_edit_steps = blocks.memory["post_edit_steps"] + ~blocks.masked.any(axis=1, keepdims=True)
+        out_of_steps = (post_edit_steps >= settings["max_post_edit_steps"])[:, 0]
+        unchanged = (after.tokens == blocks.tokens).all(axis=1)
+        finished = after.finished & (unchanged | out_of_steps)
+        return after._replace(finished=finished, memory={"post_edit_steps": post_edit_steps})

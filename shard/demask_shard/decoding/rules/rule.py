@@ -1,50 +1,65 @@
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
-from demask_common.settings import Settings
-from demask_shard.decoding.block import Block
-from demask_shard.decoding.predictions import Predictions
-from demask_shard.decoding.segment import Bias
+import numpy as np
+from numpy.typing import NDArray
+
+from demask_shard.decoding.blocks import Blocks, Mask, Memory
+from demask_shard.decoding.predictions import Floats, Ids, Predictions
+
+# By name, an [N, 1] column for each setting that the rule reads.
+SettingColumns = Mapping[str, NDArray[Any]]
+
+
+class Biases(NamedTuple):
+    """What is added to some logits before the candidate is chosen. Both arrays are [N, B, K]."""
+
+    token_ids: Ids  # NO_BIAS in unused entries
+    amounts: Floats
+
+
+class Blend(NamedTuple):
+    """Inputs that stand in for a block's tokens. Both arrays are [N, B]."""
+
+    token_ids: Ids
+    shares: Floats  # each token's share in a blend with the mask, or NO_MIX
 
 
 class Rule(ABC):
-    """Denoises one block. An instance lives as long as its block, and so does any state that it keeps."""
+    """Denoises N blocks at once. Its methods are pure, and no block's result depends on another's."""
 
     reads: ClassVar[tuple[str, ...]]  # the settings that matter to it
     revises: ClassVar[bool] = False  # whether it may change a token that it has written
 
-    def __init__(self, block: Block, settings: Settings) -> None:
-        self.block, self.settings = block, settings
-        self.step = 0  # within the block
-        self.masked = block.masked()  # as it was before the current step
-        self.finished = False
-        # For the next forward, by position:
-        self.biases: dict[int, Bias] = {}
-        self.mixes: dict[int, tuple[int, float]] = {}  # an id that stands in for the input, and its share over the mask
-
-    def rows(self) -> list[int]:
-        """The positions that need a prediction in the next step."""
-        return list(self.block.writable) if self.revises else self.masked
-
     @abstractmethod
-    def select(self, predictions: Predictions, threshold: float) -> list[int]:
-        """The positions that take their candidate in this step."""
+    def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
+        """Returns the blocks after one step. Predictions mean something only where `rows` asked for them."""
 
-    def apply(self, predictions: Predictions, threshold: float) -> list[int]:
-        """Takes one step, and returns the positions whose token changed.
+    def new_memory(self, block_length: int) -> Memory:
+        """What it remembers of one block that has just been opened, with a leading axis of 1."""
+        return {}
 
-        The loop passes the threshold, since it may raise it above the setting.
-        """
-        canvas, tokens, mask_id = self.block.canvas, predictions.token, self.block.mask_id
-        changes = [position for position in self.select(predictions, threshold) if tokens[position] != canvas[position]]
-        for position in changes:
-            canvas[position] = tokens[position]
-        self.step += 1
-        self.masked = [position for position in self.masked if canvas[position] == mask_id]
-        self.finished = not self.masked
-        return changes
+    def rows(self, blocks: Blocks) -> Mask:
+        """The positions that need a prediction in the next step."""
+        return blocks.writable if self.revises else blocks.masked
+
+    def biases(self, blocks: Blocks, settings: SettingColumns) -> Biases | None:
+        """The biases for the next step."""
+        return None
+
+    def blend(self, blocks: Blocks) -> Blend | None:
+        """What the model sees in the next step, if not simply the tokens."""
+        return None
 
 
-def most_confident(positions: list[int], predictions: Predictions) -> int:
-    """The leftmost, in a tie."""
-    return max(positions, key=predictions.confidence.__getitem__)
+def confidence_of_masks(blocks: Blocks, predictions: Predictions) -> Floats:
+    """Positions without a mask get -1, which is below every confidence and every threshold."""
+    return np.where(blocks.masked, predictions.confidence, -1.0)
+
+
+def most_confident_mask(blocks: Blocks, confidence: Floats) -> Mask:
+    """Marks one mask in each block that has any. In a tie it is the leftmost."""
+    best = confidence.argmax(axis=1, keepdims=True)
+    is_best: Mask = np.arange(confidence.shape[1]) == best
+    return blocks.masked & is_best

@@ -1,5 +1,8 @@
+import numpy as np
+
+from demask_shard.decoding.blocks import Blocks
 from demask_shard.decoding.predictions import Predictions
-from demask_shard.decoding.rules.rule import Rule
+from demask_shard.decoding.rules.rule import Rule, SettingColumns, confidence_of_masks
 
 NEAR_TIE = 1e-5
 
@@ -9,7 +12,8 @@ class Threshold(Rule):
 
     reads = ("threshold",)
 
-    def select(self, predictions: Predictions, threshold: float) -> list[int]:
-        confidences = predictions.confidence
-        bar = min(threshold, max(map(confidences.__getitem__, self.masked)) - NEAR_TIE)
-        return [position for position in self.masked if confidences[position] >= bar]
+    def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
+        confidence = confidence_of_masks(blocks, predictions)
+        best = confidence.max(axis=1, keepdims=True)
+        bar = np.minimum(settings["threshold"], best - NEAR_TIE)
+        return blocks.write(blocks.masked & (confidence >= bar), predictions)

@@ -1,13 +1,17 @@
 """The Triton kernels. Each function has the meaning and the signature of its twin in `reference`.
 
-No launch depends on a tensor's contents, so all of them can be captured in CUDA graphs. Tensors are contiguous.
+Two rules hold for all of them. No launch depends on a tensor's contents, so CUDA graphs can capture
+it. And the order of every sum depends only on the model's shape and on absolute positions, so a
+token gets the same bits in any batch.
 """
 
-from demask_shard.kernels.cuda.attention import attend, tile_tokens
-from demask_shard.kernels.cuda.dense import add_rms_norm, blend_inputs, gated_silu, linear_float32, sum_choices
+from demask_shard.kernels.cuda.attention import attend
+from demask_shard.kernels.cuda.attention_plan import plan_attention
 from demask_shard.kernels.cuda.experts import run_experts
 from demask_shard.kernels.cuda.head import summarize_greedily
-from demask_shard.kernels.cuda.pieces import divide_attention
+from demask_shard.kernels.cuda.placement import place_tokens
+from demask_shard.kernels.cuda.pointwise import add_rms_norm, blend_inputs, gated_silu, sum_experts
+from demask_shard.kernels.cuda.products import fix_cublas_summation_order, linear, linear_float32, mix_embeddings
 from demask_shard.kernels.cuda.rotary import rotate_and_store
 from demask_shard.kernels.cuda.router import route
 from demask_shard.kernels.cuda.sampling import summarize_logits
@@ -17,15 +21,18 @@ __all__ = [
     "add_rms_norm",
     "attend",
     "blend_inputs",
-    "divide_attention",
+    "fix_cublas_summation_order",
     "gated_silu",
+    "linear",
     "linear_float32",
     "merge_summaries",
+    "mix_embeddings",
+    "place_tokens",
+    "plan_attention",
     "rotate_and_store",
     "route",
     "run_experts",
-    "sum_choices",
+    "sum_experts",
     "summarize_greedily",
     "summarize_logits",
-    "tile_tokens",
 ]

@@ -1,4 +1,10 @@
-"""Paged attention with a horizon per token, which covers block-causal, full and causal masks alike."""
+"""Paged split-KV attention with a visible range per token, which covers causal, block and full masks.
+
+Each KV split is summed from nothing, and the splits are merged in the order of their numbers. That
+happens in registers if one task has them all, and otherwise in a second kernel with the same
+arithmetic. Keys that a token cannot see add exact zeros. So a token gets the same bits whether it
+is read as part of a prompt or of a block, alone or in company. `attention_plan` defines the terms.
+"""
 
 import math
 
@@ -7,126 +13,212 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from demask_shard.kernels.batch import PAGE_SIZE, AttentionWork, TokenBatch
-from demask_shard.kernels.cuda.chaining import CHAINED, await_inputs
-from demask_shard.kernels.cuda.pieces import JOIN_WIDTH, MOST_PARTS, PIECE_WIDTH
+from demask_shard.kernels.batch import AttentionWork, TokenBatch
+from demask_shard.kernels.cuda.attention_plan import (
+    KEY_TILE,
+    KV_SPLITS,
+    MERGE_WIDTH,
+    TASK_WIDTH,
+    count_key_tiles,
+    query_tile_tokens,
+)
+from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
+from demask_shard.kernels.cuda.placement import PAGE_SIZE
 from demask_shard.kernels.cuda.tiles import stages_that_fit
 
-QUERY_ROWS = 64  # (token, query head) pairs per program; the heads of a group share each load of keys and values
-JOINED_ROWS = 4  # per program
-
-
-def tile_tokens(group_size: int) -> int:
-    return max(1, QUERY_ROWS // int(triton.next_power_of_2(group_size)))
+STAGES = 5  # The pipeline takes two stages per buffer of keys and values, since page numbers load first.
+MERGED_ROWS = 4  # per program
+NO_PEAK = tl.constexpr(-1e30)  # A row may see nothing in a split, and -inf minus -inf would be NaN.
 
 
 def attend(queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWork) -> Tensor:
-    """The piece of a whole tile writes its output. Those of a cut one write *parts*, which a second kernel joins."""
-    (tokens, heads, head_dim), kv_heads = queries.shape, cache.shape[2]
-    group, padded_dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
-    rows, full_tiles = tile_tokens(group) * triton.next_power_of_2(group), triton.cdiv(tokens, tile_tokens(group))
-    output = torch.empty_like(queries)
-    parts = queries.new_empty(2 * len(work.joins), kv_heads, rows, padded_dim, dtype=torch.float32)
-    log_norms = parts.new_empty(parts.shape[:-1])
-    shape = (kv_heads, group, triton.next_power_of_2(group), head_dim, padded_dim, rows)
+    tokens, heads, head_dim = queries.shape
+    kv_heads = cache.shape[2]
+    group = heads // kv_heads
+    padded_group = triton.next_power_of_2(group)
+    padded_dim = max(16, triton.next_power_of_2(head_dim))
+    rows = query_tile_tokens(group) * padded_group
+    shape = {
+        "KV_HEADS": kv_heads, "GROUP": group, "PADDED_GROUP": padded_group,
+        "HEAD_DIM": head_dim, "PADDED_DIM": padded_dim, "ROWS": rows,
+    }  # fmt: skip
 
-    # The pipeline has two stages for each buffer of keys and values, since page numbers are loaded first.
-    keys, stages = (16, 1) if queries.dtype == torch.float32 else (32, 7) if full_tiles < len(work.joins) else (64, 5)
-    stages = stages_that_fit(stages, keys * padded_dim * queries.itemsize * 3 // 2, queries.device)
-    lanes = min(len(work.pieces), 2 * max(full_tiles, len(work.joins)))  # the list has room for the worst case
-    _attend[(lanes * kv_heads,)](
-        queries, cache[0], cache[1], work.pieces, batch.horizons, batch.pages, output, parts, log_norms,
-        math.log2(math.e) / math.sqrt(head_dim), len(work.pieces), *shape, PAGE=PAGE_SIZE, KEYS=keys,
-        num_warps=4, num_stages=stages, launch_pdl=CHAINED,
+    output = torch.empty_like(queries)
+    partial_rows = len(work.merges) * KV_SPLITS.value * kv_heads * rows
+    partial_sums = queries.new_empty(partial_rows, padded_dim, dtype=torch.float32)
+    partial_norms = partial_sums.new_empty(partial_rows, 2)  # each row's peak and total
+
+    # The list of tasks has room for the worst case, so fewer programs take turns at it.
+    full_tiles = triton.cdiv(tokens, query_tile_tokens(group))
+    programs = min(len(work.tasks), 2 * max(full_tiles, len(work.merges))) * kv_heads
+    stage_bytes = KEY_TILE.value * padded_dim * queries.itemsize * 3 // 2
+    is_float32 = queries.dtype == torch.float32
+    _attend[(programs,)](
+        queries, cache[0], cache[1], work.tasks, batch.visible_from, batch.visible_to, batch.inputs.pages,
+        output, partial_sums, partial_norms, math.log2(math.e) / math.sqrt(head_dim), len(work.tasks), **shape,
+        num_warps=8 if is_float32 else 4, maxnreg=255,
+        num_stages=1 if is_float32 else stages_that_fit(STAGES, stage_bytes, queries.device),
+        launch_pdl=USE_PDL,
     )  # fmt: skip
-    _join_parts[(rows // JOINED_ROWS, kv_heads, len(work.joins))](
-        work.joins, parts, log_norms, output, *shape, JOINED_ROWS=JOINED_ROWS, MOST_PARTS=MOST_PARTS, launch_pdl=CHAINED
+    _merge_splits[(rows // MERGED_ROWS, kv_heads, len(work.merges))](
+        work.merges, partial_sums, partial_norms, output, **shape, MERGED_ROWS=MERGED_ROWS, launch_pdl=USE_PDL
     )
     return output
 
 
-@triton.jit(do_not_specialize=["piece_count"])
+@triton.jit(do_not_specialize=["task_count"])
 def _attend(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, pieces: tl.tensor, horizons: tl.tensor, pages: tl.tensor,
-    output: tl.tensor, parts: tl.tensor, log_norms: tl.tensor, scale: float, piece_count: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr, ROWS: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tasks: tl.tensor,
+    visible_from: tl.tensor, visible_to: tl.tensor, pages: tl.tensor,
+    output: tl.tensor, partial_sums: tl.tensor, partial_norms: tl.tensor, scale: float, task_count: int,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    row, channel = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
+    index = tl.program_id(0) // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
+    row = tl.arange(0, ROWS)
+    channel = tl.arange(0, PADDED_DIM)[None, :]
     in_head = channel < HEAD_DIM
-    while tl.load(pieces + index * PIECE_WIDTH + 1, index < piece_count, 0) > 0:
-        piece = pieces + index * PIECE_WIDTH
-        table, begin, end, part = pages + tl.load(piece + 2), tl.load(piece + 3), tl.load(piece + 4), tl.load(piece + 5)
-        token, head, real = _locate(piece, row, kv_head, KV_HEADS, GROUP, PADDED_GROUP)
-        horizon = tl.load(horizons + token, real, 0)
+
+    while tl.load(tasks + index * TASK_WIDTH + 1, index < task_count, 0) > 0:
+        task = tasks + index * TASK_WIDTH
+        table = pages + tl.load(task + 2)
+        begin, end = tl.load(task + 3), tl.load(task + 4)
+        split, partial = tl.load(task + 5), tl.load(task + 6)
+        token, head, real = _locate_rows(task, row, kv_head, KV_HEADS, GROUP, PADDED_GROUP)
+        row_begin = tl.load(visible_from + token, real, 0)[:, None]
+        row_end = tl.load(visible_to + token, real, 0)[:, None]
+        # Most key tiles lie in the range that all rows see, and need no mask.
+        all_see_from = tl.load(visible_from + tl.load(task) + tl.load(task + 1) - 1)
+        all_see_to = tl.load(visible_to + tl.load(task))
         await_inputs()
         query = tl.load(queries + head[:, None] * HEAD_DIM + channel, real[:, None] & in_head, 0.0)
 
-        # Online softmax in base 2. A row may see nothing in its piece, so `peak` starts finite.
-        peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
-        mixed = tl.zeros([ROWS, PADDED_DIM], tl.float32)
-        for start in range(begin, end, KEYS):
-            position = start + tl.arange(0, KEYS)
-            # Slots past `end` may hold an earlier request's NaN, which a zero weight would not cancel.
-            written = position < end
-            slot = tl.load(table + position // PAGE, written, 0) * PAGE + position % PAGE
+        key_tile = _first_key_tile(split, begin, end)
+        end_tile = tl.cdiv(end, KEY_TILE)
+        rounds = tl.where(partial < 0, count_key_tiles(begin, end), tl.cdiv(end_tile - key_tile, KV_SPLITS))
+
+        # This is an online softmax in base 2. One loop runs over all splits, so that its pipeline stays full.
+        peak, total, summed = _no_keys(ROWS, PADDED_DIM)
+        all_peak, all_total, all_summed = _no_keys(ROWS, PADDED_DIM)
+        split_ended = False
+        for _ in range(rounds):
+            position = key_tile * KEY_TILE + tl.arange(0, KEY_TILE)
+            # Slots outside the range may hold an earlier request's NaN, which a zero weight would not
+            # cancel. So the nearest position inside the range is read in their place.
+            inside = tl.minimum(tl.maximum(position, begin), end - 1).to(tl.uint32)
+            slot = tl.load(table + inside // PAGE_SIZE) * PAGE_SIZE + inside % PAGE_SIZE
             at = slot.to(tl.int64)[:, None] * (KV_HEADS * HEAD_DIM) + (kv_head * HEAD_DIM + channel)
-            key = tl.load(keys + at, written[:, None] & in_head, 0.0)
-            value = tl.load(values + at, written[:, None] & in_head, 0.0)
+            key = tl.load(keys + at, in_head, 0.0)
+            value = tl.load(values + at, in_head, 0.0)
+
+            if split_ended:
+                all_peak, all_total, all_summed = _merge(all_peak, all_total, all_summed, peak, total, summed)
+                peak = tl.full([ROWS], NO_PEAK, tl.float32)
 
             score = tl.dot(query, tl.trans(key), input_precision="ieee")
-            score = tl.where(position[None, :] < horizon[:, None], score, -float("inf"))
+            if (key_tile * KEY_TILE < all_see_from) | ((key_tile + 1) * KEY_TILE > all_see_to):
+                score = tl.where(position[None, :] >= row_begin, score, -float("inf"))
+                score = tl.where(position[None, :] < row_end, score, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(score, 1) * scale)
-            weight = tl.exp2(score * scale - new_peak[:, None])
-            decay = tl.exp2(peak - new_peak)
-            total = total * decay + tl.sum(weight, 1)
-            mixed = tl.dot(weight.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
+            weight = tl.exp2(tl.fma(score, scale, -new_peak[:, None]))
+            decay = tl.where(split_ended, 0.0, tl.exp2(peak - new_peak))
+            total = tl.fma(total, decay, tl.sum(weight, 1))
+            summed = tl.dot(weight.to(value.dtype), value, summed * decay[:, None], input_precision="ieee")
             peak = new_peak
 
-        total = tl.where(total == 0, 1.0, total)
-        mixed *= (1 / total)[:, None]
-        if part < 0:
-            tl.store(output + head[:, None] * HEAD_DIM + channel, mixed, real[:, None] & in_head)
+            split_ended = key_tile + KV_SPLITS >= end_tile
+            split += split_ended.to(tl.int32)
+            key_tile = tl.where(split_ended, _first_key_tile(split, begin, end), key_tile + KV_SPLITS)
+
+        if partial < 0:
+            all_peak, all_total, all_summed = _merge(all_peak, all_total, all_summed, peak, total, summed)
+            attended = _normalize(all_total, all_summed)
+            tl.store(output + head[:, None] * HEAD_DIM + channel, attended, real[:, None] & in_head)
         else:
-            part_row = (part * KV_HEADS + kv_head) * ROWS + row
-            tl.store(parts + part_row[:, None] * PADDED_DIM + channel, mixed)
-            tl.store(log_norms + part_row, peak + tl.log2(total))
+            partial_row = (partial * KV_HEADS + kv_head) * ROWS + row
+            tl.store(partial_sums + partial_row[:, None] * PADDED_DIM + channel, summed)
+            tl.store(partial_norms + 2 * partial_row, peak)
+            tl.store(partial_norms + 2 * partial_row + 1, total)
         index += tl.num_programs(0) // KV_HEADS
     await_inputs()
 
 
 @triton.jit
-def _join_parts(
-    joins: tl.tensor, parts: tl.tensor, log_norms: tl.tensor, output: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr, ROWS: tl.constexpr, JOINED_ROWS: tl.constexpr, MOST_PARTS: tl.constexpr,
+def _merge_splits(
+    merges: tl.tensor, partial_sums: tl.tensor, partial_norms: tl.tensor, output: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROWS: tl.constexpr, MERGED_ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, kv_head = tl.program_id(0) * JOINED_ROWS + tl.arange(0, JOINED_ROWS), tl.program_id(1)
-    join = joins + tl.program_id(2) * JOIN_WIDTH
-    first_part, part_count = tl.load(join + 2), tl.load(join + 3)
-    _, head, real = _locate(join, row, kv_head, KV_HEADS, GROUP, PADDED_GROUP)
-    if (part_count > 0) | (tl.program_id(2) == 0):  # the rest make room at once
+    row = tl.program_id(0) * MERGED_ROWS + tl.arange(0, MERGED_ROWS)
+    kv_head = tl.program_id(1)
+    merge = merges + tl.program_id(2) * MERGE_WIDTH
+    first_partial, splits = tl.load(merge + 2), tl.load(merge + 3)
+    _, head, real = _locate_rows(merge, row, kv_head, KV_HEADS, GROUP, PADDED_GROUP)
+    # Most programs have no work, and leave at once to make room.
+    if (splits > 0) | (tl.program_id(2) == 0):
         await_inputs()
-    if part_count == 0:
+    if splits == 0:
         return
 
-    part, channel = tl.arange(0, MOST_PARTS)[None, :], tl.arange(0, PADDED_DIM)[None, :]
-    part_row, used = ((first_part + part) * KV_HEADS + kv_head) * ROWS + row[:, None], part < part_count
-    mixed = tl.load(parts + part_row[:, :, None] * PADDED_DIM + channel[None, :, :], used[:, :, None], 0.0)
-    log_norm = tl.load(log_norms + part_row, used, -float("inf"))
-    weight = tl.exp2(log_norm - tl.max(log_norm, 1, keep_dims=True))
-    joined = tl.sum((weight / tl.sum(weight, 1, keep_dims=True))[:, :, None] * mixed, 1)
-    tl.store(output + head[:, None] * HEAD_DIM + channel, joined, real[:, None] & (channel < HEAD_DIM))
+    channel = tl.arange(0, PADDED_DIM)[None, :]
+    all_peak, all_total, all_summed = _no_keys(MERGED_ROWS, PADDED_DIM)
+    for split in tl.static_range(KV_SPLITS):
+        partial_row = ((first_partial + split) * KV_HEADS + kv_head) * ROWS + row
+        used = real & (split < splits)
+        summed = tl.load(partial_sums + partial_row[:, None] * PADDED_DIM + channel, used[:, None], 0.0)
+        peak = tl.load(partial_norms + 2 * partial_row, used, NO_PEAK)
+        total = tl.load(partial_norms + 2 * partial_row + 1, used, 0.0)
+        all_peak, all_total, all_summed = _merge(all_peak, all_total, all_summed, peak, total, summed)
+    attended = _normalize(all_total, all_summed)
+    tl.store(output + head[:, None] * HEAD_DIM + channel, attended, real[:, None] & (channel < HEAD_DIM))
 
 
 @triton.jit
-def _locate(
+def _first_key_tile(split: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Where the nth of the splits that have keys in [begin, end) starts, in the order of their numbers."""
+    first = begin // KEY_TILE
+    splits = tl.minimum(count_key_tiles(begin, end), KV_SPLITS)
+    # The range's first key tiles open one split each. Their numbers rise, but may wrap around to 0.
+    wrap = (KV_SPLITS - first % KV_SPLITS) % KV_SPLITS
+    offset = split + tl.where(wrap < splits, wrap, 0)
+    return first + tl.where(offset < splits, offset, offset - splits)
+
+
+@triton.jit
+def _no_keys(ROWS: tl.constexpr, PADDED_DIM: tl.constexpr) -> tl.tuple:
+    """The peak score, the total weight and the weighted sum of values, before any key."""
+    return tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, PADDED_DIM], tl.float32)
+
+
+@triton.jit
+def _merge(
+    all_peak: tl.tensor, all_total: tl.tensor, all_summed: tl.tensor,
+    peak: tl.tensor, total: tl.tensor, summed: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """Adds one split to those before it. The fused products are spelled out so that both kernels round alike."""
+    new_peak = tl.maximum(all_peak, peak)
+    decay = tl.exp2(all_peak - new_peak)
+    share = tl.exp2(peak - new_peak)
+    new_total = tl.fma(total, share, all_total * decay)
+    new_summed = tl.fma(summed, share[:, None], all_summed * decay[:, None])
+    return new_peak, new_total, new_summed
+
+
+@triton.jit
+def _normalize(total: tl.tensor, summed: tl.tensor) -> tl.tensor:
+    return summed * (1 / tl.where(total == 0, 1.0, total))[:, None]
+
+
+@triton.jit
+def _locate_rows(
     tile: tl.tensor, row: tl.tensor, kv_head: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """For rows of a tile: the token, the index among all tokens' query heads, and whether the row is no padding."""
-    offset, member = row // PADDED_GROUP, row % PADDED_GROUP
+) -> tl.tuple:  # fmt: skip
+    """For rows of a query tile: the token, the index among all tokens' heads, and whether the row is real."""
+    offset = row // PADDED_GROUP
+    member = row % PADDED_GROUP
     token = tl.load(tile) + offset
     head = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + member
-    return token, head, (offset < tl.load(tile + 1)) & (member < GROUP)
+    real = (offset < tl.load(tile + 1)) & (member < GROUP)
+    return token, head, real

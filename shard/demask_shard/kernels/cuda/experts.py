@@ -5,13 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from demask_shard.kernels.cuda.chaining import CHAINED, await_inputs
+from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
+from demask_shard.kernels.cuda.products import widen_weights
 from demask_shard.kernels.cuda.tiles import Tile, stages_that_fit
-from demask_shard.kernels.experts import Choices, ExpertMatrices
-from demask_shard.kernels.routing import Routing
+from demask_shard.kernels.experts import ExpertOutputs, Routing
+from demask_shard.kernels.weights import Weight
 
-# By bytes per weight: (mean tokens per expert up to which it applies, gate and up tile, down tile).
-# They come from benchmarks.tune_experts on an H100.
+# The key is the bytes per weight. Each entry holds the mean tokens per expert up to which it applies,
+# the tile of the gate and up product, and the tile of the down product. They come from
+# benchmarks.tune_experts on an H100.
 TILES = {
     1: [
         (2, Tile(8, 32, 256, 2, 3), Tile(16, 128, 128, 2, 3)),
@@ -29,20 +31,21 @@ TILES = {
 FLOAT32_TILE = Tile(64, 32, 32, 4, 1)
 
 
-def run_experts(x: Tensor, gate_up: ExpertMatrices, down: ExpertMatrices, routing: Routing) -> Choices:
-    up_tile, down_tile = _choose_tiles(routing.weights.numel() / len(down.values), x, down)
+def run_experts(x: Tensor, gate_up: Weight, down: Weight, routing: Routing) -> ExpertOutputs:
+    tokens_per_expert = routing.weights.numel() / len(down.values)
+    up_tile, down_tile = _choose_tiles(tokens_per_expert, x, down)
     hidden = grouped_product(x, gate_up, routing, up_tile, gated=True)
     results = grouped_product(hidden, down, routing, down_tile, gated=False)
-    return Choices(results.unflatten(0, routing.weights.shape), routing.weights)
+    return ExpertOutputs(results.unflatten(0, routing.weights.shape), routing.weights)
 
 
-def _choose_tiles(tokens_per_expert: float, x: Tensor, matrices: ExpertMatrices) -> tuple[Tile, Tile]:
+def _choose_tiles(tokens_per_expert: float, x: Tensor, matrices: Weight) -> tuple[Tile, Tile]:
     if x.dtype == torch.float32:
         return FLOAT32_TILE, FLOAT32_TILE
     return next((up, down) for limit, up, down in TILES[matrices.values.itemsize] if tokens_per_expert <= limit)
 
 
-def grouped_product(x: Tensor, matrices: ExpertMatrices, routing: Routing, tile: Tile, gated: bool) -> Tensor:
+def grouped_product(x: Tensor, matrices: Weight, routing: Routing, tile: Tile, gated: bool) -> Tensor:
     """One output row per pair. A gated product reads x by token and applies the activation; the other reads by pair."""
     tokens, choices = routing.weights.shape
     experts, rows, inputs = matrices.values.shape
@@ -50,19 +53,20 @@ def grouped_product(x: Tensor, matrices: ExpertMatrices, routing: Routing, tile:
     pairs = tokens * choices
     output = x.new_empty(pairs, outputs)
     most_tiles = min(experts, pairs) + pairs // tile.tokens
-    stage_bytes = (tile.outputs * (1 + gated) * matrices.values.itemsize + tile.tokens * x.itemsize) * tile.inputs
-    _multiply[(most_tiles * triton.cdiv(outputs, tile.outputs),)](
+    weight_rows = 2 * tile.outputs if gated else tile.outputs
+    stage_bytes = (weight_rows * matrices.values.itemsize + tile.tokens * x.itemsize) * tile.inputs
+    _expert_product[(most_tiles * triton.cdiv(outputs, tile.outputs),)](
         x, matrices.values, matrices.scales, routing.pairs, routing.counts, output, tokens,
         EXPERTS=experts, INPUTS=inputs, OUTPUTS=outputs, CHOICES=choices, GATED=gated,
         PADDED_EXPERTS=triton.next_power_of_2(experts), TOKEN_TILE=tile.tokens, OUTPUT_TILE=tile.outputs,
         INPUT_TILE=tile.inputs, num_warps=tile.warps, num_stages=stages_that_fit(tile.stages, stage_bytes, x.device),
-        launch_pdl=CHAINED,
+        launch_pdl=USE_PDL,
     )  # fmt: skip
     return output
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _multiply(
+def _expert_product(
     x: tl.tensor, weights: tl.tensor, scales: tl.tensor, pairs: tl.tensor, counts: tl.tensor, output: tl.tensor,
     tokens: int, EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, CHOICES: tl.constexpr,
     GATED: tl.constexpr, PADDED_EXPERTS: tl.constexpr, TOKEN_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
@@ -72,7 +76,7 @@ def _multiply(
         await_inputs()
     output_tiles: tl.constexpr = (OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE
     expert, first, count = _find_tile(counts, tl.program_id(0) // output_tiles, EXPERTS, PADDED_EXPERTS, TOKEN_TILE)
-    if not GATED:  # it follows the gated product, so the routing was ready all along
+    if not GATED:  # This product follows the gated one, so the routing was ready all along.
         await_inputs()
     if count <= 0:
         return
@@ -112,7 +116,8 @@ def _multiply_tile(
     CHOICES: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr, INPUT_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     x, pairs, count, weight_row, output, row = work
-    place, channel = tl.arange(0, TOKENS), tl.arange(0, INPUT_TILE)
+    place = tl.arange(0, TOKENS)
+    channel = tl.arange(0, INPUT_TILE)
     real = (place < count)[None, :]
     pair = tl.load(pairs + place, place < count, 0).to(tl.int64)[None, :]
     x_at = x + (pair // CHOICES if GATED else pair) * INPUTS + channel[:, None]
@@ -123,10 +128,10 @@ def _multiply_tile(
     up = tl.zeros([row.shape[0], TOKENS], tl.float32)
     for start in range(0, INPUTS, INPUT_TILE):
         inside = channel < (INPUT_TILE if INPUTS % INPUT_TILE == 0 else INPUTS - start)
-        piece = tl.load(x_at + start, inside[:, None] & real, 0.0)
-        product = _accumulate(weight_at + start, inside[None, :], piece, product)
+        activations = tl.load(x_at + start, inside[:, None] & real, 0.0)
+        product = _accumulate(weight_at + start, inside[None, :], activations, product)
         if GATED:
-            up = _accumulate(weight_at + OUTPUTS * INPUTS + start, inside[None, :], piece, up)
+            up = _accumulate(weight_at + OUTPUTS * INPUTS + start, inside[None, :], activations, up)
     if scales is not None:
         product *= tl.load(scales + weight_row)[:, None]
         if GATED:
@@ -134,13 +139,12 @@ def _multiply_tile(
     if GATED:
         product = product * tl.sigmoid(product) * up
     # The next kernel reads this, so the weights that stream through the L2 cache should not push it out.
-    at, wanted = output + pair * OUTPUTS + row[:, None], real & (row[:, None] < OUTPUTS)
+    at = output + pair * OUTPUTS + row[:, None]
+    wanted = real & (row[:, None] < OUTPUTS)
     tl.store(at, product, wanted, eviction_policy="evict_last")
 
 
 @triton.jit
 def _accumulate(weight_at: tl.tensor, inside: tl.tensor, x: tl.tensor, total: tl.tensor) -> tl.tensor:
-    weight = tl.load(weight_at, inside, 0.0)
-    if weight.dtype != x.dtype:  # FP8; the direct way to bfloat16 takes slower instructions than this detour
-        weight = weight.to(tl.float16).to(tl.float32).to(x.dtype)
+    weight = widen_weights(tl.load(weight_at, inside, 0.0), x.dtype)
     return tl.dot(weight, x, total, input_precision="ieee")

@@ -1,4 +1,4 @@
-"""The head for greedy rows without biases: logits become a few numbers per row while they are still in registers."""
+"""The head for greedy rows: each slice of logits becomes three numbers while it is still in registers."""
 
 import torch
 import triton
@@ -6,53 +6,106 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from demask_shard.kernels import batch
-from demask_shard.kernels.cuda.dense import linear_float32
+from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
+from demask_shard.kernels.cuda.products import linear_float32
 from demask_shard.kernels.cuda.sampling import summarize_logits
-from demask_shard.kernels.cuda.summaries import SUMMARY_WIDTH, best, logsumexp, merge_summaries, store_summary
-from demask_shard.kernels.cuda.tiles import Tile, card_of, stages_that_fit
+from demask_shard.kernels.cuda.summaries import SUMMARY_WIDTH, best, logsumexp, store_summary
+from demask_shard.kernels.cuda.tiles import Tile, device_info, stages_that_fit
+from demask_shard.kernels.weights import Weight
+from demask_shard.step.rows import Rows
 
-SMALL_TILE, LARGE_TILE, FLOAT32_TILE = Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4), Tile(16, 128, 16, 4, 1)
+# A row's normaliser is summed in the same order under both 16-bit tiles, because they take
+# vocabulary slices of one width, and give each warp 16 whole rows of a slice.
+SMALL_TILE = Tile(tokens=64, outputs=256, inputs=64, warps=4, stages=4)
+LARGE_TILE = Tile(tokens=128, outputs=256, inputs=64, warps=8, stages=4)
+FLOAT32_TILE = Tile(tokens=16, outputs=128, inputs=16, warps=4, stages=1)
 
 
-def summarize_greedily(states: Tensor, head: Tensor, first_id: int, mask_id: int) -> Tensor:
-    if not card_of(head.device).has_tma or head.stride(0) * head.itemsize % 16:  # which descriptors need
-        return _through_logits(states, head, first_id, mask_id)
-    (rows, width), ids = states.shape, len(head)
-    tile = FLOAT32_TILE if head.dtype == torch.float32 else SMALL_TILE if rows <= SMALL_TILE.tokens else LARGE_TILE
-    stages = stages_that_fit(tile.stages, (tile.tokens + tile.outputs) * tile.inputs * head.itemsize, head.device)
-    parts = states.new_empty(rows, triton.cdiv(ids, tile.outputs), batch.SUMMARY_WIDTH, dtype=torch.float32)
-    _summarize_greedily[(triton.cdiv(rows, tile.tokens), parts.shape[1])](
+def summarize_greedily(states: Tensor, head: Weight, first_id: int, mask_id: int) -> Tensor:
+    rows, width = states.shape
+    # Descriptors need TMA, and rows that are aligned to 16 bytes.
+    if not device_info(states.device).has_tma or width * states.itemsize % 16 or head.scales is not None:
+        return _summarize_stored_logits(states, head, first_id, mask_id)
+
+    tile = _choose_tile(states)
+    ids = len(head.values)
+    slices = triton.cdiv(ids, tile.outputs)
+    stage_bytes = (tile.tokens + tile.outputs) * tile.inputs * states.itemsize
+    log_norms, top_logits, top_ids = (states.new_empty(rows, slices, dtype=torch.float32) for _ in range(3))
+    _reduce_slice[(triton.cdiv(rows, tile.tokens), slices)](
         TensorDescriptor.from_tensor(states, [tile.tokens, tile.inputs]),
-        TensorDescriptor.from_tensor(head, [tile.outputs, tile.inputs]),
-        parts, rows, first_id, mask_id, WIDTH=width, IDS=ids, ROW_TILE=tile.tokens, ID_TILE=tile.outputs,
-        INPUT_TILE=tile.inputs, num_warps=tile.warps, num_stages=stages,
+        TensorDescriptor.from_tensor(head.values, [tile.outputs, tile.inputs]),
+        log_norms, top_logits, top_ids, rows, first_id, mask_id,
+        WIDTH=width, IDS=ids, ROW_TILE=tile.tokens, ID_TILE=tile.outputs, INPUT_TILE=tile.inputs,
+        num_warps=tile.warps, num_stages=stages_that_fit(tile.stages, stage_bytes, states.device),
     )  # fmt: skip
-    return merge_summaries(parts)
+
+    summaries = log_norms.new_empty(rows, SUMMARY_WIDTH.value)
+    _merge_greedy_slices[(rows,)](
+        log_norms, top_logits, top_ids, summaries,
+        SLICES=slices, PADDED_SLICES=triton.next_power_of_2(slices), launch_pdl=USE_PDL,
+    )  # fmt: skip
+    return summaries
 
 
-def _through_logits(states: Tensor, head: Tensor, first_id: int, mask_id: int) -> Tensor:
-    ints, floats = (states.new_zeros(len(states), dtype=dtype) for dtype in (torch.int32, torch.float32))
-    pairs = ints.new_zeros(len(states), 2)
-    plain = batch.RowColumns(ints, floats, noise_keys=pairs, keep_slots=ints, bias_spans=pairs, biases=floats[:0])
-    return summarize_logits(linear_float32(states, head), plain, first_id, mask_id)
+def _choose_tile(states: Tensor) -> Tile:
+    if states.dtype == torch.float32:
+        return FLOAT32_TILE
+    return SMALL_TILE if len(states) <= SMALL_TILE.tokens else LARGE_TILE
+
+
+def _summarize_stored_logits(states: Tensor, head: Weight, first_id: int, mask_id: int) -> Tensor:
+    integers = states.new_zeros(len(states), 2, dtype=torch.int32)
+    floats = integers.float()
+    rows = Rows(
+        tokens=integers,
+        temperatures=floats,
+        noise_keys=integers,
+        keep_slots=integers,
+        bias_ids=integers[:, :0],
+        bias_amounts=floats[:, :0],
+    )
+    return summarize_logits(linear_float32(states, head), rows, first_id, mask_id)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _summarize_greedily(
-    states: tl.tensor_descriptor, head: tl.tensor_descriptor, parts: tl.tensor, rows: int, first_id: int, mask_id: int,
+def _reduce_slice(
+    states: tl.tensor_descriptor, head: tl.tensor_descriptor,
+    log_norms: tl.tensor, top_logits: tl.tensor, top_ids: tl.tensor, rows: int, first_id: int, mask_id: int,
     WIDTH: tl.constexpr, IDS: tl.constexpr, ROW_TILE: tl.constexpr, ID_TILE: tl.constexpr, INPUT_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    first_row, part = tl.program_id(0) * ROW_TILE, tl.program_id(1)
+    first_row = tl.program_id(0) * ROW_TILE
+    vocab_slice = tl.program_id(1)
     logit = tl.zeros([ROW_TILE, ID_TILE], tl.float32)
     for start in range(0, WIDTH, INPUT_TILE):
-        weight = head.load([part * ID_TILE, start])
+        weight = head.load([vocab_slice * ID_TILE, start])
         logit = tl.dot(states.load([first_row, start]), weight.T, logit, input_precision="ieee")
 
-    row, column = first_row + tl.arange(0, ROW_TILE), part * ID_TILE + tl.arange(0, ID_TILE)[None, :]
+    column = vocab_slice * ID_TILE + tl.arange(0, ID_TILE)[None, :]
+    token_id = first_id + column
     if IDS % ID_TILE != 0:
         logit = tl.where(column < IDS, logit, -float("inf"))
     log_norm = logsumexp(logit)
-    top, top_id = best(tl.where(first_id + column == mask_id, -float("inf"), logit), first_id + column)
-    summary = parts + (row * tl.num_programs(1) + part) * SUMMARY_WIDTH
-    store_summary(summary, (log_norm, top_id, top, log_norm, top_id, top, top), row < rows)
+    top_logit, top_id = best(tl.where(token_id == mask_id, -float("inf"), logit), token_id)
+
+    row = first_row + tl.arange(0, ROW_TILE)
+    at = row * tl.num_programs(1) + vocab_slice
+    tl.store(log_norms + at, log_norm, row < rows)
+    tl.store(top_logits + at, top_logit, row < rows)
+    tl.store(top_ids + at, top_id.to(tl.float32), row < rows)
+
+
+@triton.jit
+def _merge_greedy_slices(
+    log_norms: tl.tensor, top_logits: tl.tensor, top_ids: tl.tensor, summaries: tl.tensor,
+    SLICES: tl.constexpr, PADDED_SLICES: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    row = tl.program_id(0)
+    vocab_slice = tl.arange(0, PADDED_SLICES)
+    at = row * SLICES + vocab_slice
+    real = vocab_slice < SLICES
+    log_norm = logsumexp(tl.load(log_norms + at, real, -float("inf")))
+    top, top_id = best(tl.load(top_logits + at, real, -float("inf")), tl.load(top_ids + at, real, 0).to(tl.int32))
+    # Without noise or biases, the candidate is the greedy token and every score is its logit.
+    store_summary(summaries + row * SUMMARY_WIDTH, (log_norm, top_id, top, top), (log_norm, top_id, top, top, top))

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from demask_shard.kernels.batch import TokenBatch
-from demask_shard.kernels.cuda.chaining import CHAINED, await_inputs
+from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
 
 HEADS_PER_PROGRAM = 8
 
@@ -19,7 +19,7 @@ def rotate_and_store(
     _rotate_and_store[(tokens, triton.cdiv(all_heads, HEADS_PER_PROGRAM))](
         qkv, qk_norm, rotary, batch.positions, batch.slots, queries, cache[0], cache[1], eps,
         HEADS=queries.shape[1], KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAIRS=rotary.shape[2],
-        PADDED_DIM=triton.next_power_of_2(head_dim), HEAD_TILE=HEADS_PER_PROGRAM, launch_pdl=CHAINED,
+        PADDED_DIM=triton.next_power_of_2(head_dim), HEAD_TILE=HEADS_PER_PROGRAM, launch_pdl=USE_PDL,
     )  # fmt: skip
     return queries
 
@@ -36,14 +36,17 @@ def _rotate_and_store(
     channel = tl.arange(0, PADDED_DIM)[None, :]
     in_head = channel < HEAD_DIM
     inside = (head < HEADS + 2 * KV_HEADS) & in_head
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    is_query = head < HEADS
+    is_value = head >= HEADS + KV_HEADS
 
     # Each channel is read with the one that it rotates against; past the rotary channels that is itself.
     rotates = channel < 2 * PAIRS
     partner = tl.where(rotates, (channel + PAIRS) % (2 * PAIRS), channel)
     angle = rotary + tl.load(positions + token) * 2 * PAIRS + channel % PAIRS
-    cos, sin = tl.load(angle, rotates, 1.0), tl.load(angle + PAIRS, rotates, 0.0)
+    cos = tl.load(angle, rotates, 1.0)
+    sin = tl.load(angle + PAIRS, rotates, 0.0)
     slot = tl.load(slots + token).to(tl.int64)
+
     await_inputs()
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
     raw = tl.load(source + channel, inside, 0.0)

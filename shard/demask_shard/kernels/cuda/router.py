@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from demask_shard.kernels.cuda.chaining import CHAINED, await_inputs
-from demask_shard.kernels.routing import Routing, RoutingRule
+from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
+from demask_shard.kernels.experts import Routing, RoutingRule
 
 
 def route(logits: Tensor, bias: Tensor, rule: RoutingRule, slots: Tensor, counts: Tensor) -> Routing:
@@ -20,7 +20,7 @@ def route(logits: Tensor, bias: Tensor, rule: RoutingRule, slots: Tensor, counts
         GROUPS=rule.groups, GROUP_SIZE=group_size, TOP_GROUPS=rule.top_groups, TOP_K=rule.top_k, CHOICES=choices,
         SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, FIRST_HELD=rule.held.start, HELD=len(rule.held),
         PADDED_GROUPS=triton.next_power_of_2(rule.groups), PADDED_SIZE=triton.next_power_of_2(group_size),
-        PADDED_CHOICES=triton.next_power_of_2(choices), num_warps=1, launch_pdl=CHAINED,
+        PADDED_CHOICES=triton.next_power_of_2(choices), num_warps=1, launch_pdl=USE_PDL,
     )  # fmt: skip
     return Routing(weights, pairs, counts)
 
@@ -41,7 +41,8 @@ def _route(
         tl.store(weights + pair, 0.0, choice < CHOICES)
         return
 
-    group, member = tl.arange(0, PADDED_GROUPS)[:, None], tl.arange(0, PADDED_SIZE)[None, :]
+    group = tl.arange(0, PADDED_GROUPS)[:, None]
+    member = tl.arange(0, PADDED_SIZE)[None, :]
     real = (group < GROUPS) & (member < GROUP_SIZE)
     expert = tl.where(real, group * GROUP_SIZE + member, GROUPS * GROUP_SIZE)
     logit = tl.load(logits + token * GROUPS * GROUP_SIZE + expert, real, -float("inf"))
@@ -52,33 +53,36 @@ def _route(
         score /= tl.sum(score)
 
     # A NaN token must still choose distinct, real experts. Its weights stay NaN, so its request fails later.
-    appeal = score + tl.load(bias + expert, real, 0.0)
-    appeal = tl.where(real, tl.where(appeal == appeal, appeal, 0.0), -float("inf"))
+    biased_score = score + tl.load(bias + expert, real, 0.0)
+    biased_score = tl.where(biased_score == biased_score, biased_score, 0.0)
+    biased_score = tl.where(real, biased_score, -float("inf"))
     if TOP_GROUPS < GROUPS:
-        appeal = tl.where(_best_groups(appeal, group, member, TOP_GROUPS), appeal, -float("inf"))
+        in_best_group = _best_groups(biased_score, group, member, TOP_GROUPS)
+        biased_score = tl.where(in_best_group, biased_score, -float("inf"))
 
     chosen = HELD + choice - TOP_K
     weight = tl.zeros([PADDED_CHOICES], tl.float32)
     for k in tl.static_range(TOP_K):
-        best = tl.min(tl.where(appeal == tl.max(appeal), expert, GROUPS * GROUP_SIZE))
+        best = tl.min(tl.where(biased_score == tl.max(biased_score), expert, GROUPS * GROUP_SIZE))
         chosen = tl.where(choice == k, best - FIRST_HELD, chosen)
         weight = tl.where(choice == k, tl.sum(tl.where(expert == best, score, 0.0)), weight)
-        appeal = tl.where(expert == best, -float("inf"), appeal)
+        biased_score = tl.where(expert == best, -float("inf"), biased_score)
     if NORMALIZE:
         weight /= tl.sum(weight) + 1e-20
     weight = tl.where(choice < TOP_K, weight * scale, 1.0)
 
     here = tl.where(choice < TOP_K, (chosen >= 0) & (chosen < HELD), choice < CHOICES)
     tl.store(weights + pair, tl.where(here, weight, 0.0), choice < CHOICES)
+    # The order within an expert's list varies from run to run, but a token's product does not depend on it.
     place = tl.atomic_add(counts + chosen, 1, here, sem="relaxed")
     tl.store(pairs + chosen * tokens + place, pair, here)
 
 
 @triton.jit
-def _best_groups(appeal: tl.tensor, group: tl.tensor, member: tl.tensor, TOP_GROUPS: tl.constexpr) -> tl.tensor:
+def _best_groups(biased_score: tl.tensor, group: tl.tensor, member: tl.tensor, TOP_GROUPS: tl.constexpr) -> tl.tensor:
     """Marks, as [groups, 1], the groups whose two best experts add up to the most."""
-    first, first_at = tl.max(appeal, 1, return_indices=True, keep_dims=True)
-    score = first + tl.max(tl.where(member == first_at, -float("inf"), appeal), 1, keep_dims=True)
+    first, first_at = tl.max(biased_score, 1, return_indices=True, keep_dims=True)
+    score = first + tl.max(tl.where(member == first_at, -float("inf"), biased_score), 1, keep_dims=True)
     rival_score, rival = tl.trans(score), tl.trans(group)
     ahead = (rival_score > score) | ((rival_score == score) & (rival < group))
     return tl.sum(ahead.to(tl.int32), 1, keep_dims=True) < TOP_GROUPS

@@ -5,56 +5,74 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from demask_shard.kernels import batch, noise
-from demask_shard.kernels.batch import RowBatch
 from demask_shard.kernels.cuda.summaries import SUMMARY_WIDTH, best, logsumexp, merge_summaries, store_summary
+from demask_shard.step import noise
+from demask_shard.step.rows import Rows
 
-IDS_PER_PROGRAM = 2048
+VOCAB_SLICE = 2048  # token ids per program
 LARGEST_BELOW_ONE = tl.constexpr(noise.LARGEST_BELOW_ONE)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def summarize_logits(logits: Tensor, rows: RowBatch, first_id: int, mask_id: int) -> Tensor:
-    count, width = logits.shape
-    chunk = min(IDS_PER_PROGRAM, triton.next_power_of_2(width))
-    parts = logits.new_empty(count, triton.cdiv(width, chunk), batch.SUMMARY_WIDTH)
-    _summarize[(parts.shape[1], count)](
-        logits, rows.temperatures, rows.noise_keys, rows.bias_spans, rows.biases, parts, first_id, mask_id,
-        WIDTH=width, CHUNK=chunk,
+def summarize_logits(logits: Tensor, rows: Rows[Tensor], first_id: int, mask_id: int) -> Tensor:
+    count, ids = logits.shape
+    slice_ids = min(VOCAB_SLICE, triton.next_power_of_2(ids))
+    slice_count = triton.cdiv(ids, slice_ids)
+    slices = logits.new_empty(count, slice_count, SUMMARY_WIDTH.value)
+    _summarize_slice[(slice_count, count)](
+        logits, rows.temperatures, rows.noise_keys, rows.bias_ids, rows.bias_amounts, slices,
+        rows.bias_ids.shape[1], first_id, mask_id, IDS=ids, SLICE_IDS=slice_ids,
     )  # fmt: skip
-    return merge_summaries(parts)
+    return merge_summaries(slices)
 
 
-@triton.jit
-def _summarize(
-    logits: tl.tensor, temperatures: tl.tensor, noise_keys: tl.tensor, bias_spans: tl.tensor, biases: tl.tensor,
-    parts: tl.tensor, first_id: int, mask_id: int, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+# The rows' columns are views that begin anywhere, and no alignment of theirs may cause a compilation.
+@triton.jit(do_not_specialize=["temperatures", "noise_keys", "bias_ids", "bias_amounts", "bias_width"])
+def _summarize_slice(
+    logits: tl.tensor, temperatures: tl.tensor, noise_keys: tl.tensor, bias_ids: tl.tensor, bias_amounts: tl.tensor,
+    slices: tl.tensor, bias_width: int, first_id: int, mask_id: int, IDS: tl.constexpr, SLICE_IDS: tl.constexpr,
 ) -> None:  # fmt: skip
-    part, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    column = part * CHUNK + tl.arange(0, CHUNK)
+    vocab_slice = tl.program_id(0)
+    row = tl.program_id(1).to(tl.int64)
+    column = vocab_slice * SLICE_IDS + tl.arange(0, SLICE_IDS)
     token_id = first_id + column
-    logit = tl.load(logits + row * WIDTH + column, column < WIDTH, -float("inf"))
+    row_logits = logits + row * IDS
+    logit = tl.load(row_logits + column, column < IDS, -float("inf"))
     log_norm = logsumexp(logit)
     greedy_logit, greedy_id = best(tl.where(token_id == mask_id, -float("inf"), logit), token_id)
 
-    biased_log_norm, candidate_id, best_score, candidate_logit = log_norm, greedy_id, greedy_logit, greedy_logit
-    first_bias, bias_count = tl.load(bias_spans + 2 * row), tl.load(bias_spans + 2 * row + 1)
+    # Few slices hold a biased id, so the others skip that work.
+    biased = logit
+    has_bias = False
+    slice_start = first_id + vocab_slice * SLICE_IDS
+    for entry in range(bias_width):
+        biased_id = tl.load(bias_ids + row * bias_width + entry)
+        if (biased_id >= slice_start) & (biased_id < slice_start + SLICE_IDS):
+            biased += tl.where(token_id == biased_id, tl.load(bias_amounts + row * bias_width + entry), 0.0)
+            has_bias = True
+    biased_log_norm = log_norm
+    if has_bias:
+        biased_log_norm = logsumexp(biased)
+
+    greedy_score, candidate_id = greedy_logit, greedy_id
+    candidate_logit, candidate_biased_logit, candidate_score = greedy_logit, greedy_logit, greedy_logit
     temperature = tl.load(temperatures + row)
-    if bias_count > 0:
-        for entry in range(first_bias, first_bias + bias_count):
-            biased_id = tl.load(biases + 2 * entry).to(tl.int32)
-            logit += tl.where(token_id == biased_id, tl.load(biases + 2 * entry + 1), 0.0)
-        biased_log_norm = logsumexp(logit)
-    if (bias_count > 0) | (temperature > 0):
-        score = tl.where(token_id == mask_id, -float("inf"), logit)
+    if has_bias | (temperature > 0):
+        score = tl.where(token_id == mask_id, -float("inf"), biased)
         if temperature > 0:
             score += temperature * _gumbel(noise_keys + 2 * row, token_id)
-        best_score, candidate_id = best(score, token_id)
-        candidate_logit = tl.sum(tl.where(token_id == candidate_id, logit, 0.0))
+        greedy_score = tl.sum(tl.where(token_id == greedy_id, score, 0.0))
+        candidate_score, candidate_id = best(score, token_id)
+        candidate_logit = tl.load(row_logits + tl.minimum(candidate_id - first_id, IDS - 1))
+        candidate_biased_logit = candidate_logit
+        if has_bias:
+            candidate_biased_logit = tl.sum(tl.where(token_id == candidate_id, biased, 0.0))
 
-    summary = parts + (row * tl.num_programs(0) + part) * SUMMARY_WIDTH
-    columns = (log_norm, greedy_id, greedy_logit, biased_log_norm, candidate_id, best_score, candidate_logit)
-    store_summary(summary, columns, None)
+    store_summary(
+        slices + (row * tl.num_programs(0) + vocab_slice) * SUMMARY_WIDTH,
+        (log_norm, greedy_id, greedy_logit, greedy_score),
+        (biased_log_norm, candidate_id, candidate_logit, candidate_biased_logit, candidate_score),
+    )
 
 
 @triton.jit
@@ -63,7 +81,7 @@ def _gumbel(key: tl.tensor, token_id: tl.tensor) -> tl.tensor:
     bits = _scramble(token_id.to(tl.uint32) ^ tl.load(key).to(tl.uint32, bitcast=True))
     bits = _scramble(bits + tl.load(key + 1).to(tl.uint32, bitcast=True))
     tail = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, LARGEST_BELOW_ONE)
-    # -log(1 - tail), by its series where the subtraction would lose the tail's digits.
+    # This is -log(1 - tail), by its series where the subtraction would lose the tail's digits.
     series = tail * (1 + tail * (1 / 2 + tail * (1 / 3 + tail / 4)))
     return -_log(tl.where(tail < 2.0**-5, series, -_log(1 - tail)))
 
@@ -77,5 +95,5 @@ def _scramble(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _log(x: tl.tensor) -> tl.tensor:
-    """The hardware's, which is good to about 1e-6. Exact logarithms would be most of the cost of sampling."""
+    """The hardware's logarithm, good to about 1e-6. An exact one would be most of sampling's cost."""
     return tl.log(x) if INTERPRETED else libdevice.fast_logf(x)

@@ -1,48 +1,59 @@
-"""Summaries of ranges of token ids: the pieces that build them, and their merging."""
+"""The pieces from which kernels build summaries, and the merging of vocabulary slices' summaries."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from demask_shard.kernels import batch
-from demask_shard.kernels.cuda.chaining import CHAINED, await_inputs
+from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
+from demask_shard.step import rows
 
-SUMMARY_WIDTH = tl.constexpr(batch.SUMMARY_WIDTH)
-GREEDY_LOGIT, BIASED_LOG_NORM, CANDIDATE_SCORE = (
-    tl.constexpr(batch.Summary._fields.index(name)) for name in ("greedy_logit", "biased_log_norm", "candidate_score")
-)
+SUMMARY_WIDTH = tl.constexpr(rows.SUMMARY_WIDTH)
+LOG_NORM = tl.constexpr(rows.COLUMN.log_norm)
+GREEDY_LOGIT = tl.constexpr(rows.COLUMN.greedy_logit)
+BIASED_LOG_NORM = tl.constexpr(rows.COLUMN.biased_log_norm)
+CANDIDATE_SCORE = tl.constexpr(rows.COLUMN.candidate_score)
 
 
-def merge_summaries(parts: Tensor) -> Tensor:
-    count, num_parts, width = parts.shape
-    merged = parts.new_empty(count, width)
-    _merge[(count,)](parts, merged, PARTS=num_parts, PADDED_PARTS=triton.next_power_of_2(num_parts), launch_pdl=CHAINED)
+def merge_summaries(slices: Tensor) -> Tensor:
+    row_count, slice_count, width = slices.shape
+    merged = slices.new_empty(row_count, width)
+    _merge_summaries[(row_count,)](
+        slices, merged, SLICES=slice_count, PADDED_SLICES=triton.next_power_of_2(slice_count),
+        PADDED_WIDTH=triton.next_power_of_2(width), launch_pdl=USE_PDL,
+    )  # fmt: skip
     return merged
 
 
 @triton.jit
-def _merge(parts: tl.tensor, merged: tl.tensor, PARTS: tl.constexpr, PADDED_PARTS: tl.constexpr) -> None:
+def _merge_summaries(
+    slices: tl.tensor, merged: tl.tensor, SLICES: tl.constexpr, PADDED_SLICES: tl.constexpr, PADDED_WIDTH: tl.constexpr
+) -> None:
     await_inputs()
-    part = tl.arange(0, PADDED_PARTS)
-    row = parts + tl.program_id(0) * PARTS * SUMMARY_WIDTH
-    each, real = row + part * SUMMARY_WIDTH, part < PARTS
-    _, greedy_part = best(tl.load(each + GREEDY_LOGIT, real, -float("inf")), part)
-    _, candidate_part = best(tl.load(each + CANDIDATE_SCORE, real, -float("inf")), part)
+    row = slices + tl.program_id(0) * SLICES * SUMMARY_WIDTH
+    vocab_slice = tl.arange(0, PADDED_SLICES)
+    each = row + vocab_slice * SUMMARY_WIDTH
+    real = vocab_slice < SLICES
+    log_norm = logsumexp(tl.load(each + LOG_NORM, real, -float("inf")))
+    biased_log_norm = logsumexp(tl.load(each + BIASED_LOG_NORM, real, -float("inf")))
+    _, greedy_slice = best(tl.load(each + GREEDY_LOGIT, real, -float("inf")), vocab_slice)
+    _, candidate_slice = best(tl.load(each + CANDIDATE_SCORE, real, -float("inf")), vocab_slice)
 
-    column = tl.arange(0, 8)
-    winner = tl.minimum(tl.where(column < BIASED_LOG_NORM, greedy_part, candidate_part), PARTS - 1)
-    summary = tl.load(row + winner * SUMMARY_WIDTH + column, column < SUMMARY_WIDTH)
-    summary = tl.where(column == 0, logsumexp(tl.load(each, real, -float("inf"))), summary)
-    summary = tl.where(
-        column == BIASED_LOG_NORM, logsumexp(tl.load(each + BIASED_LOG_NORM, real, -float("inf"))), summary
-    )
+    # The raw logits' columns come first, and the candidate's follow. A row of NaN has no best slice.
+    column = tl.arange(0, PADDED_WIDTH)
+    source = tl.minimum(tl.where(column < BIASED_LOG_NORM, greedy_slice, candidate_slice), SLICES - 1)
+    summary = tl.load(row + source * SUMMARY_WIDTH + column, column < SUMMARY_WIDTH)
+    summary = tl.where(column == LOG_NORM, log_norm, summary)
+    summary = tl.where(column == BIASED_LOG_NORM, biased_log_norm, summary)
     tl.store(merged + tl.program_id(0) * SUMMARY_WIDTH + column, summary, column < SUMMARY_WIDTH)
 
 
 @triton.jit
-def store_summary(summary: tl.tensor, columns: tl.tuple, wanted: tl.tensor) -> None:
-    for column in tl.static_range(SUMMARY_WIDTH):
-        tl.store(summary + column, columns[column].to(tl.float32), wanted)
+def store_summary(summary: tl.tensor, raw_columns: tl.tuple, candidate_columns: tl.tuple) -> None:
+    """Stores one row's columns, in the order of `Summary`."""
+    for column in tl.static_range(BIASED_LOG_NORM):
+        tl.store(summary + column, raw_columns[column].to(tl.float32))
+    for column in tl.static_range(SUMMARY_WIDTH - BIASED_LOG_NORM):
+        tl.store(summary + BIASED_LOG_NORM + column, candidate_columns[column].to(tl.float32))
 
 
 @triton.jit

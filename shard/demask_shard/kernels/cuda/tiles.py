@@ -1,4 +1,7 @@
-"""Tiles are tuned on an H100, and fitted to the card at hand."""
+"""Tiles of matrix products are tuned on an H100, and fitted to the card at hand.
+
+A dot adds its terms in the order of the inputs whatever the tile, so the choice of tile changes no bit.
+"""
 
 from functools import cache
 from typing import NamedTuple
@@ -16,23 +19,27 @@ class Tile(NamedTuple):
     stages: int
 
 
-class Card(NamedTuple):
+class DeviceInfo(NamedTuple):
     multiprocessors: int
-    shared_bytes: int  # that one program may use
-    has_tma: bool  # the engine that copies whole tiles, from Hopper on
+    shared_bytes: int  # the shared memory that one program may use
+    has_tma: bool  # The tensor memory accelerator copies whole tiles, from Hopper on.
 
 
-H100 = Card(132, 227 << 10, has_tma=True)
+H100 = DeviceInfo(multiprocessors=132, shared_bytes=227 << 10, has_tma=True)
 
 
 @cache
-def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":  # Triton's interpreter
+def device_info(device: torch.device) -> DeviceInfo:
+    if device.type != "cuda":  # Triton's interpreter is running the kernels.
         return H100
-    card = torch.cuda.get_device_properties(device)
-    return Card(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)  # type: ignore[attr-defined]
+    properties = torch.cuda.get_device_properties(device)
+    return DeviceInfo(
+        multiprocessors=properties.multi_processor_count,
+        shared_bytes=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+        has_tma=properties.major >= 9,
+    )
 
 
 def stages_that_fit(stages: int, stage_bytes: int, device: torch.device) -> int:
     """How deep a pipeline the card's shared memory allows, up to `stages`."""
-    return max(1, min(stages, card_of(device).shared_bytes // stage_bytes))
+    return max(1, min(stages, device_info(device).shared_bytes // stage_bytes))

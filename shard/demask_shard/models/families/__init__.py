@@ -1,9 +1,9 @@
 """The supported kinds of checkpoint. A new family is one file here and one entry in FAMILIES."""
 
 from demask_common.errors import StartupError
-from demask_shard.models.config import ConfigReader
 from demask_shard.models.families import llada, llada2, llada_moe, llama, sdar
 from demask_shard.models.families.family import Family
+from demask_shard.models.loading.config_reader import ConfigReader
 
 FAMILIES = [llada2.FAMILY, llada_moe.FAMILY, llada.FAMILY, sdar.FAMILY, llama.FAMILY]
 

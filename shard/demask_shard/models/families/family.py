@@ -2,8 +2,10 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from demask_shard.models.config import ConfigReader, ModelConfig
-from demask_shard.models.layout import Layout
+from demask_shard.models.config import ModelConfig
+from demask_shard.models.loading.config_reader import ConfigReader
+from demask_shard.models.loading.layout import Layout
+from demask_shard.models.specs import LayerSpec, uniform_layers
 
 
 class KnownToken(NamedTuple):
@@ -13,7 +15,7 @@ class KnownToken(NamedTuple):
     published_id: int | None = None  # trusted only where the vocabulary has the published size
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
     """All that sets one kind of checkpoint apart."""
 
@@ -25,3 +27,4 @@ class Family:
     mask: KnownToken | None  # None if the family has no mask
     stops: tuple[KnownToken, ...]
     published_vocab_size: int | None = None
+    describe_layers: Callable[[ModelConfig], list[LayerSpec]] = uniform_layers

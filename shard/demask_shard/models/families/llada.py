@@ -2,10 +2,11 @@
 
 from collections.abc import Container
 
-from demask_shard.models.config import ConfigReader, ModelConfig
+from demask_shard.models.config import ModelConfig
 from demask_shard.models.families.family import Family, KnownToken
-from demask_shard.models.families.usual import attention_under
-from demask_shard.models.layout import FfnLayout, LayerLayout, Layout, Stored
+from demask_shard.models.families.llama_layout import attention_under
+from demask_shard.models.loading.config_reader import ConfigReader
+from demask_shard.models.loading.layout import FfnLayout, LayerLayout, Layout, Stored
 
 
 def read_config(config: ConfigReader) -> ModelConfig:

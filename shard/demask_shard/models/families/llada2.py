@@ -2,9 +2,10 @@
 
 from collections.abc import Container
 
-from demask_shard.models.config import ConfigReader, ModelConfig, MoeConfig
+from demask_shard.models.config import ModelConfig, MoeConfig
 from demask_shard.models.families.family import Family, KnownToken
-from demask_shard.models.layout import AttentionLayout, FfnLayout, LayerLayout, Layout, MoeLayout, Stored
+from demask_shard.models.loading.config_reader import ConfigReader
+from demask_shard.models.loading.layout import AttentionLayout, FfnLayout, LayerLayout, Layout, MoeLayout, Stored
 
 
 def read_config(config: ConfigReader) -> ModelConfig:

@@ -4,10 +4,11 @@ from collections.abc import Container
 from dataclasses import replace
 
 from demask_common.errors import StartupError
-from demask_shard.models.config import ConfigReader, ModelConfig, MoeConfig
+from demask_shard.models.config import ModelConfig, MoeConfig
 from demask_shard.models.families import llada2
-from demask_shard.models.families.usual import layout_with
-from demask_shard.models.layout import FfnLayout, Layout, MoeLayout, Stored
+from demask_shard.models.families.llama_layout import layout_with
+from demask_shard.models.loading.config_reader import ConfigReader
+from demask_shard.models.loading.layout import FfnLayout, Layout, MoeLayout, Stored
 
 
 def read_config(config: ConfigReader) -> ModelConfig:

@@ -1,8 +1,9 @@
 """Causal models of the Llama architecture. They have no mask, and are decoded by Jacobi iteration."""
 
-from demask_shard.models.config import ConfigReader, ModelConfig
+from demask_shard.models.config import ModelConfig
 from demask_shard.models.families.family import Family
-from demask_shard.models.families.usual import dense_layout
+from demask_shard.models.families.llama_layout import dense_layout
+from demask_shard.models.loading.config_reader import ConfigReader
 
 
 def read_config(

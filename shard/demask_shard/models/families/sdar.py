@@ -4,7 +4,7 @@ from functools import partial
 
 from demask_shard.models.families import llama
 from demask_shard.models.families.family import Family, KnownToken
-from demask_shard.models.families.usual import dense_layout
+from demask_shard.models.families.llama_layout import dense_layout
 
 FAMILY = Family(
     name="sdar",

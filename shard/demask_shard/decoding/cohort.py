@@ -1,0 +1,46 @@
+"""How the results of a step reach many requests at once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from demask_shard.decoding.predictions import Floats, Ids
+from demask_shard.step.rows import HostRows, Summaries, greedy_rows
+
+
+class Commit(NamedTuple):
+    """Tokens that have become final."""
+
+    token_ids: list[int]
+    logprobs: Floats
+    fixed_at: Ids  # the request's step, counted from 0, that last changed each token
+
+
+class Cohort(ABC):
+    """The requests of one step that decode alike, so that one array operation serves them all.
+
+    It is formed while the GPU runs the step's layers, and settled while the GPU runs the next step.
+    Only `advance` keeps the GPU waiting, so it does no more than the next step's inputs need.
+    """
+
+    rows: HostRows
+
+    @abstractmethod
+    def advance(self, summaries: Summaries) -> dict[int, Commit]:
+        """Takes the summaries of its rows. Returns what has become final, by the member's index."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Finishes whatever `advance` put off."""
+
+
+class PrefillCohort(Cohort):
+    """Prefill chunks need no prediction, but each asks for one at its last token.
+
+    That token attends to all the KV so far, so a finite summary shows that the KV is fit to share.
+    """
+
+    def __init__(self, last_tokens: Sequence[int]) -> None:
+        self.rows = greedy_rows(last_tokens)
+
+    def advance(self, summaries: Summaries) -> dict[int, Commit]:
+        return {}

@@ -1,0 +1,112 @@
+"""From options to this rank's share of a model, with its weights loaded."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from demask_common.errors import StartupError
+from demask_shard.engine.options import EngineOptions
+from demask_shard.kernels import kernels_for
+from demask_shard.kernels.weights import WeightFormat
+from demask_shard.models.layers.backend import Backend
+from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.sources import RandomSource, SafetensorsSource, WeightSource, digest
+from demask_shard.models.loading.weights import bytes_held, load_weights
+from demask_shard.models.transformer import Transformer
+from demask_shard.parallel.group import Group
+from demask_shard.parallel.split import Split
+
+log = logging.getLogger(__name__)
+
+
+class LoadedModel(NamedTuple):
+    model: Transformer
+    digest: str  # It tells checkpoints of one shape apart, and a quantized one from its original.
+    weight_bytes: int
+
+
+def load_model(
+    checkpoint: Checkpoint, mask_id: int | None, options: EngineOptions, rank: int = 0, rendezvous: str = ""
+) -> LoadedModel:
+    """All ranks of a shard must call this together."""
+    config = checkpoint.config
+    if options.context_length and options.context_length > config.max_positions:
+        raise StartupError(
+            f"--context-length {options.context_length} exceeds the model's {config.max_positions} positions"
+        )
+    backend = _choose_backend(checkpoint, options, rank)
+    quantized = " with fp8 experts" if options.quantization == "fp8" else ""
+
+    with explaining_out_of_memory(checkpoint):
+        model = Transformer(config, checkpoint.family.describe_layers(config), mask_id, backend)
+        backend.group.connect(rendezvous, backend.device)
+        precision = str(backend.dtype).removeprefix("torch.") + quantized
+        log.info("loading %s (%s) on %s in %s", checkpoint.name, checkpoint.family.name, backend.device.type, precision)
+        source: WeightSource
+        if options.load_format == "random":
+            source = RandomSource(checkpoint, mask_id, backend.device)
+        else:
+            source = SafetensorsSource(checkpoint)
+        loads = model.loads(source.layout)
+        load_weights(loads, source)
+
+    weight_bytes = bytes_held(loads)
+    log.info("weights: %.2f GiB%s", weight_bytes / 2**30, " per rank" if options.tp > 1 else "")
+    return LoadedModel(model, digest(source) + quantized, weight_bytes)
+
+
+@contextmanager
+def explaining_out_of_memory(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"{checkpoint.name} does not fit in the GPU's free memory: free some, raise --tp, "
+            "or lower --step-tokens, --kv-tokens or --gpu-memory-fraction"
+        ) from None
+
+
+def _choose_backend(checkpoint: Checkpoint, options: EngineOptions, rank: int) -> Backend:
+    split = Split(rank, ranks=options.tp, expert_groups=options.ep)
+    device = _choose_device(options, rank)
+    if options.dtype != "auto":
+        dtype = getattr(torch, options.dtype)
+    else:
+        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    expert_format = WeightFormat.PLAIN
+    if options.quantization == "fp8":
+        _check_fp8(checkpoint, device)
+        expert_format = WeightFormat.FP8_ROWS
+    return Backend(
+        device=device,
+        dtype=dtype,
+        kernels=kernels_for(device),
+        split=split,
+        group=Group(rank, size=options.tp),
+        expert_format=expert_format,
+    )
+
+
+def _choose_device(options: EngineOptions, rank: int) -> torch.device:
+    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
+    if not gpus:
+        if options.device == "cuda":
+            raise StartupError("--device cuda: PyTorch sees no CUDA device")
+        return torch.device("cpu")
+    if options.tp > gpus and not options.ranks_share_gpu:
+        raise StartupError(f"--tp {options.tp} needs as many GPUs, but PyTorch sees {gpus}")
+    device = torch.device("cuda", 0 if options.ranks_share_gpu else rank)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _check_fp8(checkpoint: Checkpoint, device: torch.device) -> None:
+    if not checkpoint.config.moe:
+        raise StartupError(f"--quantization fp8 applies to experts, and {checkpoint.name} has none")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartupError(
+            f"--quantization fp8 needs compute capability 8.9 or more, which {torch.cuda.get_device_name(device)} lacks"
+        )

@@ -1,0 +1,98 @@
+"""From options to a warm engine."""
+
+import logging
+
+from demask_common.errors import StartupError
+from demask_common.settings import MAX_BLOCK_LENGTH
+from demask_shard.decoding.loops import LOOPS
+from demask_shard.decoding.loops.loop import Loop
+from demask_shard.engine.engine import Engine
+from demask_shard.engine.model_setup import explaining_out_of_memory
+from demask_shard.engine.options import EngineOptions
+from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.transformer import Transformer
+from demask_shard.running.graphs import GraphRunner
+from demask_shard.running.memory import spare_bytes
+from demask_shard.running.runner import CudaRunner, Runner
+from demask_shard.running.warm_up import warm_up
+from demask_shard.scheduling.limits import Limits
+from demask_shard.step.pages import PAGE_SIZE, pages_for
+
+log = logging.getLogger(__name__)
+
+DEFAULT_TOKEN_BUDGETS = {"cuda": 8192, "cpu": 1024}
+SEGMENTS_PER_REQUEST = 2  # that graphs have room for, on average; a step with more runs without a graph
+
+
+def build_engine(checkpoint: Checkpoint, model: Transformer, options: EngineOptions) -> Engine:
+    """All ranks of a shard must call this together."""
+    loop = LOOPS[checkpoint.family.loop]
+    with explaining_out_of_memory(checkpoint):
+        limits = _fit_limits(model, loop, options)
+        runner = _make_runner(model, loop, limits, options)
+        for tokens in _warm_up_sizes(model, loop, limits, options):
+            warm_up(runner, tokens)
+    return Engine(runner, loop, mask_id=model.tables.mask_id, limits=limits, prefix_cache=options.prefix_cache)
+
+
+def _make_runner(model: Transformer, loop: type[Loop], limits: Limits, options: EngineOptions) -> Runner:
+    cache = model.new_cache(limits.total_pages * PAGE_SIZE, loop.smooths)
+    if model.backend.device.type != "cuda":
+        return Runner(model, cache)
+    if not options.cuda_graphs:
+        return CudaRunner(model, cache)
+    log.info("compiling kernels and capturing CUDA graphs")
+    return GraphRunner(
+        model,
+        cache,
+        most_tokens=limits.token_budget,
+        most_segments=SEGMENTS_PER_REQUEST * limits.max_running,
+        context=limits.context_length,
+    )
+
+
+def _warm_up_sizes(model: Transformer, loop: type[Loop], limits: Limits, options: EngineOptions) -> list[int]:
+    if model.backend.device.type != "cuda":  # A CPU has nothing to compile, and would take long over more.
+        return [PAGE_SIZE]
+    # The largest step proves that everything fits. The others compile the tiles that no graph has needed.
+    largest = _largest_step(loop, limits.context_length, limits.token_budget)
+    captured = limits.token_budget if options.cuda_graphs else 0
+    powers_of_two = [1 << bits for bits in range(largest.bit_length())]
+    uncaptured = [size for size in powers_of_two if captured < size < largest]
+    return [1, PAGE_SIZE, largest, *uncaptured]
+
+
+def _largest_step(loop: type[Loop], context_length: int, token_budget: int) -> int:
+    return max(token_budget, loop.largest_offer(context_length, MAX_BLOCK_LENGTH))
+
+
+def _fit_limits(model: Transformer, loop: type[Loop], options: EngineOptions) -> Limits:
+    context_length = options.context_length or model.config.max_positions
+    budget = options.step_tokens or DEFAULT_TOKEN_BUDGETS[model.backend.device.type]
+    largest_step = _largest_step(loop, context_length, budget)
+    page_bytes = model.cache_bytes_per_slot(loop.smooths) * PAGE_SIZE
+    affordable = max(0, spare_bytes(model, largest_step, loop.smooths, options.gpu_memory_fraction) // page_bytes)
+
+    if options.kv_tokens:
+        pages = pages_for(options.kv_tokens)
+    else:
+        pages = min(affordable, options.max_running * pages_for(context_length))
+    if not 0 < pages <= affordable:
+        raise StartupError(
+            f"free memory holds a KV cache of {affordable * PAGE_SIZE} positions, which is too few: "
+            "lower --kv-tokens or --step-tokens, or on a GPU raise --gpu-memory-fraction"
+        )
+
+    positions = pages * PAGE_SIZE
+    if positions < context_length:
+        if options.context_length:
+            raise StartupError(f"--context-length {context_length} exceeds the KV cache's {positions} positions")
+        log.warning("the KV cache limits requests to %d of the model's %d positions", positions, context_length)
+    log.info("KV cache: %d positions in %.2f GiB", positions, pages * page_bytes / 2**30)
+    return Limits(
+        context_length=min(context_length, positions),
+        max_running=options.max_running,
+        max_waiting=options.max_waiting,
+        token_budget=budget,
+        total_pages=pages,
+    )

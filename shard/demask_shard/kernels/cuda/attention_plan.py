@@ -1,0 +1,135 @@
+"""Divides a step's attention into tasks, so that neither few requests nor one long context idle the card.
+
+A *query tile* is a run of one segment's tokens. A *key tile* is a run of KEY_TILE positions, counted
+from position 0. Key tile j belongs to *KV split* j % KV_SPLITS, so the splits of any context are
+about equally long, and where a key falls depends only on its position.
+
+A task takes a query tile through all its splits or, if that would take too long, through just one.
+The plan decides only who computes a split, so it changes no bit of the result.
+"""
+
+import triton
+import triton.language as tl
+
+from demask_shard.kernels.batch import AttentionWork, TokenBatch
+from demask_shard.kernels.cuda.placement import FIRST_PAGE, FIRST_TOKEN, GEOMETRY_WIDTH, LENGTH
+from demask_shard.kernels.cuda.tiles import device_info
+
+# These two fix the order of attention's sums. Changing either changes answers in their last bits.
+KEY_TILE = tl.constexpr(64)
+KV_SPLITS = tl.constexpr(16)
+
+QUERY_ROWS = 64  # (token, query head) pairs in a query tile; the heads of a group share each load of keys
+MOST_UNSPLIT = 2  # key tiles; up to here, merging splits would take longer than computing them in turn
+
+# Query tiles, tasks and merges are rows that begin with a query tile's first token and its token count.
+TILE_WIDTH = tl.constexpr(5)  # then its page table, and the two ends of the range that it sees
+TASK_WIDTH = tl.constexpr(7)  # then those three, its split in merging order, and its partial result or -1
+MERGE_WIDTH = tl.constexpr(4)  # then its first partial result, and how many it has
+
+
+def query_tile_tokens(group_size: int) -> int:
+    """The most tokens in a query tile, when `group_size` query heads share a key/value head."""
+    return max(1, QUERY_ROWS // int(triton.next_power_of_2(group_size)))
+
+
+def plan_attention(batch: TokenBatch, heads: int, kv_heads: int) -> AttentionWork:
+    """A query tile is split if it holds more than one multiprocessor's share of the step's key tiles.
+
+    Fewer than `shares` query tiles can be that large. Rows of zeros end both lists.
+    """
+    segments = batch.inputs.segments
+    tile_tokens = query_tile_tokens(heads // kv_heads)
+    shares = max(1, device_info(segments.device).multiprocessors // kv_heads)
+    most_tiles = len(batch.slots) // tile_tokens + len(segments)
+
+    tiles = segments.new_zeros(most_tiles, TILE_WIDTH.value)
+    tasks = segments.new_zeros(most_tiles + shares * KV_SPLITS.value, TASK_WIDTH.value)
+    merges = segments.new_zeros(shares, MERGE_WIDTH.value)
+    _list_query_tiles[(len(segments),)](
+        segments, batch.visible_from, batch.visible_to, tiles, TILE_TOKENS=tile_tokens, ROUND=128
+    )
+    _list_tasks[(1,)](
+        tiles, tasks, merges, most_tiles, SHARES=shares, MOST_UNSPLIT=MOST_UNSPLIT, ROUND=256, num_warps=8
+    )
+    return AttentionWork(tasks, merges)
+
+
+@triton.jit
+def _list_query_tiles(
+    segments: tl.tensor, visible_from: tl.tensor, visible_to: tl.tensor, tiles: tl.tensor,
+    TILE_TOKENS: tl.constexpr, ROUND: tl.constexpr,
+) -> None:  # fmt: skip
+    segment = segments + tl.program_id(0) * GEOMETRY_WIDTH
+    first_token = tl.load(segment + FIRST_TOKEN)
+    length = tl.load(segment + LENGTH)
+    table = tl.load(segment + FIRST_PAGE) + tl.zeros([ROUND], tl.int32)
+    # Each earlier segment ends in at most one short tile, so their tiles all lie before this row.
+    first_row = first_token // TILE_TOKENS + tl.program_id(0)
+
+    for start in range(0, tl.cdiv(length, TILE_TOKENS), ROUND):
+        tile = start + tl.arange(0, ROUND)
+        first = first_token + tile * TILE_TOKENS
+        count = tl.minimum(length - tile * TILE_TOKENS, TILE_TOKENS)
+        begin = tl.load(visible_from + first, count > 0, 0)
+        end = tl.load(visible_to + first + count - 1, count > 0, 0)
+        _store_rows(tiles + (first_row + tile) * TILE_WIDTH, (first, count, table, begin, end), count > 0)
+
+
+@triton.jit(do_not_specialize=["tile_count"])
+def _list_tasks(
+    tiles: tl.tensor, tasks: tl.tensor, merges: tl.tensor, tile_count: int,
+    SHARES: tl.constexpr, MOST_UNSPLIT: tl.constexpr, ROUND: tl.constexpr,
+) -> None:  # fmt: skip
+    all_key_tiles = 1
+    for start in range(0, tile_count, ROUND):
+        columns = _load_query_tiles(tiles, start, tile_count, ROUND)
+        all_key_tiles += tl.sum(count_key_tiles(columns[3], columns[4]))
+    share = tl.maximum(tl.cdiv(all_key_tiles, SHARES), MOST_UNSPLIT)
+
+    tasks_used, partials_used, merges_used = 0, 0, 0
+    for start in range(0, tile_count, ROUND):
+        first, count, table, begin, end = _load_query_tiles(tiles, start, tile_count, ROUND)
+        key_tiles = count_key_tiles(begin, end)
+        is_split = key_tiles > share
+        task_count = tl.minimum(key_tiles, tl.where(is_split, KV_SPLITS, 1))
+        first_task, tasks_used = _allot(task_count, tasks_used)
+        first_partial, partials_used = _allot(tl.where(is_split, task_count, 0), partials_used)
+        merge, merges_used = _allot(is_split.to(tl.int32), merges_used)
+
+        _store_rows(merges + merge * MERGE_WIDTH, (first, count, first_partial, task_count), is_split)
+        for split in range(tl.max(task_count)):
+            partial = tl.where(is_split, first_partial + split, -1)
+            task = tasks + (first_task + split) * TASK_WIDTH
+            _store_rows(task, (first, count, table, begin, end, split, partial), split < task_count)
+
+
+@triton.jit
+def count_key_tiles(begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return tl.cdiv(end, KEY_TILE) - begin // KEY_TILE
+
+
+@triton.jit
+def _load_query_tiles(tiles: tl.tensor, start: tl.tensor, tile_count: int, ROUND: tl.constexpr) -> tl.tuple:
+    index = start + tl.arange(0, ROUND)
+    tile = tiles + index * TILE_WIDTH
+    real = index < tile_count
+    return (
+        tl.load(tile, real, 0),
+        tl.load(tile + 1, real, 0),
+        tl.load(tile + 2, real, 0),
+        tl.load(tile + 3, real, 0),
+        tl.load(tile + 4, real, 0),
+    )
+
+
+@triton.jit
+def _allot(sizes: tl.tensor, used: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where runs of these sizes begin if they follow `used` entries, and how many are used then."""
+    return used + tl.cumsum(sizes) - sizes, used + tl.sum(sizes)
+
+
+@triton.jit
+def _store_rows(rows: tl.tensor, columns: tl.tuple, wanted: tl.tensor) -> None:
+    for column in tl.static_range(len(columns)):
+        tl.store(rows + column, columns[column], wanted)

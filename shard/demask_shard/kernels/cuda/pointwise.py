@@ -1,0 +1,134 @@
+"""Operations on each token's hidden vector alone."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from demask_shard.kernels.batch import TokenBatch
+from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
+from demask_shard.kernels.experts import ExpertOutputs
+
+
+def blend_inputs(embedded: Tensor, mask_embedding: Tensor, kept: Tensor | None, batch: TokenBatch) -> Tensor:
+    tokens, width = embedded.shape
+    inputs = torch.empty_like(embedded)
+    _blend_inputs[(tokens,)](
+        embedded, mask_embedding, kept, batch.inputs.mix, batch.inputs.smoothing, batch.slots, inputs,
+        WIDTH=width, PADDED=triton.next_power_of_2(width),
+    )  # fmt: skip
+    return inputs
+
+
+@triton.jit
+def _blend_inputs(
+    embedded: tl.tensor, mask_embedding: tl.tensor, kept: tl.tensor, mix: tl.tensor, smoothing: tl.tensor,
+    slots: tl.tensor, inputs: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    channel = tl.arange(0, PADDED)
+    inside = channel < WIDTH
+    x = tl.load(embedded + token * WIDTH + channel, inside, 0.0).to(tl.float32)
+    share = tl.load(mix + token)
+    if share >= 0:
+        mask = tl.load(mask_embedding + channel, inside, 0.0).to(tl.float32)
+        blend = share * x + (1 - share) * mask
+        length = share * tl.sqrt(tl.sum(x * x)) + (1 - share) * tl.sqrt(tl.sum(mask * mask))
+        x = blend * length / (tl.sqrt(tl.sum(blend * blend)) + 1e-6)
+    if kept is not None:
+        weight = tl.load(smoothing + token)
+        if weight > 0:
+            slot = tl.load(slots + token).to(tl.int64)
+            x += weight * tl.load(kept + slot * WIDTH + channel, inside, 0.0).to(tl.float32)
+    tl.store(inputs + token * WIDTH + channel, x, inside)
+
+
+def add_rms_norm(update: Tensor | ExpertOutputs, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    tokens, width = residual.shape
+    if isinstance(update, ExpertOutputs):
+        results, shares = update.results, update.weights
+    else:
+        results, shares = update[:, None], None
+    normed = torch.empty_like(residual)
+    _add_rms_norm[(tokens,)](
+        results, shares, residual, weight, normed, eps,
+        WIDTH=width, CHOICES=results.shape[1], PADDED=triton.next_power_of_2(width), num_warps=8, launch_pdl=USE_PDL,
+    )  # fmt: skip
+    return normed
+
+
+@triton.jit
+def _add_rms_norm(
+    results: tl.tensor, shares: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, eps: float,
+    WIDTH: tl.constexpr, CHOICES: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    channel = tl.arange(0, PADDED)
+    at = token * WIDTH + channel
+    inside = channel < WIDTH
+    dtype = residual.dtype.element_ty
+    gain = tl.load(weight + channel, inside).to(tl.float32)
+    await_inputs()
+    total = tl.load(residual + at, inside, 0.0).to(tl.float32)
+    if shares is None:
+        total += tl.load(results + at, inside, 0.0).to(tl.float32)
+    else:
+        total += _weighted_sum(results, shares, token, channel, WIDTH, CHOICES).to(dtype).to(tl.float32)
+    tl.store(residual + at, total, inside)
+
+    # Values are rounded to the model's dtype wherever the models' own code rounds them.
+    x = total.to(dtype).to(tl.float32)
+    unit = (x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)).to(dtype).to(tl.float32)
+    tl.store(normed + at, unit * gain, inside)
+
+
+def sum_experts(outputs: ExpertOutputs) -> Tensor:
+    tokens, count, width = outputs.results.shape
+    total = outputs.results.new_empty(tokens, width)
+    _sum_experts[(tokens, triton.cdiv(width, 1024))](
+        outputs.results, outputs.weights, total, WIDTH=width, CHOICES=count, CHUNK=1024, launch_pdl=USE_PDL
+    )
+    return total
+
+
+@triton.jit
+def _sum_experts(
+    results: tl.tensor, shares: tl.tensor, output: tl.tensor,
+    WIDTH: tl.constexpr, CHOICES: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    token = tl.program_id(0).to(tl.int64)
+    channel = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    total = _weighted_sum(results, shares, token, channel, WIDTH, CHOICES)
+    tl.store(output + token * WIDTH + channel, total, channel < WIDTH)
+
+
+@triton.jit
+def _weighted_sum(
+    results: tl.tensor, shares: tl.tensor, token: tl.tensor, channel: tl.tensor,
+    WIDTH: tl.constexpr, CHOICES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    total = tl.zeros(channel.shape, tl.float32)
+    for choice in tl.static_range(CHOICES):
+        pair = token * CHOICES + choice
+        share = tl.load(shares + pair)
+        result = tl.load(results + pair * WIDTH + channel, channel < WIDTH, 0.0)
+        total += tl.where(share == 0, 0.0, share * result.to(tl.float32))
+    return total
+
+
+def gated_silu(gate_up: Tensor) -> Tensor:
+    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    _gated_silu[(tokens, triton.cdiv(width, 1024))](gate_up, WIDTH=width, CHUNK=1024, launch_pdl=USE_PDL)
+    return gate_up[:, :width]
+
+
+@triton.jit
+def _gated_silu(gate_up: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> None:
+    await_inputs()
+    channel = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    at = gate_up + tl.program_id(0).to(tl.int64) * 2 * WIDTH + channel
+    inside = channel < WIDTH
+    gate = tl.load(at, inside).to(tl.float32)
+    up = tl.load(at + WIDTH, inside).to(tl.float32)
+    tl.store(at, gate * tl.sigmoid(gate) * up, inside)

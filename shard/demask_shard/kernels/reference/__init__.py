@@ -1,0 +1,31 @@
+"""Every operation in plain PyTorch.
+
+Shapes use T tokens, D hidden size, H query heads, K key/value heads, d head size, E experts,
+I feed-forward width, V token ids and R rows.
+"""
+
+from demask_shard.kernels.reference.attention import attend, plan_attention, rotate_and_store
+from demask_shard.kernels.reference.experts import route, run_experts
+from demask_shard.kernels.reference.placement import place_tokens
+from demask_shard.kernels.reference.pointwise import add_rms_norm, blend_inputs, gated_silu, sum_experts
+from demask_shard.kernels.reference.products import linear, linear_float32, mix_embeddings
+from demask_shard.kernels.reference.sampling import merge_summaries, summarize_greedily, summarize_logits
+
+__all__ = [
+    "add_rms_norm",
+    "attend",
+    "blend_inputs",
+    "gated_silu",
+    "linear",
+    "linear_float32",
+    "merge_summaries",
+    "mix_embeddings",
+    "place_tokens",
+    "plan_attention",
+    "rotate_and_store",
+    "route",
+    "run_experts",
+    "sum_experts",
+    "summarize_greedily",
+    "summarize_logits",
+]

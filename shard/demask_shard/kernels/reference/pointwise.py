@@ -1,0 +1,51 @@
+"""Operations on each token's hidden vector alone."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from demask_shard.kernels.batch import TokenBatch
+from demask_shard.kernels.experts import ExpertOutputs
+from demask_shard.step.segments import NO_MIX
+
+
+def blend_inputs(embedded: Tensor, mask_embedding: Tensor, kept: Tensor | None, batch: TokenBatch) -> Tensor:
+    """Applies the step's `mix` and `smoothing` to [T, D] embeddings. `kept` is [slots, D]."""
+    token = embedded.float()
+    mask = mask_embedding.float()
+    share = batch.inputs.mix[:, None]
+
+    # A blend is scaled so that its length is the same blend of the two lengths.
+    blend = share * token + (1 - share) * mask
+    length = share * token.norm(dim=-1, keepdim=True) + (1 - share) * mask.norm()
+    blend = blend * length / (blend.norm(dim=-1, keepdim=True) + 1e-6)
+    blended = torch.where(share == NO_MIX, token, blend)
+
+    if kept is not None:
+        smoothing = batch.inputs.smoothing
+        smoothed = smoothing > 0
+        blended[smoothed] += smoothing[smoothed, None] * kept[batch.slots[smoothed]]
+    return blended.to(embedded.dtype)
+
+
+def add_rms_norm(update: Tensor | ExpertOutputs, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Adds the [T, D] update to `residual` in place, and returns the sum normalised."""
+    residual += sum_experts(update) if isinstance(update, ExpertOutputs) else update
+    return rms_norm(residual, weight, eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return weight * F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype)
+
+
+def gated_silu(gate_up: Tensor) -> Tensor:
+    """Maps [T, 2I] to [T, I]. The result overwrites the gate, as these are a dense layer's largest tensors."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate, inplace=True).mul_(up)
+
+
+def sum_experts(outputs: ExpertOutputs) -> Tensor:
+    """Each token's weighted sum of its experts' results, [T, D]."""
+    weights = outputs.weights[..., None]
+    terms = torch.where(weights == 0, 0, weights * outputs.results)
+    return terms.sum(1).to(outputs.results.dtype)

@@ -1,0 +1,27 @@
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from demask_shard.kernels import Kernels
+from demask_shard.kernels.weights import Weight, WeightFormat
+from demask_shard.parallel.group import Group
+from demask_shard.parallel.split import Split
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """Where and how this rank's layers compute."""
+
+    device: torch.device
+    dtype: torch.dtype
+    kernels: Kernels
+    split: Split = field(default_factory=Split)
+    group: Group = field(default_factory=Group)
+    expert_format: WeightFormat = WeightFormat.PLAIN
+
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def empty_weight(self, *shape: int, format: WeightFormat = WeightFormat.PLAIN) -> Weight:
+        return Weight.empty(shape, format, self.dtype, self.device)

@@ -1,0 +1,61 @@
+import torch
+from torch import Tensor
+
+from demask_shard.kernels.batch import TokenBatch
+from demask_shard.kernels.experts import ExpertOutputs, RoutingRule
+from demask_shard.kernels.weights import Weight
+from demask_shard.models.config import MoeConfig
+from demask_shard.models.layers.backend import Backend
+from demask_shard.models.loading.layout import FfnLayout, MoeLayout
+from demask_shard.models.loading.weights import Load, stacked
+from demask_shard.parallel.split import as_slice
+
+
+class Experts:
+    """The router, and this rank's channels of the experts that its group holds. Its output is a partial sum."""
+
+    def __init__(self, spec: MoeConfig, hidden_size: int, backend: Backend) -> None:
+        split = backend.split
+        self._spec = spec
+        self._kernels = backend.kernels
+        self.rule = RoutingRule(
+            top_k=spec.top_k,
+            sigmoid=spec.sigmoid,
+            groups=spec.groups,
+            top_groups=spec.top_groups,
+            normalize=spec.normalize,
+            scale=spec.scale,
+            num_shared=spec.num_shared if split.holds_shared_experts else 0,
+            held=split.experts(spec.num_experts),
+        )
+        self._channels = split.expert_channels(spec.expert_size)
+        self.count = len(self.rule.held) + self.rule.num_shared
+
+        width = len(self._channels)
+        self.router = backend.empty_weight(spec.num_experts, hidden_size)
+        self.bias = torch.zeros(spec.num_experts, dtype=torch.float32, device=backend.device)
+        self.gate_up = backend.empty_weight(self.count, 2 * width, hidden_size, format=backend.expert_format)
+        self.down = backend.empty_weight(self.count, hidden_size, width, format=backend.expert_format)
+
+    def __call__(self, x: Tensor, batch: TokenBatch, token_counts: Tensor) -> ExpertOutputs:
+        """Counts each expert's tokens in the zeroed `token_counts`."""
+        logits = self._kernels.linear_float32(x, self.router)
+        routing = self._kernels.route(logits, self.bias, self.rule, batch.slots, token_counts[: self.count])
+        return self._kernels.run_experts(x, self.gate_up, self.down, routing)
+
+    def loads(self, layout: FfnLayout | MoeLayout) -> list[Load]:
+        assert isinstance(layout, MoeLayout)
+        loads = [Load(self.router, layout.router)]
+        if layout.bias:
+            loads.append(Load(Weight(self.bias), layout.bias))
+
+        experts = [layout.experts[number] for number in self.rule.held]
+        if layout.shared:
+            size = self._spec.expert_size
+            for number in range(self.rule.num_shared):
+                experts.append(layout.shared.channels(slice(number * size, (number + 1) * size)))
+        for index, expert in enumerate(experts):
+            own = expert.channels(as_slice(self._channels))
+            loads += stacked(self.gate_up.select(index), own.gate, own.up)
+            loads.append(Load(self.down.select(index), own.down))
+        return loads

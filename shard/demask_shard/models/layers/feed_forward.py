@@ -1,0 +1,28 @@
+from torch import Tensor
+
+from demask_shard.kernels.batch import TokenBatch
+from demask_shard.models.layers.backend import Backend
+from demask_shard.models.layers.linear import Linear
+from demask_shard.models.loading.layout import FfnLayout, MoeLayout
+from demask_shard.models.loading.weights import Load, stacked
+from demask_shard.models.specs import FeedForwardSpec
+from demask_shard.parallel.split import as_slice
+
+
+class FeedForward:
+    """This rank's channels of a gated feed-forward. Its output is a partial sum."""
+
+    def __init__(self, spec: FeedForwardSpec, hidden_size: int, backend: Backend) -> None:
+        self._kernels = backend.kernels
+        self._channels = backend.split.share(spec.width, "feed-forward width")
+        width = len(self._channels)
+        self.gate_up = Linear(backend.empty_weight(2 * width, hidden_size), backend.kernels)
+        self.down = Linear(backend.empty_weight(hidden_size, width), backend.kernels)
+
+    def __call__(self, x: Tensor, batch: TokenBatch) -> Tensor:
+        return self.down(self._kernels.gated_silu(self.gate_up(x, batch)), batch)
+
+    def loads(self, layout: FfnLayout | MoeLayout) -> list[Load]:
+        assert isinstance(layout, FfnLayout)
+        own = layout.channels(as_slice(self._channels))
+        return [*stacked(self.gate_up.weight, own.gate, own.up), Load(self.down.weight, own.down)]

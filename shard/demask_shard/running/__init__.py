@@ -1,0 +1,1 @@
+"""Runs a step on the device: packing, staging, CUDA graphs and memory."""

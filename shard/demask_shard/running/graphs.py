@@ -1,0 +1,85 @@
+"""Replays a CUDA graph in place of launching the layers' hundreds of kernels one by one."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from demask_shard.models.transformer import Cache, Transformer
+from demask_shard.running.packing import HostInputs
+from demask_shard.running.runner import CudaRunner
+from demask_shard.running.staging import Column, StagedColumns
+from demask_shard.step.pages import pages_for
+from demask_shard.step.segments import GEOMETRY_WIDTH, NO_MIX, StepInputs
+
+PAGES_PER_TOKEN = 4  # page numbers that a graph uploads itself: for blocks of 32, enough for contexts of 4,096
+# Each entry is the first size of a range, its end, and the distance between its captured sizes.
+SIZE_RANGES = [(32, 128, 32), (128, 512, 64), (512, 1536, 128), (1536, 3072, 256), (3072, 1 << 20, 512)]
+
+
+class Graph(NamedTuple):
+    inputs: StagedColumns
+    captured: torch.cuda.CUDAGraph
+
+
+def graph_sizes(largest: int) -> list[int]:
+    sizes = [size for first, end, stride in SIZE_RANGES for size in range(first, min(end, largest), stride)]
+    return [*sizes, largest]
+
+
+class GraphRunner(CudaRunner):
+    """Pads a step to the next captured size. Any mix of prefill and decoding fits, since segments are data.
+
+    The head needs no graph: its few kernels are queued while the layers run, for exactly the rows that there are.
+    """
+
+    @torch.inference_mode()
+    def __init__(self, model: Transformer, cache: Cache, *, most_tokens: int, most_segments: int, context: int) -> None:
+        super().__init__(model, cache)
+        self._most_tokens = most_tokens
+        self._most_segments = most_segments
+        self._pages_per_segment = pages_for(context)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._output = model.backend.empty(most_tokens, model.config.hidden_size)
+        self._sizes = graph_sizes(most_tokens)
+        # The largest is captured first, so that the others reuse its memory.
+        self._graphs = {size: self._capture(size) for size in reversed(self._sizes)}
+
+    def _run_layers(self, inputs: HostInputs) -> Tensor:
+        if not self._fits_a_graph(inputs):
+            return super()._run_layers(inputs)
+        size = self._sizes[bisect_left(self._sizes, len(inputs.token_ids))]
+        graph = self._graphs[size]
+        graph.inputs.fill(inputs)
+        graph.captured.replay()
+        return self._output
+
+    def _fits_a_graph(self, inputs: HostInputs) -> bool:
+        segments = len(inputs.segments)
+        return (
+            len(inputs.token_ids) <= self._most_tokens
+            and segments <= self._most_segments
+            and len(inputs.pages) <= segments * self._pages_per_segment
+        )
+
+    def _capture(self, size: int) -> Graph:
+        segments = min(size, self._most_segments)
+        columns = StepInputs(
+            token_ids=Column((size,)),
+            mix=Column((size,), torch.float32, NO_MIX),
+            smoothing=Column((size,), torch.float32),
+            segments=Column((segments, GEOMETRY_WIDTH)),
+            pages=Column((segments * self._pages_per_segment,)),
+        )
+        staged = StagedColumns(columns, self._device, usual=size * PAGES_PER_TOKEN)
+        staged.clear()
+        staged.send()
+        inputs: StepInputs[Tensor] = StepInputs._make(staged.tensors)
+        self.model.forward(inputs, self.cache)  # This compiles the kernels, which a capture cannot do.
+
+        captured = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(captured, self._pool, capture_error_mode="thread_local"):
+            staged.send()
+            self._output[:size].copy_(self.model.forward(inputs, self.cache))
+        return Graph(staged, captured)

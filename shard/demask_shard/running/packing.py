@@ -1,0 +1,36 @@
+"""Packs the segments of one step into the columns that the model takes."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demask_shard.step.segments import GEOMETRY_WIDTH, NO_MIX, Segment, StepInputs
+
+HostInputs = StepInputs[NDArray[Any]]
+
+
+def pack(segments: Sequence[Segment]) -> HostInputs:
+    """The GPU waits for this, so it writes one row per segment and leaves single tokens to the device."""
+    token_ids = np.concatenate([segment.token_ids for segment in segments])
+    mix = np.full(len(token_ids), NO_MIX, np.float32)
+    smoothing = np.zeros(len(token_ids), np.float32)
+    geometry: list[int] = []
+    pages = array("i")
+
+    first_token = 0
+    for segment in segments:
+        length = len(segment.token_ids)
+        geometry += (first_token, length, segment.start, len(pages), segment.kind)
+        geometry += segment.visibility
+        pages += segment.pages()
+        if segment.mix is not None:
+            mix[first_token : first_token + length] = segment.mix
+        if segment.smoothing is not None:
+            smoothing[first_token : first_token + length] = segment.smoothing
+        first_token += length
+
+    rows = np.frombuffer(array("i", geometry), np.int32).reshape(-1, GEOMETRY_WIDTH)
+    return StepInputs(token_ids, mix, smoothing, rows, np.frombuffer(pages, np.int32))

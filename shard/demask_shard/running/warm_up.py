@@ -1,0 +1,28 @@
+"""Steps that compile kernels and measure memory before any request depends on either."""
+
+from array import array
+
+import numpy as np
+
+from demask_shard.running.packing import pack
+from demask_shard.running.runner import Runner
+from demask_shard.step.pages import PAGE_SIZE, PageTable, pages_for
+from demask_shard.step.rows import greedy_rows
+from demask_shard.step.segments import Segment, Visibility
+
+
+def warm_up(runner: Runner, tokens: int) -> None:
+    """Runs steps of that size in which every token is a row, once for each way through the sampler.
+
+    They overwrite page 0.
+    """
+    length = min(tokens, PAGE_SIZE, runner.model.config.max_positions)
+    segment = Segment(0, np.zeros(length, np.int32), PageTable(array("i", [0])), Visibility(length))
+    inputs = pack([segment] * pages_for(tokens))
+    greedy = greedy_rows(np.arange(len(inputs.token_ids)))
+    runner.run(inputs, greedy)
+
+    sampled = greedy._replace(temperatures=np.ones_like(greedy.temperatures))
+    if runner.cache.kept is not None:
+        sampled = sampled._replace(keep_slots=np.zeros_like(greedy.keep_slots))
+    runner.run(inputs, sampled)

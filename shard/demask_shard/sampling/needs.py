@@ -1,0 +1,64 @@
+"""Groups a step's rows by what they need, so that no request pays for a neighbour's features.
+
+A row's way through the sampler therefore depends on that row alone, and so do its bits.
+"""
+
+import enum
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demask_shard.step.pages import NO_SLOT
+from demask_shard.step.rows import NO_BIAS, HostRows, Rows
+
+MOST_LOGITS = 60 << 20  # stored at once: 384 rows of LLaDA2's vocabulary
+ROW_TILE = 128  # A chunk costs as much as if its rows were rounded up to a multiple of this.
+
+
+class Need(enum.IntEnum):
+    GREEDY = 0  # No logits are stored.
+    LOGITS = 1  # The row has a temperature or biases.
+    EXPECTED_EMBEDDING = 2  # Its whole distribution is also multiplied with the embedding.
+
+
+class RowChunk(NamedTuple):
+    """Consecutive sorted rows that go through the head together."""
+
+    need: Need
+    rows: slice
+
+
+class GroupedRows(NamedTuple):
+    rows: HostRows  # sorted by need
+    chunks: list[RowChunk]
+    places: NDArray[np.intp] | None  # where each original row is now; None if none has moved
+
+
+def group_by_need(rows: HostRows, vocab_size: int) -> GroupedRows:
+    needs = np.full(len(rows.tokens), Need.GREEDY)
+    needs[(rows.temperatures > 0) | (rows.bias_ids != NO_BIAS).any(axis=1)] = Need.LOGITS
+    needs[rows.keep_slots != NO_SLOT] = Need.EXPECTED_EMBEDDING
+
+    chunks = []
+    first = 0
+    for need in Need:
+        end = first + int(np.count_nonzero(needs == need))
+        size = end - first if need is Need.GREEDY else _chunk_size(end - first, vocab_size)
+        for start in range(first, end, max(1, size)):
+            chunks.append(RowChunk(need, slice(start, min(start + size, end))))
+        first = end
+
+    if chunks[0].need == chunks[-1].need:
+        return GroupedRows(rows, chunks, places=None)
+    order = np.argsort(needs, kind="stable")
+    return GroupedRows(Rows._make(column[order] for column in rows), chunks, places=np.argsort(order))
+
+
+def _chunk_size(rows: int, vocab_size: int) -> int:
+    """Every chunk reads the whole head, so there are as few as MOST_LOGITS allows, of about one size."""
+    tiles = math.ceil(rows / ROW_TILE)
+    most_tiles = max(1, MOST_LOGITS // vocab_size // ROW_TILE)
+    chunks = max(1, math.ceil(tiles / most_tiles))
+    return math.ceil(tiles / chunks) * ROW_TILE

@@ -1,0 +1,105 @@
+"""One request's claim on the engine: its place in the order, and its pages."""
+
+from array import array
+
+from demask_shard.decoding.loops.loop import Loop
+from demask_shard.scheduling.messages import Request
+from demask_shard.scheduling.page_pool import PagePool
+from demask_shard.scheduling.prefixes import PageKey, Prefix
+from demask_shard.scheduling.progress import Progress
+from demask_shard.step.pages import PAGE_SIZE, pages_for
+
+
+class Job:
+    def __init__(self, request: Request, loop: Loop, arrival: int, prefix_cache: bool) -> None:
+        """`arrival` counts up from request to request."""
+        self.request = request
+        self.loop = loop
+        self.progress = Progress(request, loop)
+        self.arrival = arrival
+        self.precedence = (request.priority, arrival)  # Lower goes first, and is preempted last.
+        self.preemptible = loop.exact_cache
+        self.is_running = False
+        self.is_abandoned = False  # It was cancelled or has failed, so its last step is not reported.
+        self.steps_left_out = 0  # in a row, because they were full
+        self.steps_to_rest = 0  # before its next prefill chunk
+
+        self._table = loop.table
+        self._prefix: Prefix | None = None
+        loop.restart_prefill()
+        if prefix_cache and loop.exact_cache:
+            self._prefix = Prefix(loop.canvas, loop.visibility, request.cache_salt)
+            self._prefix.hash_up_to(loop.prefill_end)  # Requests arrive while the GPU is busy.
+
+    @property
+    def prefilling(self) -> bool:
+        return self.loop.cached < self.loop.prefill_end
+
+    @property
+    def pages_held(self) -> int:
+        return len(self._table.pages) + len(self._table.scratch)
+
+    @property
+    def pages_lacking(self) -> int:
+        """How many more pages its next step needs."""
+        return pages_for(self.loop.positions_needed) - len(self._table.pages)
+
+    def free_pages_to_start(self, pool: PagePool) -> int:
+        """How many free pages `start` would use up."""
+        held_by_others = sum(map(pool.is_held, self._find_prefix(pool)))
+        return self.pages_lacking + self.loop.scratch_pages - held_by_others
+
+    def start(self, pool: PagePool) -> None:
+        """Takes the pages for the tokens that it has, and for its next step."""
+        self.is_running = True
+        self.reuse_prefix(pool)
+        self.grow(pool)
+        self._table.scratch.extend(pool.take(self.loop.scratch_pages))
+        self.progress.on_start()
+
+    def grow(self, pool: PagePool) -> None:
+        self._table.pages.extend(pool.take(self.pages_lacking))
+
+    def preempt(self, pool: PagePool) -> None:
+        """Gives its pages back and keeps its tokens. Its KV stays in the prefix cache for as long as it can."""
+        self.publish_prefix(pool)
+        self.release(pool)
+        self.loop.restart_prefill()
+        self.progress.stats.preemptions += 1
+
+    def release(self, pool: PagePool) -> None:
+        self.is_running = False
+        for pages in (self._table.pages, self._table.scratch):
+            pool.release(pages)
+            del pages[:]
+        if self._prefix:
+            self._prefix.published = 0
+
+    def reuse_prefix(self, pool: PagePool) -> None:
+        """Skips as much of its prefill as others have published, and frees the pages that it had for that."""
+        shared = self._find_prefix(pool)
+        if not (shared and self._prefix):
+            return
+        first = self._prefix.whole_pages(self.loop.cached)
+        replaced = slice(first, first + len(shared))
+        pool.share(shared)
+        pool.release(self._table.pages[replaced])
+        self._table.pages[replaced] = array("i", shared)
+
+        cached = replaced.stop * PAGE_SIZE
+        # After a preemption it mostly finds its own pages again, which spares it nothing new.
+        if not self.progress.stats.preemptions:
+            self.progress.stats.cached_tokens += cached - self.loop.cached
+        self.loop.mark_cached(cached)
+
+    def publish_prefix(self, pool: PagePool) -> None:
+        """Call it only after its last step gave finite summaries, which show that no NaN hides in the KV."""
+        if self._prefix:
+            self._prefix.publish(pool, self._table.pages, self.loop.cached)
+
+    def next_prefix_key(self) -> PageKey | None:
+        """Names what its prefill computes next, if other requests could share that."""
+        return self._prefix.next_key(self.loop.cached, self.loop.prefill_end) if self._prefix else None
+
+    def _find_prefix(self, pool: PagePool) -> list[int]:
+        return self._prefix.find(pool, self.loop.cached, self.loop.prefill_end) if self._prefix else []

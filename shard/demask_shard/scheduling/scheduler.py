@@ -1,0 +1,116 @@
+"""Decides which requests hold pages, and which take part in each step."""
+
+from bisect import insort
+from operator import attrgetter
+
+from demask_shard.scheduling.budget import Schedule, TokenBudget
+from demask_shard.scheduling.job import Job
+from demask_shard.scheduling.limits import Limits
+from demask_shard.scheduling.page_pool import PagePool
+from demask_shard.step.pages import PAGE_SIZE
+
+PRECEDENCE = attrgetter("precedence")
+
+
+class Scheduler:
+    """Serves requests in order of precedence: by priority, and among equals by arrival.
+
+    A running request takes pages as its answer grows. When pages or places run out, the last request
+    in that order is *preempted*: it gives its pages back and waits, keeping its tokens. The first is
+    never preempted for pages, since any one request fits the cache. So every request finishes in turn.
+
+    Pages change hands only in `schedule`, which runs between steps. A request may therefore be
+    removed while the device is still writing its pages.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.pool = PagePool(limits.total_pages)
+        self.jobs: dict[int, Job] = {}  # by the request's key
+        # Both lists are in order of precedence.
+        self.running: list[Job] = []
+        self.waiting: list[Job] = []
+        self._limits = limits
+        self._budget = TokenBudget(limits.token_budget)
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.request.key] = job
+        insort(self.waiting, job, key=PRECEDENCE)
+
+    def remove(self, job: Job) -> None:
+        del self.jobs[job.request.key]
+        if job.is_running:
+            self.running.remove(job)
+            job.release(self.pool)
+        else:
+            self.waiting.remove(job)
+
+    def schedule(self) -> Schedule:
+        self._grow_running()
+        self._start_waiting()
+        streams = [job for job in self.running if not job.prefilling]
+        if len(streams) == len(self.running):
+            return self._budget.divide(streams, prompts=[])
+
+        prompts = self._prompts_to_read()
+        # The prefix cache may have ended some prefills.
+        streams = [job for job in self.running if not job.prefilling]
+        return self._budget.divide(streams, prompts)
+
+    def overflow(self) -> list[Job]:
+        """After `schedule`, the newest requests for which the queue has no room. Preempted ones do not count."""
+        if len(self.waiting) <= self._limits.max_waiting:
+            return []
+        queued = [job for job in self.waiting if not job.progress.has_started]
+        queued.sort(key=attrgetter("arrival"))
+        return queued[self._limits.max_waiting :]
+
+    def _grow_running(self) -> None:
+        growing = [job for job in self.running if job.loop.positions_needed > len(job.loop.table.pages) * PAGE_SIZE]
+        for job in growing:
+            while job.is_running and self.pool.free < job.pages_lacking:
+                self._preempt(next(victim for victim in reversed(self.running) if victim.preemptible))
+            if job.is_running:
+                job.grow(self.pool)
+
+    def _start_waiting(self) -> None:
+        """No request passes one that comes before it, or small requests could starve a large one."""
+        while self.waiting and self._make_room(self.waiting[0]):
+            job = self.waiting.pop(0)
+            job.start(self.pool)
+            insort(self.running, job, key=PRECEDENCE)
+
+    def _make_room(self, job: Job) -> bool:
+        """Returns whether the job can start, after preempting less urgent ones if that can help."""
+        while True:
+            has_place = len(self.running) < self._limits.max_running
+            if not has_place and self.running[-1].request.priority <= job.request.priority:
+                return False
+            pages_short = job.free_pages_to_start(self.pool) - self.pool.free
+            if has_place and pages_short <= 0:
+                return True
+
+            priority = job.request.priority
+            victims = [other for other in self.running if other.request.priority > priority and other.preemptible]
+            if not victims or sum(victim.pages_held for victim in victims) < pages_short:
+                return False
+            self._preempt(victims[-1])
+
+    def _preempt(self, job: Job) -> None:
+        self.running.remove(job)
+        job.preempt(self.pool)
+        insort(self.waiting, job, key=PRECEDENCE)
+
+    def _prompts_to_read(self) -> list[Job]:
+        """Of the requests that would compute the same pages next, only the first does. The others then reuse them."""
+        prompts = []
+        claimed = set()
+        for job in self.running:
+            if job.prefilling:
+                job.reuse_prefix(self.pool)
+            if not job.prefilling:
+                continue
+            key = job.next_prefix_key()
+            if key is None or key not in claimed:
+                claimed.add(key)
+                prompts.append(job)
+        return prompts

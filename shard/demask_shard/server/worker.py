@@ -1,0 +1,114 @@
+"""The process of one rank: `python -m demask_shard.server.worker SOCKET`."""
+
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NoReturn
+
+from demask.v1 import shard_pb2
+from demask_common.checks import room_for_answer
+from demask_common.errors import StartupError
+from demask_common.logs import configure_logging
+from demask_shard.engine.engine import Engine
+from demask_shard.engine.model_setup import load_model
+from demask_shard.engine.startup import build_engine
+from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.vocabulary import Vocabulary
+from demask_shard.running.runner import Runner
+from demask_shard.scheduling.messages import Cancel, Report, Request
+from demask_shard.server.description import describe, fingerprint, log_description
+from demask_shard.server.launch import die_with_front
+from demask_shard.server.link import BlockingLink, Ready, SetProfiling, Setup
+from demask_shard.server.profiler import Profiler
+
+
+class LinkedFront:
+    """The front process, as the engine sees it. Calls to the profiler are answered on the way."""
+
+    def __init__(self, link: BlockingLink, profile_dir: str) -> None:
+        self._link = link
+        self._profiler = Profiler(profile_dir, link.send)
+
+    def receive(self, wait: bool) -> Iterator[Request | Cancel]:
+        if wait:
+            self._link.has_message(timeout=None)
+        while self._link.has_message():
+            message = self._link.receive()
+            if isinstance(message, SetProfiling):
+                self._link.send(self._profiler.switch(message.on))
+            else:
+                yield message
+
+    def send(self, report: Report) -> None:
+        self._link.send(report)
+        if report.seconds:
+            self._profiler.count_step()
+
+
+def main() -> None:
+    die_with_front()
+    link = BlockingLink(int(sys.argv[1]))
+    with contextlib.suppress(EOFError, ConnectionError):
+        setup: Setup = link.receive()
+        logs = setup.config.logs
+        configure_logging("shard", replace(logs, log_level="error") if setup.rank else logs)
+        try:
+            engine, ready = start(setup)
+        except StartupError as error:
+            link.send(error)
+            link.receive()  # Staying alive keeps the other ranks from failing too, with a less useful message.
+            return
+        gc.freeze()  # A full collection of torch's objects would stall a step for a tenth of a second.
+        link.send(ready)
+
+        peers = [BlockingLink(descriptor) for descriptor in setup.peers]
+        if setup.rank == 0:
+            lead(engine, LinkedFront(link, setup.config.options.profile_dir or ""), followers=peers)
+        else:
+            follow(engine.runner, leader=peers[0])
+
+
+def start(setup: Setup) -> tuple[Engine, Ready | None]:
+    """Only rank 0 describes the shard."""
+    options = setup.config.options
+    if options.engine_option or options.trust_remote_code:
+        raise StartupError("--engine-option and --trust-remote-code apply only to --engine sglang")
+    checkpoint = Checkpoint(options.model)
+    vocabulary = Vocabulary(checkpoint)
+    info = describe(checkpoint, vocabulary, setup.config)
+    mask_id = info.mask_id if info.HasField("mask_id") else None
+    loaded = load_model(checkpoint, mask_id, options, setup.rank, f"{setup.scratch}/rendezvous")
+    engine = build_engine(checkpoint, loaded.model, options)
+    if setup.rank:
+        return engine, None
+
+    info.context_length = engine.limits.context_length
+    block_length = info.defaults.block_length
+    if room_for_answer(0, block_length, info) < 1:
+        raise StartupError(f"the context length of {info.context_length} holds no block of {block_length}")
+    log_description(info)
+    files = vocabulary.files()
+    identity = fingerprint(checkpoint, loaded.digest, info, files)
+    return engine, Ready(shard_pb2.DescribeResponse(model=info, fingerprint=identity), files, engine.load)
+
+
+def lead(engine: Engine, front: LinkedFront, followers: list[BlockingLink]) -> NoReturn:
+    def share(launched: object) -> None:
+        for follower in followers:
+            follower.send(launched)
+
+    engine.share = share
+    engine.run(front)
+
+
+def follow(runner: Runner, leader: BlockingLink) -> NoReturn:
+    while True:
+        runner.launch_layers(leader.receive())
+        runner.launch_head(leader.receive())
+        runner.collect()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""Where a request's KV lies."""
+
+from array import array
+from dataclasses import dataclass, field
+
+# Positions per page. The *slot* of a position is page * PAGE_SIZE + position % PAGE_SIZE.
+PAGE_SIZE = 32
+NO_SLOT = -1
+
+
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE_SIZE)
+
+
+@dataclass(slots=True)
+class PageTable:
+    """The pages that one request holds. The scheduler fills it, and the request's segments refer to it."""
+
+    # Entry n holds the positions from n * PAGE_SIZE on.
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    # These hold KV that is needed for one step only.
+    scratch: "array[int]" = field(default_factory=lambda: array("i"))

@@ -1,0 +1,69 @@
+"""The real engine on a pretend model, which is quick and notices any misuse of pages."""
+
+import zlib
+
+import numpy as np
+
+from demask_shard.decoding.loops.block_diffusion import BlockDiffusion
+from demask_shard.engine.engine import Engine
+from demask_shard.running.runner import StepResult
+from demask_shard.scheduling.limits import Limits
+from demask_shard.step.pages import PAGE_SIZE
+from demask_shard.step.rows import COLUMN, SUMMARY_WIDTH
+from demask_shard.step.segments import Geometry
+from tests.support.checkpoints import MASK
+from tests.support.engines import Driver
+
+
+class HashingRunner:
+    """A slot holds its token id, and a row's candidate is a hash of all the slots that it sees."""
+
+    def __init__(self, pages):
+        self._slots = np.full(pages * PAGE_SIZE, -7, np.int32)
+        self.segments = []  # of the last step
+
+    def launch_layers(self, inputs):
+        self._inputs = inputs
+        self.segments = [Geometry._make(row) for row in inputs.segments.tolist()]
+        written = [self._slots_of(each, np.arange(each.start, each.start + each.length)) for each in self.segments]
+        written = np.concatenate(written)
+        assert len(np.unique(written)) == len(written), "two tokens share a slot"
+        self._slots[written] = inputs.token_ids
+
+    def launch_head(self, rows):
+        self._rows = rows
+
+    def collect(self, meanwhile):
+        meanwhile()
+        summaries = np.zeros((len(self._rows.tokens), SUMMARY_WIDTH), np.float32)
+        first_tokens = [each.first_token for each in self.segments]
+        for row, token in enumerate(self._rows.tokens.tolist()):
+            segment = self.segments[np.searchsorted(first_tokens, token, side="right") - 1]
+            position = segment.start + token - segment.first_token
+            block_end = (position // segment.block_length + 1) * segment.block_length
+            assert block_end <= segment.start + segment.length, "the segment ends inside a block"
+            seen = self._slots[self._slots_of(segment, np.arange(block_end))]
+            digest = zlib.crc32(seen.tobytes(), position)
+            summaries[row, [COLUMN.greedy_id, COLUMN.candidate_id]] = digest % 500
+            summaries[row, [COLUMN.log_norm, COLUMN.biased_log_norm]] = digest % 97 / 50
+        return StepResult(summaries, experts_touched=0.0)
+
+    def _slots_of(self, segment, positions):
+        return self._inputs.pages[segment.first_page + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+
+
+def pretend_engine(loop=BlockDiffusion, pages=2000, budget=8192, max_running=128, max_waiting=1024, prefix_cache=True):
+    limits = Limits(pages * PAGE_SIZE, max_running, max_waiting, budget, pages)
+    return Driver(Engine(HashingRunner(pages), loop, mask_id=MASK, limits=limits, prefix_cache=prefix_cache))
+
+
+def tokens_in_step(driver, requests):
+    """Takes a step, and returns how many of its tokens each of the requests had."""
+    scheduler, schedules = driver.engine.scheduler, []
+    schedule = scheduler.schedule
+    scheduler.schedule = lambda: schedules.append(schedule()) or schedules[0]
+    driver.step()
+    del scheduler.schedule
+    jobs = [*schedules[0].decoding, *(job for job, _ in schedules[0].chunks)]
+    tokens = {job.request.key: each.length for job, each in zip(jobs, driver.engine.runner.segments, strict=False)}
+    return [tokens.get(each.key, 0) for each in requests]
