@@ -7,33 +7,43 @@ from typing import Any
 from benchmarks.throughput import BLOCK_LENGTH, SHAPE, STEPS
 from demask_common.errors import StartupError
 from demask_common.settings import Settings
-from demask_shard.engine.startup import build_engine
-from demask_shard.engine.engine import Engine
-from demask_shard.scheduling.messages import Request
+from demask_shard.engine.local_front import LocalFront
+from demask_shard.engine.model_setup import load_model
 from demask_shard.engine.options import EngineOptions
+from demask_shard.engine.startup import build_engine
 from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.scheduling.messages import Cancel, Request, Update
 
 MASK_ID = 156895  # prompts use the ids below it
 FIXED = Settings(rule="fixed", steps=STEPS, block_length=BLOCK_LENGTH)
 
 
-def start_engine(**changes: Any) -> Engine:
-    options = EngineOptions(load_format="random", device="cuda", **changes)
-    try:
-        engine = build_engine(Checkpoint(str(SHAPE)), MASK_ID, options)
-    except StartupError as error:
-        raise SystemExit(str(error)) from None
-    gc.freeze()  # as a rank does
-    return engine
+class Bench:
+    """Drives the engine's own loop, step by step."""
 
+    def __init__(self, **changes: Any) -> None:
+        options = EngineOptions(load_format="random", device="cuda", **changes)
+        try:
+            checkpoint = Checkpoint(str(SHAPE))
+            self.loaded = load_model(checkpoint, MASK_ID, options)
+            self.engine = build_engine(checkpoint, self.loaded.model, options)
+        except StartupError as error:
+            raise SystemExit(str(error)) from None
+        self._front = LocalFront()
+        gc.freeze()  # as a rank does
 
-def replace_requests(engine: Engine, requests: int, prompt_tokens: int, settings: Settings = FIXED) -> None:
-    """Leaves the engine with that many requests, all past their first block. The prompts are always the same."""
-    for key in range(engine.limits.max_running):
-        engine.cancel(key)
-    prompts = random.Random(0)
-    for key in range(requests):
-        engine.add(Request(key, prompts.choices(range(MASK_ID), k=prompt_tokens), 512, settings))
-    unheard = set(range(requests))
-    while unheard:
-        unheard -= {update.key for update in engine.step()}
+    def step(self) -> list[Update]:
+        self.engine.step(self._front)
+        return self._front.take_updates()
+
+    def replace_requests(self, requests: int, prompt_tokens: int, settings: Settings = FIXED) -> None:
+        """Leaves the engine with that many requests, all past their first block. The prompts are always the same."""
+        self._front.inbox += [Cancel(key) for key in self.engine.scheduler.jobs]
+        self.step()
+        prompts = random.Random(0)
+        for key in range(requests):
+            prompt = prompts.choices(range(MASK_ID), k=prompt_tokens)
+            self._front.inbox.append(Request(key, prompt, max_tokens=512, settings=settings))
+        unheard = set(range(requests))
+        while unheard:
+            unheard -= {update.key for update in self.step()}

@@ -1,4 +1,4 @@
-"""What sampling and the soft rule add to a step, over greedy threshold decoding, through the router."""
+"""What sampling and each rule add to a step, over greedy threshold decoding, through the router."""
 
 import asyncio
 from dataclasses import replace
@@ -15,9 +15,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "Greedy threshold": {"rule": "threshold"},
     "Temperature 0.001": {"rule": "threshold", "temperature": 0.001},  # the work of sampling, on greedy's tokens
     "Temperature 1": {"rule": "threshold", "temperature": 1.0},
-    "Soft": {"rule": "soft"},
+    **{rule.capitalize(): {"rule": rule} for rule in ("credit", "hierarchy", "fixed", "soft", "joint")},
+    "Joint with a penalty": {"rule": "joint", "penalty_lambda": 1.0},
 }
-RUNS = {1: 6, 8: 2, 32: 1, 64: 1}  # by requests; few requests differ most in the experts that they touch
+RUNS = {1: 4, 64: 1}  # by requests; few requests differ most in the experts that they touch
 
 
 async def compare(address: str, requests: int) -> dict[str, str]:
@@ -28,16 +29,22 @@ async def compare(address: str, requests: int) -> dict[str, str]:
         results = {
             name: await measure(client, workload, settings, f"{requests}") for name, settings in VARIANTS.items()
         }
-    baseline, row = results["Greedy threshold"], {"Requests": f"{requests}"}
+    baseline = results["Greedy threshold"]["ms_per_step"]
+    cells = {}
     for name, result in results.items():
-        extra = "" if result is baseline else f" ({result['ms_per_step'] / baseline['ms_per_step'] - 1:+.0%})"
-        row[f"{name}, ms"] = f"{result['ms_per_step']:.2f}{extra}"
-    return row | {"Experts per layer": " / ".join(f"{result['experts_touched']:.0f}" for result in results.values())}
+        milliseconds = result["ms_per_step"]
+        cells[name] = f"{milliseconds:.2f} ({milliseconds / baseline - 1:+.0%}), {result['experts_touched']:.0f}"
+    return cells
 
 
 def main() -> None:
     with serving(model=SHAPE, load_format="random", device="cuda") as address:
-        print(table([asyncio.run(compare(address, requests)) for requests in RUNS]))
+        columns = {requests: asyncio.run(compare(address, requests)) for requests in RUNS}
+    rows = [
+        {"Variant": name} | {f"{requests} x 256: ms, experts": cells[name] for requests, cells in columns.items()}
+        for name in VARIANTS
+    ]
+    print(table(rows))
 
 
 if __name__ == "__main__":

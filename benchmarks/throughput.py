@@ -16,7 +16,8 @@ WORKLOADS = [
     for requests, prompt_tokens in [(1, 256), (8, 256), (32, 256), (64, 256), (1, 2048), (32, 2048)]
 ]
 STEPS, BLOCK_LENGTH = 8, 32
-SETTINGS = {"rule": "fixed", "steps": STEPS, "block_length": BLOCK_LENGTH}  # random weights are never confident
+# Random weights are never confident, so the number of steps is fixed.
+SETTINGS: dict[str, Any] = {"rule": "fixed", "steps": STEPS, "block_length": BLOCK_LENGTH}
 
 
 def measure_workloads(repeatable: bool = False, **flags: Any) -> list[dict[str, Any]]:

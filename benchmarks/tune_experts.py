@@ -1,42 +1,40 @@
 """Times tile shapes for the expert products on the routing of real steps. Its winners go into `experts.TILES`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import click
 import torch
 from torch import Tensor
 
-from benchmarks.in_process import replace_requests, start_engine
-from demask_shard.engine.engine import Engine
+from benchmarks.in_process import Bench
+from demask_shard.kernels.cuda import experts
 from demask_shard.kernels.cuda.experts import TILES, grouped_product
 from demask_shard.kernels.cuda.tiles import Tile
-from demask_shard.kernels.experts import Choices, ExpertMatrices
-from demask_shard.kernels.routing import Routing
+from demask_shard.kernels.experts import Routing
+from demask_shard.kernels.weights import Weight
 
-Call = tuple[Tensor, ExpertMatrices, ExpertMatrices, Routing]  # the arguments of run_experts
+Call = tuple[Tensor, Weight, Weight, Routing]  # the arguments of run_experts
 
 CANDIDATES = {tile for rows in TILES.values() for _, *tiles in rows for tile in tiles} | {
     Tile(16, 64, 64, 4, 4), Tile(32, 64, 128, 4, 3), Tile(32, 64, 64, 4, 4), Tile(64, 128, 64, 8, 4),
 }  # fmt: skip
 
 
-def record_step(engine: Engine, requests: int) -> list[Call]:
+def record_step(bench: Bench, requests: int) -> list[Call]:
     """The expert calls of a step in the middle of a block, with that many requests."""
-    model, calls = engine.runner.model, list[Call]()
-    kernels = model.kernels
+    bench.replace_requests(requests, 256)
+    for _ in range(3):
+        bench.step()
+    with patch.object(experts, "grouped_product", wraps=grouped_product) as recorded:
+        bench.step()
 
-    def recording(x: Tensor, gate_up: ExpertMatrices, down: ExpertMatrices, routing: Routing) -> Choices:
-        calls.append((x, gate_up, down, routing._replace(counts=routing.counts.clone())))
-        return kernels.run_experts(x, gate_up, down, routing)
-
-    replace_requests(engine, requests, 256)
-    for _ in range(4):
-        engine.step()
-    model.kernels = replace(kernels, run_experts=recording)
-    engine.step()
-    model.kernels = kernels
+    # Each layer makes two calls: the gated product, and then the other.
+    arguments = [call.args for call in recorded.call_args_list]
+    calls = []
+    for (x, gate_up, routing, _), (_, down, _, _) in zip(arguments[::2], arguments[1::2], strict=True):
+        calls.append((x, gate_up, down, routing))
     return calls
 
 
@@ -66,9 +64,9 @@ def multiply_all(calls: list[Call], tile: Tile, hidden: Tensor | None) -> None:
 @click.command()
 @click.option("--quantization", default="none")
 def main(quantization: str) -> None:
-    engine = start_engine(quantization=quantization, cuda_graphs=False, max_running=256, kv_tokens=1 << 18)
+    bench = Bench(quantization=quantization, cuda_graphs=False, max_running=256, kv_tokens=1 << 18)
     for requests in (1, 8, 32, 64, 256):
-        calls = record_step(engine, requests)
+        calls = record_step(bench, requests)
         x, gate_up, _, routing = calls[0]
         hidden = grouped_product(x, gate_up, routing, min(CANDIDATES), gated=True)
         for name, given in (("gate and up", None), ("down", hidden)):

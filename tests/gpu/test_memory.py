@@ -1,9 +1,9 @@
 """LLaDA2.0-mini's full shape on random weights. These tests need the GPU to themselves."""
 
 import pytest
-import torch
 
 from benchmarks.throughput import SHAPE
+from tests.gpu.shapes import require_free_memory
 from tests.support.checkpoints import random_prompt
 from tests.support.servers import Stack, run_demask
 
@@ -13,9 +13,7 @@ FULL_SIZE = {"model": SHAPE, "load_format": "random", "device": "cuda"}
 
 @pytest.fixture(autouse=True)
 def empty_card():
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 40 << 30:
-        pytest.skip("needs 40 GiB of free GPU memory")
+    require_free_memory(40)
 
 
 def test_a_full_cache_with_sampling_does_not_run_out_of_memory():

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from demask_common.chat_template import ChatTemplate
+from demask_common.errors import StartupError
 from demask_shard.models.loading.checkpoint import DEMO_MODEL, INDEX, Checkpoint
 from demask_shard.models.loading.vocabulary import Vocabulary
 from tests.support.checkpoints import PUBLISHED, ROOT, needs_published
@@ -29,13 +30,20 @@ TOKENIZERS = {  # the prompt, the mask id and the stop ids
     "LLaDA-1.5": (LLADA_PROMPT, 126336, [126081, 126348]),
     "SDAR-1.7B-Chat": (SDAR_PROMPT, 151669, [151643, 151645]),
 }
+UNSUPPORTED = {"DiffusionGemma": "diffusion_gemma", "Dream-v0-Instruct-7B": "Dream"}
 
 
 def published(name):
     return Checkpoint(str(PUBLISHED / name))
 
 
-@pytest.mark.parametrize("name", sorted(path.parent.name for path in PUBLISHED.glob(f"*/{INDEX}")))
+@pytest.mark.parametrize("name", UNSUPPORTED)
+def test_a_family_that_does_not_run_is_refused_by_name(name):
+    with pytest.raises(StartupError, match=f"model_type '{UNSUPPORTED[name]}'"):
+        published(name)
+
+
+@pytest.mark.parametrize("name", sorted({path.parent.name for path in PUBLISHED.glob(f"*/{INDEX}")} - {*UNSUPPORTED}))
 def test_every_tensor_and_byte_of_the_index_is_accounted_for(name):
     float32_bytes = 19 * 256 * 2 if name == "LLaDA2.1-mini" else 0  # it stores its expert biases wider
     checkpoint = published(name)

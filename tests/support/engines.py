@@ -18,7 +18,7 @@ from demask_shard.running.packing import pack
 from demask_shard.running.staging import to_device
 from demask_shard.scheduling.messages import Cancel, Request, Update
 from demask_shard.step.pages import PAGE_SIZE, PageTable, pages_for
-from demask_shard.step.segments import Segment, Visibility
+from demask_shard.step.segments import UNLIMITED, Segment, Visibility
 from tests.support.checkpoints import DATA, MASK, original_of
 
 _keys = itertools.count()
@@ -107,7 +107,7 @@ def run(driver, requests, stagger=0):
     return [answer.failure or answer.token_ids for answer in answers(driver, requests, stagger)]
 
 
-def segment(start, token_ids, pages, block_length=1, origin=0, lookback=Visibility(1).lookback, **fields):
+def segment(start, token_ids, pages, block_length=1, origin=0, lookback=UNLIMITED, **fields):
     visibility = Visibility(block_length, origin, lookback)
     return Segment(start, np.array(token_ids, np.int32), PageTable(array("i", pages)), visibility, **fields)
 

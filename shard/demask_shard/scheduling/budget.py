@@ -1,5 +1,6 @@
 """Shares a step's token budget among *streams*, which are decoding, and *prompts*, which are in prefill."""
 
+import itertools
 from dataclasses import dataclass, field
 
 from demask_shard.scheduling.job import Job
@@ -38,51 +39,53 @@ class TokenBudget:
     def __init__(self, tokens: int) -> None:
         self._tokens = tokens
         self._prompt_was_left_out = False
+        self._turns = itertools.count(1)
 
     def divide(self, streams: list[Job], prompts: list[Job]) -> Schedule:
         """Both lists are in order of precedence. Streams go first, so that no prompt stalls them."""
         schedule = Schedule()
         prompts = [job for job in prompts if not _rests(job, streams)]
         if not prompts:
-            _add_streams(schedule, streams, self._tokens)
+            self._add_streams(schedule, streams, self._tokens)
             return schedule
 
         reserved = max(self._tokens // PREFILL_SHARE, prompts[0].loop.visibility.block_length)
         if self._prompt_was_left_out:  # A stream and a prompt that cannot share a step take turns.
             _add_prompts(schedule, prompts[:1], reserved, streams)
-            _add_streams(schedule, streams, self._tokens)
+            self._add_streams(schedule, streams, self._tokens)
         else:
-            _add_streams(schedule, streams, self._tokens - reserved)
+            self._add_streams(schedule, streams, self._tokens - reserved)
             _add_prompts(schedule, prompts, self._tokens, streams)
         self._prompt_was_left_out = prompts[0] not in schedule.prompts
         return schedule
 
+    def _add_streams(self, schedule: Schedule, streams: list[Job], limit: int) -> None:
+        wanted = sum([job.loop.offer.tokens for job in streams])
+        if schedule.tokens + wanted <= limit:
+            schedule.decoding += streams
+            schedule.tokens += wanted
+            for job in streams:
+                job.steps_left_out = 0
+            return
 
-def _add_streams(schedule: Schedule, streams: list[Job], limit: int) -> None:
-    wanted = sum([job.loop.offer.tokens for job in streams])
-    if schedule.tokens + wanted <= limit:
-        schedule.decoding += streams
-        schedule.tokens += wanted
-        for job in streams:
-            job.steps_left_out = 0
-        return
-
-    for job in sorted(streams, key=_fair_order):
-        tokens = job.loop.offer.tokens
-        if schedule.tokens + tokens <= limit or not schedule.tokens:
-            schedule.decoding.append(job)
-            schedule.tokens += tokens
-            job.steps_left_out = 0
-        else:
-            job.steps_left_out += 1
+        for job in sorted(streams, key=_fair_order):
+            tokens = job.loop.offer.tokens
+            if schedule.tokens + tokens <= limit or not schedule.tokens:
+                schedule.decoding.append(job)
+                schedule.tokens += tokens
+                job.steps_left_out = 0
+                job.last_turn = next(self._turns)
+            else:
+                job.steps_left_out += 1
 
 
-def _fair_order(job: Job) -> tuple[int, float]:
+def _fair_order(job: Job) -> tuple[int, float, int]:
     """Within a priority, the stream that would get the fewest tokens per step goes first.
 
     So all get about equal shares of the budget, and a small block runs more often than a large one.
     """
-    return job.request.priority, job.loop.offer.tokens / (1 + job.steps_left_out)
+    tokens_per_step = job.loop.offer.tokens / (1 + job.steps_left_out)
+    return job.request.priority, tokens_per_step, job.last_turn
 
 
 def _add_prompts(schedule: Schedule, prompts: list[Job], limit: int, streams: list[Job]) -> None:

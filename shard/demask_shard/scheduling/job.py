@@ -21,7 +21,8 @@ class Job:
         self.preemptible = loop.exact_cache
         self.is_running = False
         self.is_abandoned = False  # It was cancelled or has failed, so its last step is not reported.
-        self.steps_left_out = 0  # in a row, because they were full
+        self.steps_left_out = 0  # in a row, because they were too full for all streams
+        self.last_turn = 0  # Streams are numbered as they are let into such steps.
         self.steps_to_rest = 0  # before its next prefill chunk
 
         self._table = loop.table

@@ -162,10 +162,11 @@ def _merge_splits(
         return
 
     channel = tl.arange(0, PADDED_DIM)[None, :]
+    splits_of_row = tl.where(real, splits, 0)
     all_peak, all_total, all_summed = _no_keys(MERGED_ROWS, PADDED_DIM)
     for split in tl.static_range(KV_SPLITS):
         partial_row = ((first_partial + split) * KV_HEADS + kv_head) * ROWS + row
-        used = real & (split < splits)
+        used = split < splits_of_row
         summed = tl.load(partial_sums + partial_row[:, None] * PADDED_DIM + channel, used[:, None], 0.0)
         peak = tl.load(partial_norms + 2 * partial_row, used, NO_PEAK)
         total = tl.load(partial_norms + 2 * partial_row + 1, used, 0.0)

@@ -1,0 +1,109 @@
+"""This checkout beside an earlier one: both are loaded on one GPU of 80 GB, and take turns at the same prompts."""
+
+import asyncio
+import os
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import click
+
+from benchmarks.tables import table
+from benchmarks.throughput import SETTINGS, SHAPE, WORKLOADS
+from demask import AsyncClient
+from demask_launcher.child import Child
+from demask_launcher.load import Workload, measure
+
+PACKAGES = ("client", "common", "launcher", "router", "shard")
+FLAGS = {"model": SHAPE, "load_format": "random", "device": "cuda", "kv_tokens": 81920, "gpu_memory_fraction": 1.0}
+LONG_PROMPT = 30_000
+TOKEN_IDS = range(150_000)  # None is the mask.
+
+
+@contextmanager
+def serving_from(checkout: Path) -> Iterator[str]:
+    folders = [str(checkout.resolve() / package) for package in PACKAGES]
+    search_path = os.pathsep.join([*folders, os.environ.get("PYTHONPATH", "")])
+    child = Child("serve", {"port": 0, "log_requests": False, **FLAGS}, {"PYTHONPATH": search_path})
+    try:
+        address = child.wait_ready()
+        if address is None:
+            raise SystemExit(1)  # The server has said why.
+        yield address
+    finally:
+        child.stop()
+
+
+async def compare_throughput(clients: list[AsyncClient], workload: Workload) -> dict[str, str]:
+    """A lone request's speed depends on the experts that its answer happens to touch, so it gets more runs."""
+    runs = 24 if workload.requests == 1 and workload.prompt_tokens < LONG_PROMPT else 5
+    one_run = replace(workload, runs=1, warmup_runs=0)
+    results = [
+        [await measure(client, one_run, SETTINGS, f"{workload} {run}") for client in clients] for run in range(1 + runs)
+    ]
+    earlier, current = zip(*results[1:], strict=True)  # The first run is the warm-up.
+    rates = [statistics.harmonic_mean([run["tokens_per_second"] for run in side]) for side in (earlier, current)]
+    experts = [statistics.mean(run["experts_touched"] for run in side) for side in (earlier, current)]
+    return {
+        "Requests x prompt": f"{workload.requests} x {workload.prompt_tokens:,}",
+        "Earlier, tokens/s": f"{rates[0]:,.0f}",
+        "Now, tokens/s": f"{rates[1]:,.0f}",
+        "Change": f"{rates[1] / rates[0] - 1:+.1%}",
+        "Experts per layer": f"{experts[0]:.0f} / {experts[1]:.0f}",
+    }
+
+
+async def gap_beside_a_long_prompt(client: AsyncClient, seed: int) -> tuple[float, float]:
+    """Returns a stream's longest gap between blocks, and the long prompt's wait for its first block, in ms."""
+    prompts = random.Random(seed)
+    short_prompt = prompts.choices(TOKEN_IDS, k=256)
+    long_prompt = prompts.choices(TOKEN_IDS, k=LONG_PROMPT)
+
+    async def send_long_prompt() -> float:
+        await asyncio.sleep(0.15)
+        began = time.perf_counter()
+        await client.generate(long_prompt, max_tokens=1, ignore_eos=True, **SETTINGS)
+        return time.perf_counter() - began
+
+    async with asyncio.TaskGroup() as group:
+        waited = group.create_task(send_long_prompt())
+        events = client.stream(short_prompt, max_tokens=768, ignore_eos=True, **SETTINGS)
+        arrivals = [time.perf_counter() async for _ in events]
+        assert waited.done(), "the stream ended before the long prompt was read"
+    longest_gap = max(later - earlier for earlier, later in pairwise(arrivals))
+    return 1000 * longest_gap, 1000 * waited.result()
+
+
+async def compare(earlier_address: str, current_address: str) -> None:
+    async with AsyncClient(earlier_address) as earlier, AsyncClient(current_address) as current:
+        workloads = [*WORKLOADS, Workload(requests=1, prompt_tokens=LONG_PROMPT)]
+        print(table([await compare_throughput([earlier, current], workload) for workload in workloads]))
+
+        rows = []
+        for name, client in (("Earlier", earlier), ("Now", current)):
+            gaps, waits = zip(*[await gap_beside_a_long_prompt(client, seed) for seed in range(3)], strict=True)
+            rows.append(
+                {
+                    "": name,
+                    "A stream's longest gap, ms": f"{max(gaps):.0f}",
+                    "The long prompt's first block, ms": f"{statistics.median(waits):,.0f}",
+                }
+            )
+        print(f"\n{table(rows)}")
+
+
+@click.command()
+@click.argument("earlier", type=click.Path(exists=True, file_okay=False, path_type=Path))
+def main(earlier: Path) -> None:
+    """EARLIER is a checkout of another commit, such as `git worktree add` makes."""
+    with serving_from(earlier) as earlier_address, serving_from(Path(__file__).parents[1]) as current_address:
+        asyncio.run(compare(earlier_address, current_address))
+
+
+if __name__ == "__main__":
+    main()
