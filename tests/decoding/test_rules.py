@@ -146,7 +146,7 @@ def test_a_rule_changes_nothing_in_place_and_fills_a_mask_that_has_come_back(nam
     settings = {each: np.array([[getattr(Settings(steps=2, max_post_edit_steps=0), each)]]) for each in rule.reads}
     logits = torch.randn(4, VOCABULARY, generator=torch.Generator().manual_seed(0))
     summaries = summarize_logits(logits, on_device(greedy_rows(range(4))), 0, MASK)
-    predictions = Predictions.from_summaries(summaries.numpy()[None])
+    predictions = Predictions.gather(summaries.numpy(), np.arange(4)[None])
     blocks = Blocks.opened(np.full((1, 4), MASK, np.int32), np.ones((1, 4), bool), rule.new_memory(4))
     while not blocks.finished:
         before = deepcopy(blocks)

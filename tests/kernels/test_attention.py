@@ -46,9 +46,12 @@ def attend(kernels, queries, cache, batch):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(8, 2, 128), (2, 2, 32), (6, 2, 48)])
-@pytest.mark.parametrize("count", [2, 132], ids=["whole tiles", "split tiles"])
-def test_attend_reads_only_what_each_token_may_see(dtype, heads, kv_heads, head_dim, count, multiprocessors):
+@pytest.mark.parametrize("count", [2, 264], ids=["whole tiles", "split tiles"])
+def test_attend_reads_only_what_each_token_may_see(
+    dtype, heads, kv_heads, head_dim, count, multiprocessors, monkeypatch
+):
     multiprocessors(count)
+    monkeypatch.setattr(attention_plan, "MERGE_COST", 0)
     batch = mixed_batch()
     assert cuda.plan_attention(batch, heads, kv_heads).merges.any() == (count > 2)
     queries = torch.randn(len(batch.slots), heads, head_dim, dtype=dtype)

@@ -6,7 +6,6 @@ import numpy as np
 
 from demask_shard.decoding.loops.block_diffusion import BlockDiffusion
 from demask_shard.engine.engine import Engine
-from demask_shard.running.runner import StepResult
 from demask_shard.scheduling.limits import Limits
 from demask_shard.step.pages import PAGE_SIZE
 from demask_shard.step.rows import COLUMN, SUMMARY_WIDTH
@@ -17,6 +16,8 @@ from tests.support.engines import Driver
 
 class HashingRunner:
     """A slot holds its token id, and a row's candidate is a hash of all the slots that it sees."""
+
+    experts_touched = 0.0
 
     def __init__(self, pages):
         self._slots = np.full(pages * PAGE_SIZE, -7, np.int32)
@@ -30,14 +31,17 @@ class HashingRunner:
         assert len(np.unique(written)) == len(written), "two tokens share a slot"
         self._slots[written] = inputs.token_ids
 
-    def launch_head(self, rows):
-        self._rows = rows
+    def launch_head(self, waves):
+        self._waves = waves
 
     def collect(self, meanwhile):
         meanwhile()
-        summaries = np.zeros((len(self._rows.tokens), SUMMARY_WIDTH), np.float32)
+        return map(self._summarize, self._waves)
+
+    def _summarize(self, rows):
+        summaries = np.zeros((len(rows.tokens), SUMMARY_WIDTH), np.float32)
         first_tokens = [each.first_token for each in self.segments]
-        for row, token in enumerate(self._rows.tokens.tolist()):
+        for row, token in enumerate(rows.tokens.tolist()):
             segment = self.segments[np.searchsorted(first_tokens, token, side="right") - 1]
             position = segment.start + token - segment.first_token
             block_end = (position // segment.block_length + 1) * segment.block_length
@@ -46,7 +50,7 @@ class HashingRunner:
             digest = zlib.crc32(seen.tobytes(), position)
             summaries[row, [COLUMN.greedy_id, COLUMN.candidate_id]] = digest % 500
             summaries[row, [COLUMN.log_norm, COLUMN.biased_log_norm]] = digest % 97 / 50
-        return StepResult(summaries, experts_touched=0.0)
+        return summaries
 
     def _slots_of(self, segment, positions):
         return self._inputs.pages[segment.first_page + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE

@@ -12,21 +12,28 @@ Ids = NDArray[np.int32]
 
 
 class Predictions(NamedTuple):
-    """The model's view of some positions. Every array has the same shape, such as [N, B] for N blocks."""
+    """The model's view of some positions. The first three arrays are [N, B] for N blocks."""
 
     candidate: Ids
     confidence: Floats  # the candidate's probability after the row's biases, without noise or temperature
     logprob: Floats  # the candidate's log-probability before the biases
-    summary: Summary[Floats]  # all of the sampler's outputs, for the rules that need more
+    # `summary` reads these two: the summaries of all rows, and which row each position has.
+    summaries: Summaries
+    row_of_position: NDArray[np.intp]
 
     @classmethod
-    def from_summaries(cls, summaries: Summaries) -> Self:
-        """Takes [..., SUMMARY_WIDTH] summaries."""
-        columns = summaries.transpose(-1, *range(summaries.ndim - 1)).astype(np.float64, order="C")
-        summary: Summary[Floats] = Summary._make(columns)
+    def gather(cls, summaries: Summaries, row_of_position: NDArray[np.intp]) -> Self:
+        row: Summary[NDArray[np.float32]] = Summary._make(summaries.T)
+        log_confidence = np.subtract(row.candidate_biased_logit, row.biased_log_norm, dtype=np.float64)
+        logprob = np.subtract(row.candidate_logit, row.log_norm, dtype=np.float64)
         return cls(
-            candidate=summary.candidate_id.astype(np.int32),
-            confidence=np.exp(summary.candidate_biased_logit - summary.biased_log_norm),
-            logprob=summary.candidate_logit - summary.log_norm,
-            summary=summary,
+            candidate=row.candidate_id.astype(np.int32).take(row_of_position),
+            confidence=np.exp(log_confidence).take(row_of_position),
+            logprob=logprob.take(row_of_position),
+            summaries=summaries,
+            row_of_position=row_of_position,
         )
+
+    def summary(self) -> Summary[Floats]:
+        """All of the sampler's outputs, for the rules that need more."""
+        return Summary._make(self.summaries.T.astype(np.float64).take(self.row_of_position, axis=1))

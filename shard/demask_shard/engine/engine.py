@@ -3,18 +3,18 @@
 import itertools
 import time
 from collections.abc import Callable, Iterable
-from typing import NoReturn, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 from demask_shard.decoding.loops.loop import Loop
-from demask_shard.engine.step import Step
+from demask_shard.engine.waves import Outcome, Wave, form_waves
 from demask_shard.running.packing import pack
 from demask_shard.running.runner import Runner
+from demask_shard.scheduling.budget import Schedule
 from demask_shard.scheduling.job import Job
 from demask_shard.scheduling.limits import Limits
 from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Update
 from demask_shard.scheduling.progress import StepStats
 from demask_shard.scheduling.scheduler import Scheduler
-from demask_shard.step.rows import Summaries
 
 
 class Front(Protocol):
@@ -24,6 +24,12 @@ class Front(Protocol):
         """The messages that have arrived. With `wait`, it may block until there is one."""
 
     def send(self, report: Report) -> None: ...
+
+
+class EndedStep(NamedTuple):
+    schedule: Schedule
+    waves: list[Wave]
+    stats: StepStats
 
 
 class Engine:
@@ -43,7 +49,7 @@ class Engine:
         self._prefix_cache = prefix_cache
         self._arrivals = itertools.count()
         self._forwards = 0
-        self._unreported: tuple[Step, StepStats] | None = None
+        self._unreported: EndedStep | None = None
         self._failures: list[Update] = []
 
     def run(self, front: Front) -> NoReturn:
@@ -66,25 +72,28 @@ class Engine:
 
         # The GPU is busy from here until `collect` returns.
         self.report(front)
-        step = Step(schedule)
-        self.share(step.rows)
-        self.runner.launch_head(step.rows)
-        result = self.runner.collect(meanwhile=lambda: self._receive(front, wait=False))
+        waves = form_waves(schedule)
+        rows = [wave.rows for wave in waves]
+        self.share(rows)
+        self.runner.launch_head(rows)
+        results = self.runner.collect(meanwhile=lambda: self._receive(front, wait=False))
 
-        self._update(step, result.summaries)
-        self._unreported = (step, StepStats(began, time.monotonic(), result.experts_touched))
+        for wave, summaries in zip(waves, results, strict=True):
+            self._retire(wave.advance(summaries))
+        self._publish_prefixes(schedule.prompts)  # Other requests may be waiting for these pages.
+        self._forwards += 1
+        stats = StepStats(began, time.monotonic(), self.runner.experts_touched)
+        self._unreported = EndedStep(schedule, waves, stats)
 
     def report(self, front: Front) -> None:
         """Sends the last step's updates, if they have not been sent, and the present load."""
         updates, self._failures = self._failures, []
-        seconds = 0.0
-        if self._unreported:
-            step, stats = self._unreported
-            self._unreported = None
-            updates += step.report(stats)
-            seconds = stats.ended - stats.began
-            self._publish_prefixes(step.schedule.decoding)
-        front.send(Report(updates, self.load, seconds))
+        ended, self._unreported = self._unreported, None
+        if ended is None:
+            front.send(Report(updates, self.load))
+            return
+        updates += self._settle(ended)
+        front.send(Report(updates, self.load, seconds=ended.stats.ended - ended.stats.began))
 
     @property
     def idle(self) -> bool:
@@ -109,17 +118,24 @@ class Engine:
             elif message.key in self.scheduler.jobs:
                 self._abandon(self.scheduler.jobs[message.key])
 
-    def _update(self, step: Step, summaries: Summaries) -> None:
-        self._forwards += 1
-        finished, not_finite = step.advance(summaries)
-        for job in not_finite:
+    def _retire(self, outcome: Outcome) -> None:
+        for job in outcome.not_finite:
             if not job.is_abandoned:
                 self._fail(job, Failure.NOT_FINITE)
-        # Other requests may be waiting for the prompts' pages, and finished requests are about to lose theirs.
-        self._publish_prefixes([*step.schedule.prompts, *finished])
-        for job in finished:
+        for job in outcome.finished:
             if not job.is_abandoned:
+                job.publish_prefix(self.scheduler.pool)
                 self.scheduler.remove(job)
+
+    def _settle(self, ended: EndedStep) -> list[Update]:
+        """Does the bookkeeping that the next launch did not need, and returns what callers should see."""
+        for wave in ended.waves:
+            wave.settle()
+        for job, _ in ended.schedule.chunks:
+            job.progress.stats.forwards += 1
+        self._publish_prefixes(ended.schedule.decoding)
+        updates = [job.progress.report_step(ended.stats) for job in ended.schedule.decoding if not job.is_abandoned]
+        return [update for update in updates if update]
 
     def _publish_prefixes(self, jobs: Iterable[Job]) -> None:
         for job in jobs:

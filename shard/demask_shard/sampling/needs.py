@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demask_shard.step.pages import NO_SLOT
-from demask_shard.step.rows import NO_BIAS, HostRows, Rows
+from demask_shard.step.rows import NO_BIAS, HostRows, Rows, Summaries
 
 MOST_LOGITS = 60 << 20  # stored at once: 384 rows of LLaDA2's vocabulary
 ROW_TILE = 128  # A chunk costs as much as if its rows were rounded up to a multiple of this.
@@ -34,6 +34,10 @@ class GroupedRows(NamedTuple):
     rows: HostRows  # sorted by need
     chunks: list[RowChunk]
     places: NDArray[np.intp] | None  # where each original row is now; None if none has moved
+
+    def in_row_order(self, summaries: Summaries) -> Summaries:
+        """Undoes the sorting."""
+        return summaries if self.places is None else summaries.take(self.places, axis=0)
 
 
 def group_by_need(rows: HostRows, vocab_size: int) -> GroupedRows:

@@ -43,7 +43,8 @@ class Rank:
         """Returns its first message, which it sends once it is warm."""
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         self.send(self._setup)
-        if isinstance(message := await self.receive(), StartupError):
+        message = await self.receive()
+        if isinstance(message, StartupError):
             raise message
         return message
 
@@ -69,12 +70,15 @@ class RankGroup:
         needs_folder = options.tp > 1 or options.engine != "native"
         self._folder = tempfile.TemporaryDirectory(prefix="demask-") if needs_folder else None
         scratch = self._folder.name if self._folder else ""
-        pairs = [socket.socketpair() for _ in range(processes - 1)]
-        peers = [[leader.fileno() for leader, _ in pairs], *([follower.fileno()] for _, follower in pairs)]
-        self.ranks = [Rank(Setup(config, rank, scratch, own)) for rank, own in enumerate(peers)]
-        for ends in pairs:
-            for end in ends:
-                end.close()
+
+        # Rank 0 has a link to each other rank.
+        links = [socket.socketpair() for _ in range(processes - 1)]
+        peers_by_rank = [[leader.fileno() for leader, _ in links]]
+        peers_by_rank += [[follower.fileno()] for _, follower in links]
+        self.ranks = [Rank(Setup(config, rank, scratch, peers)) for rank, peers in enumerate(peers_by_rank)]
+        for leader, follower in links:
+            leader.close()
+            follower.close()
 
     def kill(self) -> None:
         for rank in self.ranks:
@@ -106,10 +110,11 @@ def _check_shared_memory() -> None:
 
 def _environment(setup: Setup) -> dict[str, str]:
     options = setup.config.options
+    defaults = {"TORCH_BLAS_PREFER_CUBLASLT": "1"} if options.engine == "native" else {}
     if options.tp == 1:
-        return dict(os.environ)
+        return defaults | dict(os.environ)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    defaults = {
+    defaults |= {
         "GLOO_SOCKET_IFNAME": loopback,  # all ranks are on this machine, and nothing outside should reach them
         "NCCL_SOCKET_IFNAME": loopback,
         "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // options.tp)),

@@ -107,7 +107,7 @@ def follow(runner: Runner, leader: BlockingLink) -> NoReturn:
     while True:
         runner.launch_layers(leader.receive())
         runner.launch_head(leader.receive())
-        runner.collect()
+        list(runner.collect())
 
 
 if __name__ == "__main__":

@@ -104,7 +104,7 @@ class JacobiCohort(Cohort):
         self.rows = join_rows(groups)
 
     def advance(self, summaries: Summaries) -> dict[int, Commit]:
-        predictions = Predictions.from_summaries(summaries)
+        predictions = Predictions.gather(summaries, np.arange(len(summaries)))
         candidates = predictions.candidate.tolist()
         commits = {}
         for index, loop in enumerate(self._loops):

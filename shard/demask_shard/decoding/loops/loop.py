@@ -109,5 +109,9 @@ class Loop(ABC):
         """Its token ids are a view of the canvas, so the segment stays true as the canvas changes."""
         return Segment(start, self.canvas[start:end], self.table, self.visibility)
 
+    def _make_offer(self) -> Offer:
+        """Makes the next offer early, while the GPU may still be busy."""
+        return self.offer
+
     def _drop_offer(self) -> None:
         self.__dict__.pop("offer", None)

@@ -87,6 +87,7 @@ class MaskedLoop(Loop):
             fixed_at=blocks.fixed_at[answer] + self._steps_before_block,
         )
         self._open_block(self.block_end)
+        self._make_offer()
         return commit
 
     def _open_block(self, start: int) -> None:
@@ -130,7 +131,7 @@ class DenoisingCohort(Cohort):
             loop.steps += 1
 
     def advance(self, summaries: Summaries) -> dict[int, Commit]:
-        predictions = Predictions.from_summaries(summaries.take(self._row_of_position, axis=0))
+        predictions = Predictions.gather(summaries, self._row_of_position)
         blocks = self._blocks = self._rule.step(self._blocks, predictions, self._settings)
 
         blend = self._rule.blend(blocks)

@@ -29,12 +29,12 @@ class Credit(Threshold):
         return Biases(np.where(credits > 0, blocks.memory["token_ids"], NO_BIAS), _bonus(credits))
 
     def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
-        summary = predictions.summary
+        summary = predictions.summary()
         favourites = summary.greedy_id.astype(np.int32)
         token_ids, credits, entry = _find_entries(blocks.memory, favourites)
         old_credit = credits[entry].reshape(favourites.shape)
         new_credit = old_credit + np.exp(summary.greedy_logit - summary.log_norm) ** GAIN_EXPONENT
-        after = super().step(blocks, _with_gain(summary, old_credit, new_credit), settings)
+        after = super().step(blocks, _with_gain(predictions, summary, old_credit, new_credit), settings)
 
         token_ids[entry] = favourites.ravel()
         credits[entry] = new_credit.ravel()
@@ -55,7 +55,9 @@ def _find_entries(memory: Memory, favourites: Ids) -> tuple[Ids, Floats, Mask]:
     return token_ids, credits, np.arange(width) == preference.argmax(axis=-1, keepdims=True)
 
 
-def _with_gain(summary: Summary[Floats], old_credit: Floats, new_credit: Floats) -> Predictions:
+def _with_gain(
+    predictions: Predictions, summary: Summary[Floats], old_credit: Floats, new_credit: Floats
+) -> Predictions:
     """The predictions that the sampler would have made if the favourites had had their new credit."""
     old_logit = summary.greedy_logit + _bonus(old_credit)
     new_logit = summary.greedy_logit + _bonus(new_credit)
@@ -64,11 +66,10 @@ def _with_gain(summary: Summary[Floats], old_credit: Floats, new_credit: Floats)
 
     new_score = summary.greedy_score + (new_logit - old_logit)
     favourite_wins = (summary.greedy_id == summary.candidate_id) | (new_score > summary.candidate_score)
-    return Predictions(
+    return predictions._replace(
         candidate=np.where(favourite_wins, summary.greedy_id, summary.candidate_id).astype(np.int32),
         confidence=np.exp(np.where(favourite_wins, new_logit, summary.candidate_biased_logit) - new_norm),
         logprob=np.where(favourite_wins, summary.greedy_logit, summary.candidate_logit) - summary.log_norm,
-        summary=summary,
     )
 
 

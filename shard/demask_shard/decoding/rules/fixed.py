@@ -13,8 +13,16 @@ class Fixed(Rule):
     def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
         masks = blocks.masked.sum(axis=1, keepdims=True)
         steps_left = np.maximum(settings["steps"] - blocks.step, 1)
-        quota = np.ceil(masks / steps_left)
+        quota = (masks + steps_left - 1) // steps_left
 
-        order = np.argsort(-confidence_of_masks(blocks, predictions), axis=1, kind="stable")
-        rank = order.argsort(axis=1)
-        return blocks.write(rank < quota, predictions)
+        # The bar is the confidence of the last position within the quota. Sorting values is much
+        # quicker than sorting indices.
+        confidence = confidence_of_masks(blocks, predictions)
+        bar = np.sort(confidence, axis=1)[np.arange(len(quota))[:, None], -quota]
+        selected = confidence >= bar
+        if np.count_nonzero(selected) > quota.sum():  # Of the positions that tie at the bar, the leftmost win.
+            surplus = selected.sum(axis=1, keepdims=True) - quota
+            ties = confidence == bar
+            ties_from_here_on = ties[:, ::-1].cumsum(axis=1)[:, ::-1]
+            selected &= ~ties | (ties_from_here_on > surplus)
+        return blocks.write(selected, predictions)

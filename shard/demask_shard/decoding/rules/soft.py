@@ -35,7 +35,7 @@ class Soft(Rule):
         unmasked = blocks.masked & (before_any_doubt | is_first_mask)
         after = blocks.write(blocks.filled | unmasked, predictions)
 
-        summary = predictions.summary
+        summary = predictions.summary()
         probabilities = np.exp(summary.greedy_logit - summary.log_norm)
         settled = ((probabilities >= SETTLED) | ~blocks.writable).all(axis=1)
         unchanged = (after.tokens == blocks.tokens).all(axis=1)

@@ -26,7 +26,11 @@ from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
 from demask_shard.kernels.cuda.placement import PAGE_SIZE
 from demask_shard.kernels.cuda.tiles import stages_that_fit
 
-STAGES = 5  # The pipeline takes two stages per buffer of keys and values, since page numbers load first.
+# The pipeline takes two stages per buffer of keys and values, since page numbers load first. A large
+# step is mostly prefill, whose keys come from the L2 cache, and there the shorter pipeline is faster.
+STAGES = 5
+LARGE_STEP_STAGES = 3
+LARGE_STEP = 4096  # tokens
 MERGED_ROWS = 4  # per program
 NO_PEAK = tl.constexpr(-1e30)  # A row may see nothing in a split, and -inf minus -inf would be NaN.
 
@@ -50,14 +54,15 @@ def attend(queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWor
 
     # The list of tasks has room for the worst case, so fewer programs take turns at it.
     full_tiles = triton.cdiv(tokens, query_tile_tokens(group))
-    programs = min(len(work.tasks), 2 * max(full_tiles, len(work.merges))) * kv_heads
+    programs = min(len(work.tasks), max(2 * full_tiles, 4 * len(work.merges))) * kv_heads
     stage_bytes = KEY_TILE.value * padded_dim * queries.itemsize * 3 // 2
+    stages = STAGES if tokens <= LARGE_STEP else LARGE_STEP_STAGES
     is_float32 = queries.dtype == torch.float32
     _attend[(programs,)](
         queries, cache[0], cache[1], work.tasks, batch.visible_from, batch.visible_to, batch.inputs.pages,
         output, partial_sums, partial_norms, math.log2(math.e) / math.sqrt(head_dim), len(work.tasks), **shape,
         num_warps=8 if is_float32 else 4, maxnreg=255,
-        num_stages=1 if is_float32 else stages_that_fit(STAGES, stage_bytes, queries.device),
+        num_stages=1 if is_float32 else stages_that_fit(stages, stage_bytes, queries.device),
         launch_pdl=USE_PDL,
     )  # fmt: skip
     _merge_splits[(rows // MERGED_ROWS, kv_heads, len(work.merges))](

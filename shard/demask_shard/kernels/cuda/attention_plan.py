@@ -20,7 +20,7 @@ KEY_TILE = tl.constexpr(64)
 KV_SPLITS = tl.constexpr(16)
 
 QUERY_ROWS = 64  # (token, query head) pairs in a query tile; the heads of a group share each load of keys
-MOST_UNSPLIT = 2  # key tiles; up to here, merging splits would take longer than computing them in turn
+MERGE_COST = 2  # Merging a query tile's splits takes about as long as this many key tiles.
 
 # Query tiles, tasks and merges are rows that begin with a query tile's first token and its token count.
 TILE_WIDTH = tl.constexpr(5)  # then its page table, and the two ends of the range that it sees
@@ -34,13 +34,13 @@ def query_tile_tokens(group_size: int) -> int:
 
 
 def plan_attention(batch: TokenBatch, heads: int, kv_heads: int) -> AttentionWork:
-    """A query tile is split if it holds more than one multiprocessor's share of the step's key tiles.
+    """A query tile is split if it holds more than two multiprocessors' share of the step's key tiles.
 
     Fewer than `shares` query tiles can be that large. Rows of zeros end both lists.
     """
     segments = batch.inputs.segments
     tile_tokens = query_tile_tokens(heads // kv_heads)
-    shares = max(1, device_info(segments.device).multiprocessors // kv_heads)
+    shares = max(1, device_info(segments.device).multiprocessors // (2 * kv_heads))
     most_tiles = len(batch.slots) // tile_tokens + len(segments)
 
     tiles = segments.new_zeros(most_tiles, TILE_WIDTH.value)
@@ -49,9 +49,7 @@ def plan_attention(batch: TokenBatch, heads: int, kv_heads: int) -> AttentionWor
     _list_query_tiles[(len(segments),)](
         segments, batch.visible_from, batch.visible_to, tiles, TILE_TOKENS=tile_tokens, ROUND=128
     )
-    _list_tasks[(1,)](
-        tiles, tasks, merges, most_tiles, SHARES=shares, MOST_UNSPLIT=MOST_UNSPLIT, ROUND=256, num_warps=8
-    )
+    _list_tasks[(1,)](tiles, tasks, merges, most_tiles, SHARES=shares, MERGE_COST=MERGE_COST, ROUND=256, num_warps=8)
     return AttentionWork(tasks, merges)
 
 
@@ -79,19 +77,19 @@ def _list_query_tiles(
 @triton.jit(do_not_specialize=["tile_count"])
 def _list_tasks(
     tiles: tl.tensor, tasks: tl.tensor, merges: tl.tensor, tile_count: int,
-    SHARES: tl.constexpr, MOST_UNSPLIT: tl.constexpr, ROUND: tl.constexpr,
+    SHARES: tl.constexpr, MERGE_COST: tl.constexpr, ROUND: tl.constexpr,
 ) -> None:  # fmt: skip
     all_key_tiles = 1
     for start in range(0, tile_count, ROUND):
         columns = _load_query_tiles(tiles, start, tile_count, ROUND)
         all_key_tiles += tl.sum(count_key_tiles(columns[3], columns[4]))
-    share = tl.maximum(tl.cdiv(all_key_tiles, SHARES), MOST_UNSPLIT)
+    share = tl.cdiv(all_key_tiles, SHARES)
 
     tasks_used, partials_used, merges_used = 0, 0, 0
     for start in range(0, tile_count, ROUND):
         first, count, table, begin, end = _load_query_tiles(tiles, start, tile_count, ROUND)
         key_tiles = count_key_tiles(begin, end)
-        is_split = key_tiles > share
+        is_split = key_tiles > share + MERGE_COST
         task_count = tl.minimum(key_tiles, tl.where(is_split, KV_SPLITS, 1))
         first_task, tasks_used = _allot(task_count, tasks_used)
         first_partial, partials_used = _allot(tl.where(is_split, task_count, 0), partials_used)

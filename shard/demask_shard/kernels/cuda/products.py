@@ -10,12 +10,15 @@ from demask_shard.kernels.weights import Weight
 
 TILE = Tile(tokens=64, outputs=64, inputs=64, warps=4, stages=4)
 FLOAT32_TILE = Tile(tokens=32, outputs=32, inputs=32, warps=4, stages=1)
+FEWEST_CUBLAS_ROWS = 32
 VOCAB_SLICES = 16  # that `mix_embeddings` sums apart, since its few outputs would leave the card idle
 
 
 def fix_cublas_summation_order() -> None:
     """Forbids split-K, which cuBLAS would choose by the number of rows. It holds for the whole process."""
-    torch.backends.cuda.preferred_blas_library("cublaslt")
+    # Only cuBLASLt can be told so. Choosing it here prints a warning, which servers avoid by a variable.
+    if torch.backends.cuda.preferred_blas_library() != torch._C._BlasBackend.Cublaslt:
+        torch.backends.cuda.preferred_blas_library("cublaslt")
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
 
@@ -40,8 +43,13 @@ def mix_embeddings(probabilities: Tensor, embedding: Tensor) -> Tensor:
 
 
 def _suits_cublas(x: Tensor, weight: Weight) -> bool:
+    """Without split-K, its tensor-core kernels add in the order of the inputs, exactly as Triton's dot does.
+
+    In float32, and for a few rows or unaligned ones, it may choose kernels that add in other orders.
+    """
     outputs, inputs = weight.values.shape
-    return x.itemsize == 2 and weight.scales is None and len(x) >= 32 and outputs % 8 == inputs % 8 == 0
+    is_aligned = outputs % 8 == 0 and inputs % 8 == 0
+    return x.itemsize == 2 and weight.scales is None and len(x) >= FEWEST_CUBLAS_ROWS and is_aligned
 
 
 def _multiply(x: Tensor, matrix: Tensor, scales: Tensor | None, dtype: torch.dtype, slices: int = 1) -> Tensor:

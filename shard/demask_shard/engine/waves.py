@@ -1,0 +1,96 @@
+"""Connects the requests of a launched step with the rows that they need, and with the results."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from demask_shard.decoding.cohort import Cohort, PrefillCohort
+from demask_shard.scheduling.budget import Schedule
+from demask_shard.scheduling.job import Job
+from demask_shard.step.rows import Summaries, join_rows
+
+# From this many streams on, the last quarter of them forms a second wave. The host then applies the
+# first wave's rules while the GPU computes the second, which saves more than another read of the head costs.
+TWO_WAVES_FROM = 48
+
+
+class Member(NamedTuple):
+    """A request's place in a step."""
+
+    job: Job
+    first_token: int
+    end_token: int
+
+
+class Outcome(NamedTuple):
+    finished: list[Job]
+    not_finite: list[Job]  # Their logits held NaN or infinity.
+
+
+class Wave:
+    """Requests whose rows go through the head together, sorted into cohorts."""
+
+    def __init__(self, decoding: list[Member], reading: list[Member]) -> None:
+        self._members = decoding + reading  # in the order of their tokens
+        self._cohorts: list[tuple[Cohort, list[Job]]] = []
+
+        alike: dict[Hashable, list[Member]] = defaultdict(list)
+        for member in decoding:
+            loop = member.job.loop
+            alike[type(loop), loop.cohort_key].append(member)
+        for members in alike.values():
+            loops = [member.job.loop for member in members]
+            cohort = loops[0].form_cohort(loops, [member.first_token for member in members])
+            self._cohorts.append((cohort, [member.job for member in members]))
+        if reading:
+            cohort = PrefillCohort([member.end_token - 1 for member in reading])
+            self._cohorts.append((cohort, [member.job for member in reading]))
+        self.rows = join_rows([cohort.rows for cohort, _ in self._cohorts])
+
+    def advance(self, summaries: Summaries) -> Outcome:
+        """Gives every request its results. The next step waits for this."""
+        outcome = Outcome(finished=[], not_finite=[])
+        if not np.isfinite(summaries).all():
+            is_finite = np.isfinite(summaries).all(axis=1, keepdims=True)
+            outcome.not_finite.extend({self._job_of(token) for token in self.rows.tokens[~is_finite.ravel()]})
+            summaries = np.where(is_finite, summaries, np.float32(0))
+
+        first_row = 0
+        for cohort, jobs in self._cohorts:
+            end_row = first_row + len(cohort.rows.tokens)
+            for index, commit in cohort.advance(summaries[first_row:end_row]).items():
+                job = jobs[index]
+                job.progress.commit(commit)
+                if job.progress.finish:
+                    outcome.finished.append(job)
+            first_row = end_row
+        return outcome
+
+    def settle(self) -> None:
+        for cohort, _ in self._cohorts:
+            cohort.settle()
+
+    def _job_of(self, token: int) -> Job:
+        return self._members[bisect_right(self._members, token, key=lambda member: member.end_token)].job
+
+
+def form_waves(schedule: Schedule) -> list[Wave]:
+    """Also tells every loop that its segments have been launched."""
+    decoding = []
+    reading = []
+    tokens = 0
+    for job in schedule.decoding:
+        decoding.append(Member(job, tokens, tokens + job.loop.offer.tokens))
+        tokens += job.loop.offer.tokens
+    for job, chunk in schedule.chunks:
+        reading.append(Member(job, tokens, tokens + len(chunk.token_ids)))
+        tokens += len(chunk.token_ids)
+        job.loop.mark_cached(chunk.end)
+
+    if len(decoding) < TWO_WAVES_FROM:
+        return [Wave(decoding, reading)]
+    cut = len(decoding) * 3 // 4
+    return [Wave(decoding[:cut], reading=[]), Wave(decoding[cut:], reading)]
