@@ -17,7 +17,7 @@ test-slow: .venv/installed-dev  ## Splits over 4 and 8 ranks, and the long fault
 	$(BIN)/pytest -m slow
 
 test-gpu: .venv/installed-dev  ## The compiled kernels, and the whole stack on them.
-	$(BIN)/pytest tests/kernels tests/engine/test_on_each_device.py tests/gpu
+	$(BIN)/pytest tests/kernels tests/engine/test_on_each_device.py tests/engine/test_segments.py tests/gpu
 
 test-sglang: .venv/installed-dev .venv-sglang/installed  ## Real SGLang on CPU, in an environment of its own.
 	$(BIN)/pytest tests/sglang_engine

@@ -65,12 +65,14 @@ def multiply_all(calls: list[Call], tile: Tile, hidden: Tensor | None) -> None:
 @click.option("--quantization", default="none")
 def main(quantization: str) -> None:
     bench = Bench(quantization=quantization, cuda_graphs=False, max_running=256, kv_tokens=1 << 18)
+    # `TILES` says why FP8 must keep to two warps.
+    candidates = [tile for tile in CANDIDATES if quantization == "none" or tile.warps == 2]
     for requests in (1, 8, 32, 64, 256):
         calls = record_step(bench, requests)
         x, gate_up, _, routing = calls[0]
         hidden = grouped_product(x, gate_up, routing, min(CANDIDATES), gated=True)
         for name, given in (("gate and up", None), ("down", hidden)):
-            timings = sorted((milliseconds(partial(multiply_all, calls, tile, given)), tile) for tile in CANDIDATES)
+            timings = sorted((milliseconds(partial(multiply_all, calls, tile, given)), tile) for tile in candidates)
             best = ", ".join(f"{tuple(tile)} {ms:.2f}" for ms, tile in timings[:4])
             print(f"{len(x)} tokens, {name}, ms: {best}")
 

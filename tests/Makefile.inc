@@ -1,4 +1,4 @@
-# Tests that need heavy installs. Missing Debian packages are installed with apt-get, which needs root.
+# Tests that need heavy installs or the git history. Missing Debian packages are installed with apt-get, which needs root.
 
 GRPCURL := .tools/grpcurl
 CPP_PACKAGES := g++ pkgconf libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc

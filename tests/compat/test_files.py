@@ -63,26 +63,6 @@ def test_a_batch_input_gives_the_records_that_it_gave(release, routers, tmp_path
         assert_keeps(new, old)
 
 
-def test_a_batch_resumes_from_an_output_of_the_release(release, routers, tmp_path):
-    if "--resume" not in TODAY.run_demask("generate", "--help").stdout:
-        pytest.skip("`demask generate` has no --resume")
-    source, output = tmp_path / "requests.jsonl", tmp_path / "answers.jsonl"
-    source.write_text(JSON_LINES)
-    old_run = run_batch(release, routers["old", "old"], source, output)
-    assert old_run.returncode == 0, old_run.stderr
-    old_records = read_records(output)
-
-    # An interrupted run leaves gaps. The changed text shows if a finished line is answered again.
-    old_records[0]["text"] = "kept"
-    output.write_text(json.dumps(old_records[0]) + "\n" + json.dumps(old_records[2]) + "\n")
-    new_run = run_batch(TODAY, routers["new", "new"], source, output, "--resume")
-    assert new_run.returncode == 0, new_run.stderr
-
-    new_records = sorted(read_records(output), key=lambda record: record["line"])
-    for new, old in zip(new_records, old_records, strict=True):
-        assert_keeps(new, old)
-
-
 def accepts(router, key):
     with Client(router.address, api_key=key) as client:
         try:

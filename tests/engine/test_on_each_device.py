@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from demask_shard.decoding.rules import RULES
+from demask_shard.engine.waves import TWO_WAVES_FROM
 from demask_shard.sampling import needs
 from tests.support.checkpoints import MASK, llama_checkpoint, random_prompt
-from tests.support.engines import logits_of, make_engine, request, run
+from tests.support.engines import answers, logits_of, make_engine, request, run
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -54,6 +55,24 @@ def test_a_head_in_row_chunks_gives_the_tokens_of_a_whole_one(engine, monkeypatc
     monkeypatch.setattr(needs, "ROW_TILE", 20)
     monkeypatch.setattr(needs, "MOST_LOGITS", 0)
     assert run(engine, requests) == expected
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_request_preempted_in_the_middle_of_a_block_goes_on_unchanged(engine, device, rule):
+    each = request(random_prompt(41), 7, rule=rule, block_length=4, temperature=1.0, seed=2, max_post_edit_steps=1)
+    crowded = make_engine(device=device, step_tokens=32, max_running=1)
+    urgent = [request([1], 1, block_length=2, priority=-1) for _ in range(4)]
+    [interrupted, *_] = answers(crowded, [each, *urgent], stagger=4)
+    assert interrupted.stats.preemptions
+    assert [interrupted.token_ids] == run(engine, [each])
+
+
+def test_many_streams_in_two_waves_get_their_own_tokens(engine):
+    requests = [
+        request(random_prompt(n % 9 + 1, n), 4, rule="fixed", steps=2, block_length=4, temperature=n % 2, seed=n)
+        for n in range(TWO_WAVES_FROM + 3)
+    ]
+    assert run(engine, requests) == [run(engine, [each])[0] for each in requests]
 
 
 def test_a_second_turn_on_shared_pages_gives_the_tokens_of_a_fresh_one(engine, device):

@@ -4,7 +4,7 @@ import pytest
 
 from demask_shard.scheduling.messages import Failure
 from tests.support.checkpoints import llama_checkpoint, poisoned_checkpoint, random_prompt
-from tests.support.engines import make_engine, request, run
+from tests.support.engines import answers, make_engine, request, run
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +68,36 @@ def test_a_request_that_computes_nan_leaves_nothing_behind(tmp_path, cold):
     )
     assert run(engine, [request([*clean, 505, *random_prompt(99)])]) == [Failure.NOT_FINITE]
     assert run(engine, [request(clean)]) == run(cold, [request(clean)])
+
+
+@pytest.mark.parametrize("step_tokens", [96, 1024])
+def test_requests_that_arrive_together_read_a_common_prefix_once(cold, step_tokens):
+    common = random_prompt(500)
+    requests = [request(common[:length] + random_prompt(40, length), 8) for length in (500, 500, 300, 70, 0)]
+    results = answers(make_engine(prefix_cache=True, step_tokens=step_tokens), requests)
+    assert [result.stats.cached_tokens for result in results] == [0, 512, 288, 64, 0]
+    assert [result.token_ids for result in results] == run(cold, requests)
+
+
+def test_a_request_that_waited_for_a_prefix_reads_it_itself_when_the_first_reader_leaves(cold):
+    engine = make_engine(prefix_cache=True, step_tokens=128)
+    first, second = (request(random_prompt(512), 8) for _ in range(2))
+    engine.add(first, second)
+    engine.step()
+    engine.cancel(first.key)
+    updates = []
+    while not engine.idle:
+        updates += engine.step()
+    assert ([updates[-1].token_ids], updates[-1].stats.cached_tokens) == (run(cold, [second]), 128)
+
+
+def test_a_neighbours_nan_does_not_reach_a_request_that_waited_for_their_common_prefix(tmp_path, cold):
+    engine, clean = (
+        make_engine(poisoned_checkpoint(tmp_path, 505), prefix_cache=True, step_tokens=96),
+        random_prompt(64),
+    )
+    requests = [request([*clean, 505, *random_prompt(99)]), request(clean)]
+    assert run(engine, requests) == [Failure.NOT_FINITE, *run(cold, requests[1:])]
 
 
 def test_jacobi_shares_too_and_full_attention_does_not(tmp_path):

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 import grpc
 import openai
 import pytest
-from demask_shard.models.checkpoint import Checkpoint
-from demask_shard.models.vocabulary import Vocabulary
 
 from demask import Client, DemaskError
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2, shard_pb2_grpc
 from demask_common.checks import MAX_SALT_CHARACTERS
+from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.vocabulary import Vocabulary
 from demask_shard.server.description import describe
 from demask_shard.server.options import ShardConfig, ShardOptions
 from demask_shard.sglang_engine.arguments import engine_arguments, restrict

@@ -34,7 +34,6 @@ class GraphRunner(CudaRunner):
     The head needs no graph: its few kernels are queued while the layers run, for exactly the rows that there are.
     """
 
-    @torch.inference_mode()
     def __init__(self, model: Transformer, cache: Cache, *, most_tokens: int, most_segments: int, context: int) -> None:
         super().__init__(model, cache)
         self._most_tokens = most_tokens

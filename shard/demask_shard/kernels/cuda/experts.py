@@ -15,11 +15,13 @@ from demask_shard.kernels.weights import Weight
 # the tile of the gate and up product, and the tile of the down product. They come from
 # benchmarks.tune_experts on an H100.
 TILES = {
+    # All of these must have two warps. With four, Triton multiplies widened FP8 weights with another
+    # instruction and in another order, and a token's bits would depend on the size of its step.
     1: [
         (2, Tile(8, 32, 256, 2, 3), Tile(16, 128, 128, 2, 3)),
         (16, Tile(16, 32, 256, 2, 3), Tile(32, 64, 128, 2, 3)),
-        (48, Tile(32, 32, 128, 2, 3), Tile(32, 64, 128, 2, 3)),
-        (float("inf"), Tile(64, 64, 128, 4, 3), Tile(64, 128, 128, 4, 3)),
+        (48, Tile(32, 32, 128, 2, 3), Tile(64, 128, 64, 2, 3)),
+        (float("inf"), Tile(64, 64, 64, 2, 3), Tile(64, 128, 64, 2, 3)),
     ],
     2: [
         (4, Tile(16, 64, 128, 4, 3), Tile(16, 128, 64, 4, 3)),
