@@ -19,7 +19,13 @@ def weight_read_ms(checkpoint: Checkpoint, experts_touched: float, smoothing: bo
     if not smoothing:  # which alone reads the whole embedding
         weights -= config.vocab_size * config.hidden_size
     if moe := config.moe:
-        weights -= (moe.num_experts - experts_touched) * config.num_layers * 3 * moe.expert_size * config.hidden_size
+        weights -= (
+            (moe.num_experts - experts_touched)
+            * config.num_layers
+            * 3
+            * moe.expert_size
+            * config.hidden_size
+        )
     return 1000 * 2 * weights / BYTES_PER_SECOND
 
 
@@ -36,7 +42,9 @@ async def report(checkpoint: Checkpoint, address: str) -> None:
 
 
 def main() -> None:
-    print("| Shape | Requests | ms per step | Weight-read limit, ms | Experts per layer |\n|---|---|---|---|---|")
+    print(
+        "| Shape | Requests | ms per step | Weight-read limit, ms | Experts per layer |\n|---|---|---|---|---|"
+    )
     for name in ("llada-8b", "llada-moe"):
         folder = Path(__file__).parent / "shapes" / name
         with serving(model=folder, load_format="random", device="cuda") as address:

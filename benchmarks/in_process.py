@@ -36,7 +36,9 @@ class Bench:
         self.engine.step(self._front)
         return self._front.take_updates()
 
-    def replace_requests(self, requests: int, prompt_tokens: int, settings: Settings = FIXED) -> None:
+    def replace_requests(
+        self, requests: int, prompt_tokens: int, settings: Settings = FIXED
+    ) -> None:
         """Leaves the engine with that many requests, all past their first block. The prompts are always the same."""
         self._front.inbox += [Cancel(key) for key in self.engine.scheduler.jobs]
         self.step()

@@ -5,7 +5,10 @@ from benchmarks.throughput import measure_workloads
 
 
 def main() -> None:
-    results = [measure_workloads(repeatable=True, quantization=quantization) for quantization in ("none", "fp8")]
+    results = [
+        measure_workloads(repeatable=True, quantization=quantization)
+        for quantization in ("none", "fp8")
+    ]
     rows = [
         {
             "Requests": f"{wide['requests']}",

@@ -25,7 +25,9 @@ ROOM = 32  # of the overloaded shard: half of it running, half waiting
 
 @contextmanager
 def started(command: str, **flags: object) -> Iterator[tuple[str, psutil.Process]]:
-    child = Child(command, {"port": 0, **flags}, stderr=subprocess.DEVNULL)  # requests are logged, as by default
+    child = Child(
+        command, {"port": 0, **flags}, stderr=subprocess.DEVNULL
+    )  # requests are logged, as by default
     try:
         address = child.wait_ready()
         assert address, f"demask {command} did not start"
@@ -51,21 +53,29 @@ def report_latency(router: str, shard: str) -> None:
         )
         direct = median_ms(lambda: list(stub.Generate(request)))
         routed = median_ms(lambda: client.generate(CHAT, max_tokens=32))
-    print(f"A one-block chat: {direct:.2f} ms direct, {routed:.2f} ms routed, {routed - direct:.2f} ms added")
+    print(
+        f"A one-block chat: {direct:.2f} ms direct, {routed:.2f} ms routed, {routed - direct:.2f} ms added"
+    )
 
 
 async def report_relay(router: str, process: psutil.Process) -> None:
     async def read(client: AsyncClient) -> int:
-        return sum([len(event.token_ids) async for event in client.stream(CHAT, max_tokens=STREAM_TOKENS)])
+        return sum(
+            [len(event.token_ids) async for event in client.stream(CHAT, max_tokens=STREAM_TOKENS)]
+        )
 
     async with AsyncClient(router) as client:
         began, cpu = time.perf_counter(), sum(process.cpu_times()[:2])
         tokens = sum(await asyncio.gather(*(read(client) for _ in range(STREAMS))))
         seconds, cpu = time.perf_counter() - began, sum(process.cpu_times()[:2]) - cpu
-    print(f"{STREAMS} streams: {tokens / seconds:,.0f} tokens/s, {1e6 * cpu / tokens:.1f} µs of router CPU per token")
+    print(
+        f"{STREAMS} streams: {tokens / seconds:,.0f} tokens/s, {1e6 * cpu / tokens:.1f} µs of router CPU per token"
+    )
 
 
-async def report_overload(address: str, process: psutil.Process, callers: int, seconds: float = 8) -> None:
+async def report_overload(
+    address: str, process: psutil.Process, callers: int, seconds: float = 8
+) -> None:
     """Each caller sends one request after another, and pauses for a second when it is refused."""
     refusals: list[float] = []
     served: list[float] = []
@@ -85,15 +95,28 @@ async def report_overload(address: str, process: psutil.Process, callers: int, s
         end, peak = time.perf_counter() + seconds, 0
         calls = asyncio.gather(*(call(client, number / callers) for number in range(callers)))
         while not calls.done():
-            peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+            peak = max(
+                peak,
+                sum(
+                    each.memory_info().rss for each in (process, *process.children(recursive=True))
+                ),
+            )
             await asyncio.sleep(0.25)
         await calls
-    speed = ", ".join(f"{name} {ms:.1f} ms" for name, ms in percentiles(refusals).items()) if refusals else "-"
-    print(f"{callers} callers: {len(served)} served, {len(refusals)} refused ({speed}), peak {peak >> 20} MiB")
+    speed = (
+        ", ".join(f"{name} {ms:.1f} ms" for name, ms in percentiles(refusals).items())
+        if refusals
+        else "-"
+    )
+    print(
+        f"{callers} callers: {len(served)} served, {len(refusals)} refused ({speed}), peak {peak >> 20} MiB"
+    )
 
 
 def main() -> None:
-    with subprocess.Popen([sys.executable, "-m", "benchmarks.scripted_shard"], stdout=subprocess.PIPE) as scripted:
+    with subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.scripted_shard"], stdout=subprocess.PIPE
+    ) as scripted:
         try:
             assert scripted.stdout
             shard = scripted.stdout.readline().decode().strip()
@@ -103,7 +126,10 @@ def main() -> None:
                     uvloop.run(report_relay(router, process))
         finally:
             scripted.kill()
-    with started("serve", device="cpu", max_running=ROOM // 2, max_waiting=ROOM // 2) as (address, process):
+    with started("serve", device="cpu", max_running=ROOM // 2, max_waiting=ROOM // 2) as (
+        address,
+        process,
+    ):
         for callers in (ROOM, 10 * ROOM):
             uvloop.run(report_overload(address, process, callers))
 

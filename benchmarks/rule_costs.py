@@ -13,9 +13,15 @@ from demask_launcher.load import Workload, measure
 # On random weights each of these unmasks a token or two per step.
 VARIANTS: dict[str, dict[str, Any]] = {
     "Greedy threshold": {"rule": "threshold"},
-    "Temperature 0.001": {"rule": "threshold", "temperature": 0.001},  # the work of sampling, on greedy's tokens
+    "Temperature 0.001": {
+        "rule": "threshold",
+        "temperature": 0.001,
+    },  # the work of sampling, on greedy's tokens
     "Temperature 1": {"rule": "threshold", "temperature": 1.0},
-    **{rule.capitalize(): {"rule": rule} for rule in ("credit", "hierarchy", "fixed", "soft", "joint")},
+    **{
+        rule.capitalize(): {"rule": rule}
+        for rule in ("credit", "hierarchy", "fixed", "soft", "joint")
+    },
     "Joint with a penalty": {"rule": "joint", "penalty_lambda": 1.0},
 }
 RUNS = {1: 4, 64: 1}  # by requests; few requests differ most in the experts that they touch
@@ -27,13 +33,16 @@ async def compare(address: str, requests: int) -> dict[str, str]:
         # All get the same prompts. This puts those in the prefix cache, so that no variant's steps include a prefill.
         await measure(client, replace(workload, max_tokens=32), SETTINGS, f"{requests}")
         results = {
-            name: await measure(client, workload, settings, f"{requests}") for name, settings in VARIANTS.items()
+            name: await measure(client, workload, settings, f"{requests}")
+            for name, settings in VARIANTS.items()
         }
     baseline = results["Greedy threshold"]["ms_per_step"]
     cells = {}
     for name, result in results.items():
         milliseconds = result["ms_per_step"]
-        cells[name] = f"{milliseconds:.2f} ({milliseconds / baseline - 1:+.0%}), {result['experts_touched']:.0f}"
+        cells[name] = (
+            f"{milliseconds:.2f} ({milliseconds / baseline - 1:+.0%}), {result['experts_touched']:.0f}"
+        )
     return cells
 
 
@@ -41,7 +50,8 @@ def main() -> None:
     with serving(model=SHAPE, load_format="random", device="cuda") as address:
         columns = {requests: asyncio.run(compare(address, requests)) for requests in RUNS}
     rows = [
-        {"Variant": name} | {f"{requests} x 256: ms, experts": cells[name] for requests, cells in columns.items()}
+        {"Variant": name}
+        | {f"{requests} x 256: ms, experts": cells[name] for requests, cells in columns.items()}
         for name in VARIANTS
     ]
     print(table(rows))

@@ -31,11 +31,15 @@ class ScriptedShard(shard_pb2_grpc.ShardServicer):
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         return pb.DescribeResponse(model=self._model, fingerprint="scripted")
 
-    async def FetchTokenizer(self, request: object, context: Context) -> AsyncIterator[pb.FetchTokenizerResponse]:
+    async def FetchTokenizer(
+        self, request: object, context: Context
+    ) -> AsyncIterator[pb.FetchTokenizerResponse]:
         for name, data in self._files.items():
             yield pb.FetchTokenizerResponse(name=name, data=data)
 
-    async def WatchLoad(self, request: object, context: Context) -> AsyncIterator[pb.WatchLoadResponse]:
+    async def WatchLoad(
+        self, request: object, context: Context
+    ) -> AsyncIterator[pb.WatchLoadResponse]:
         while True:
             yield pb.WatchLoadResponse(ready=True)
             await asyncio.sleep(0.1)
@@ -46,10 +50,14 @@ class ScriptedShard(shard_pb2_grpc.ShardServicer):
         blocks = request.max_tokens // BLOCK
         for number in range(1, blocks + 1):
             finish_reason = (
-                inference_pb2.FINISH_REASON_LENGTH if number == blocks else inference_pb2.FINISH_REASON_UNSPECIFIED
+                inference_pb2.FINISH_REASON_LENGTH
+                if number == blocks
+                else inference_pb2.FINISH_REASON_UNSPECIFIED
             )
             stats = inference_pb2.Stats(steps=number)
-            yield pb.ShardGenerateResponse(token_ids=self._block, finish_reason=finish_reason, stats=stats)
+            yield pb.ShardGenerateResponse(
+                token_ids=self._block, finish_reason=finish_reason, stats=stats
+            )
 
     async def StartProfile(self, request: object, context: Context) -> pb.StartProfileResponse:
         raise NotImplementedError

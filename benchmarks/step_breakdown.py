@@ -51,7 +51,9 @@ def milliseconds_by_part(events: list[Any]) -> dict[str, float]:
     costs: dict[str, float] = defaultdict(float)
     last_end = 0.0
     for event in sorted(events, key=lambda event: event.time_range.end):
-        part = next(part for part, names in PARTS.items() if any(name in event.name for name in names))
+        part = next(
+            part for part, names in PARTS.items() if any(name in event.name for name in names)
+        )
         start, end = event.time_range.start, event.time_range.end  # microseconds
         costs[part] += (end - (last_end if start < last_end + 5 else start)) / 1000 / MEASURED_STEPS
         last_end = end
@@ -63,12 +65,20 @@ def break_down(bench: Bench, workload: Workload, whole: float) -> dict[str, str]
     bench.replace_requests(workload.requests, workload.prompt_tokens)
     # Every poll of the GPU would be an event, and they would fill the profiler's buffers.
     slow_polling = patch.object(LocalFront, "receive", receive_slowly)
-    with slow_polling, torch.profiler.profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profile:
+    with (
+        slow_polling,
+        torch.profiler.profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profile,
+    ):
         take_steps(bench)
-    costs = milliseconds_by_part([event for event in profile.events() if event.device_type.name == "CUDA"])
+    costs = milliseconds_by_part(
+        [event for event in profile.events() if event.device_type.name == "CUDA"]
+    )
 
     experts = bench.loaded.model.expert_load[:, :-1].count_nonzero(dim=1)
-    times = {part: costs[part] for part in PARTS} | {"GPU idle": whole - sum(costs.values()), "Whole step": whole}
+    times = {part: costs[part] for part in PARTS} | {
+        "GPU idle": whole - sum(costs.values()),
+        "Whole step": whole,
+    }
     cells = {part: f"{milliseconds:.2f}" for part, milliseconds in times.items()}
     return cells | {"Experts per layer, last step": f"{experts[experts > 0].float().mean():.0f}"}
 
@@ -87,13 +97,25 @@ def memory_in_use(bench: Bench) -> str:
 def main(quantization: str) -> None:
     bench = Bench(quantization=quantization)
     for workload in WORKLOADS:  # sampling takes the most memory
-        bench.replace_requests(workload.requests, workload.prompt_tokens, replace(FIXED, temperature=1.0))
+        bench.replace_requests(
+            workload.requests, workload.prompt_tokens, replace(FIXED, temperature=1.0)
+        )
     # Once the profiler has started, it takes memory and slows every launch of a graph for good.
     wholes = {each: milliseconds_per_step(bench, each) for each in WORKLOADS}
     memory = memory_in_use(bench)
-    columns = {f"{each.requests} x {each.prompt_tokens:,}": break_down(bench, each, ms) for each, ms in wholes.items()}
+    columns = {
+        f"{each.requests} x {each.prompt_tokens:,}": break_down(bench, each, ms)
+        for each, ms in wholes.items()
+    }
     parts = next(iter(columns.values()))
-    print(table([{"ms": part} | {name: cells[part] for name, cells in columns.items()} for part in parts]))
+    print(
+        table(
+            [
+                {"ms": part} | {name: cells[part] for name, cells in columns.items()}
+                for part in parts
+            ]
+        )
+    )
     print(f"\n{memory}")
 
 

@@ -25,7 +25,10 @@ def measure_workloads(repeatable: bool = False, **flags: Any) -> list[dict[str, 
 
     async def load(address: str) -> list[dict[str, Any]]:
         async with AsyncClient(address) as client:
-            return [await measure(client, each, SETTINGS, repr(each) if repeatable else None) for each in WORKLOADS]
+            return [
+                await measure(client, each, SETTINGS, repr(each) if repeatable else None)
+                for each in WORKLOADS
+            ]
 
     began = time.monotonic()
     with serving(model=SHAPE, load_format="random", device="cuda", **flags) as address:

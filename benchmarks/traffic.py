@@ -38,8 +38,18 @@ def arrivals(rate: float, seconds: float) -> list[Arrival]:
         return round(math.exp(draws.uniform(math.log(low), math.log(high))))
 
     while (at := at + draws.expovariate(rate)) < seconds:
-        settings = draws.choice(RULES) | {"temperature": draws.choice(TEMPERATURES), "seed": len(drawn)}
-        drawn.append(Arrival(at, draws.choices(TOKEN_IDS, k=log_uniform(32, 4096)), log_uniform(32, 512), settings))
+        settings = draws.choice(RULES) | {
+            "temperature": draws.choice(TEMPERATURES),
+            "seed": len(drawn),
+        }
+        drawn.append(
+            Arrival(
+                at,
+                draws.choices(TOKEN_IDS, k=log_uniform(32, 4096)),
+                log_uniform(32, 512),
+                settings,
+            )
+        )
     return drawn
 
 

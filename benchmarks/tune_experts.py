@@ -33,7 +33,9 @@ def record_step(bench: Bench, requests: int) -> list[Call]:
     # Each layer makes two calls: the gated product, and then the other.
     arguments = [call.args for call in recorded.call_args_list]
     calls = []
-    for (x, gate_up, routing, _), (_, down, _, _) in zip(arguments[::2], arguments[1::2], strict=True):
+    for (x, gate_up, routing, _), (_, down, _, _) in zip(
+        arguments[::2], arguments[1::2], strict=True
+    ):
         calls.append((x, gate_up, down, routing))
     return calls
 
@@ -72,7 +74,10 @@ def main(quantization: str) -> None:
         x, gate_up, _, routing = calls[0]
         hidden = grouped_product(x, gate_up, routing, min(CANDIDATES), gated=True)
         for name, given in (("gate and up", None), ("down", hidden)):
-            timings = sorted((milliseconds(partial(multiply_all, calls, tile, given)), tile) for tile in candidates)
+            timings = sorted(
+                (milliseconds(partial(multiply_all, calls, tile, given)), tile)
+                for tile in candidates
+            )
             best = ", ".join(f"{tuple(tile)} {ms:.2f}" for ms, tile in timings[:4])
             print(f"{len(x)} tokens, {name}, ms: {best}")
 

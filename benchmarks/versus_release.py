@@ -20,7 +20,13 @@ from demask_launcher.child import Child
 from demask_launcher.load import Workload, measure
 
 PACKAGES = ("client", "common", "launcher", "router", "shard")
-FLAGS = {"model": SHAPE, "load_format": "random", "device": "cuda", "kv_tokens": 81920, "gpu_memory_fraction": 1.0}
+FLAGS = {
+    "model": SHAPE,
+    "load_format": "random",
+    "device": "cuda",
+    "kv_tokens": 81920,
+    "gpu_memory_fraction": 1.0,
+}
 LONG_PROMPT = 30_000
 TOKEN_IDS = range(150_000)  # None is the mask.
 
@@ -44,11 +50,17 @@ async def compare_throughput(clients: list[AsyncClient], workload: Workload) -> 
     runs = 24 if workload.requests == 1 and workload.prompt_tokens < LONG_PROMPT else 5
     one_run = replace(workload, runs=1, warmup_runs=0)
     results = [
-        [await measure(client, one_run, SETTINGS, f"{workload} {run}") for client in clients] for run in range(1 + runs)
+        [await measure(client, one_run, SETTINGS, f"{workload} {run}") for client in clients]
+        for run in range(1 + runs)
     ]
     earlier, current = zip(*results[1:], strict=True)  # The first run is the warm-up.
-    rates = [statistics.harmonic_mean([run["tokens_per_second"] for run in side]) for side in (earlier, current)]
-    experts = [statistics.mean(run["experts_touched"] for run in side) for side in (earlier, current)]
+    rates = [
+        statistics.harmonic_mean([run["tokens_per_second"] for run in side])
+        for side in (earlier, current)
+    ]
+    experts = [
+        statistics.mean(run["experts_touched"] for run in side) for side in (earlier, current)
+    ]
     return {
         "Requests x prompt": f"{workload.requests} x {workload.prompt_tokens:,}",
         "Earlier, tokens/s": f"{rates[0]:,.0f}",
@@ -82,11 +94,17 @@ async def gap_beside_a_long_prompt(client: AsyncClient, seed: int) -> tuple[floa
 async def compare(earlier_address: str, current_address: str) -> None:
     async with AsyncClient(earlier_address) as earlier, AsyncClient(current_address) as current:
         workloads = [*WORKLOADS, Workload(requests=1, prompt_tokens=LONG_PROMPT)]
-        print(table([await compare_throughput([earlier, current], workload) for workload in workloads]))
+        print(
+            table(
+                [await compare_throughput([earlier, current], workload) for workload in workloads]
+            )
+        )
 
         rows = []
         for name, client in (("Earlier", earlier), ("Now", current)):
-            gaps, waits = zip(*[await gap_beside_a_long_prompt(client, seed) for seed in range(3)], strict=True)
+            gaps, waits = zip(
+                *[await gap_beside_a_long_prompt(client, seed) for seed in range(3)], strict=True
+            )
             rows.append(
                 {
                     "": name,
@@ -101,7 +119,10 @@ async def compare(earlier_address: str, current_address: str) -> None:
 @click.argument("earlier", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(earlier: Path) -> None:
     """EARLIER is a checkout of another commit, such as `git worktree add` makes."""
-    with serving_from(earlier) as earlier_address, serving_from(Path(__file__).parents[1]) as current_address:
+    with (
+        serving_from(earlier) as earlier_address,
+        serving_from(Path(__file__).parents[1]) as current_address,
+    ):
         asyncio.run(compare(earlier_address, current_address))
 
 

@@ -22,9 +22,16 @@ async def score(address: str, **settings: Any) -> Score:
     examples = held_out(PROMPTS)
     async with AsyncClient(address) as client:
         chats = [[{"role": "user", "content": example.prompt}] for example in examples]
-        replies = await asyncio.gather(*(client.generate(chat, max_tokens=192, **settings) for chat in chats))
-    right = sum(reply.text == example.answer for reply, example in zip(replies, examples, strict=True))
-    tokens, steps = sum(len(reply.token_ids) for reply in replies), sum(reply.stats.steps for reply in replies)
+        replies = await asyncio.gather(
+            *(client.generate(chat, max_tokens=192, **settings) for chat in chats)
+        )
+    right = sum(
+        reply.text == example.answer for reply, example in zip(replies, examples, strict=True)
+    )
+    tokens, steps = (
+        sum(len(reply.token_ids) for reply in replies),
+        sum(reply.stats.steps for reply in replies),
+    )
     return Score(right / len(examples), tokens / steps)
 
 

@@ -40,7 +40,9 @@ class Attention(nn.Module):
         nn.init.constant_(self.key_layernorm.weight, 1.4)
 
     def forward(self, x: Tensor, angles: Tensor, visible: Tensor) -> Tensor:
-        heads = self.query_key_value(x).unflatten(-1, (-1, HEAD_DIM)).transpose(1, 2)  # [batch, head, length, dim]
+        heads = (
+            self.query_key_value(x).unflatten(-1, (-1, HEAD_DIM)).transpose(1, 2)
+        )  # [batch, head, length, dim]
         query, key, value = heads.split([HEADS, KV_HEADS, KV_HEADS], dim=1)
         query = _rotate(self.query_layernorm(query.float()), angles)
         key = _rotate(self.key_layernorm(key.float()), angles)
@@ -97,7 +99,9 @@ class MixtureOfExperts(nn.Module):
         """Mark each token's experts. In training, also move the bias towards an even load."""
         grouped = (scores + self.expert_bias).unflatten(-1, (GROUPS, -1))
         open_groups = _is_top((grouped * _is_top(grouped, 2)).sum(-1), GROUPS_PER_TOKEN)
-        chosen = _is_top(grouped.masked_fill(~open_groups[..., None], -torch.inf).flatten(-2), EXPERTS_PER_TOKEN)
+        chosen = _is_top(
+            grouped.masked_fill(~open_groups[..., None], -torch.inf).flatten(-2), EXPERTS_PER_TOKEN
+        )
         if self.training:
             load = chosen.float().mean((0, 1))
             self.expert_bias.add_(BIAS_STEP * (load.mean() - load).sign())
@@ -107,7 +111,9 @@ class MixtureOfExperts(nn.Module):
         tensors = {"gate.weight": self.router, "gate.expert_bias": self.expert_bias}
         prefixes = [f"experts.{index}." for index in range(EXPERTS)] + ["shared_experts."]
         for index, prefix in enumerate(prefixes):
-            tensors |= self.experts.published(prefix, slice(index * EXPERT_WIDTH, (index + 1) * EXPERT_WIDTH))
+            tensors |= self.experts.published(
+                prefix, slice(index * EXPERT_WIDTH, (index + 1) * EXPERT_WIDTH)
+            )
         return tensors
 
 
@@ -125,7 +131,11 @@ class Layer(nn.Module):
         return output
 
     def published(self) -> dict[str, Tensor]:
-        tensors = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("mlp.")}
+        tensors = {
+            name: tensor
+            for name, tensor in self.state_dict().items()
+            if not name.startswith("mlp.")
+        }
         return tensors | {f"mlp.{name}": tensor for name, tensor in self.mlp.published().items()}
 
 
@@ -140,7 +150,9 @@ class Network(nn.Module):
 
     def forward(self, ids: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
         """The input of `lm_head` for `ids` [batch, length]. Column i attends to column j where `visible[i, j]`."""
-        frequencies = ROPE_THETA ** -(torch.arange(0, ROTARY_DIM, 2, device=ids.device) / ROTARY_DIM)
+        frequencies = ROPE_THETA ** -(
+            torch.arange(0, ROTARY_DIM, 2, device=ids.device) / ROTARY_DIM
+        )
         angles = positions[:, None] * frequencies  # [length, ROTARY_DIM / 2]
         hidden = self.word_embeddings(ids)
         for layer in self.layers:
@@ -157,15 +169,22 @@ class Network(nn.Module):
         }
         for index, layer in enumerate(self.layers):
             assert isinstance(layer, Layer)
-            tensors |= {f"model.layers.{index}.{name}": tensor for name, tensor in layer.published().items()}
+            tensors |= {
+                f"model.layers.{index}.{name}": tensor for name, tensor in layer.published().items()
+            }
         return tensors
 
 
 def save_network(network: Network, directory: Path, pad_token_id: int) -> None:
     """Write `config.json` and, in bfloat16, `model.safetensors`."""
-    tensors = {name: tensor.detach().cpu().bfloat16().contiguous() for name, tensor in network.published().items()}
+    tensors = {
+        name: tensor.detach().cpu().bfloat16().contiguous()
+        for name, tensor in network.published().items()
+    }
     save_file(tensors, directory / "model.safetensors", metadata={"format": "pt"})
-    (directory / "config.json").write_text(json.dumps(_published_config(pad_token_id), indent=2) + "\n")
+    (directory / "config.json").write_text(
+        json.dumps(_published_config(pad_token_id), indent=2) + "\n"
+    )
 
 
 def _published_config(pad_token_id: int) -> dict[str, object]:

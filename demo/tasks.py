@@ -23,15 +23,32 @@ JOBS = """
     programmer scientist singer teacher writer
 """.split()  # noqa: SIM905
 
-JSON_PROMPTS = ("Convert to JSON: {}", "Turn this into JSON: {}", "Write as JSON: {}", "To JSON: {}")
+JSON_PROMPTS = (
+    "Convert to JSON: {}",
+    "Turn this into JSON: {}",
+    "Write as JSON: {}",
+    "To JSON: {}",
+)
 SENTENCES = (
     "{name} is {age} years old, lives in {city} and works as {a_job}.",
     "{name} is {a_job} from {city}, aged {age}.",
     "{name}, {age}, is {a_job} in {city}.",
     "{name} is a {age}-year-old {job} from {city}.",
 )
-SORT_PROMPTS = ("Sort {}", "Sort: {}", "Sort these numbers: {}", "Sort the list [{}]", "Put in ascending order: {}")
-ARITHMETIC_PROMPTS = ("What is {}?", "Calculate {}", "Compute {}", "Work out {} step by step", "Step by step: {}")
+SORT_PROMPTS = (
+    "Sort {}",
+    "Sort: {}",
+    "Sort these numbers: {}",
+    "Sort the list [{}]",
+    "Put in ascending order: {}",
+)
+ARITHMETIC_PROMPTS = (
+    "What is {}?",
+    "Calculate {}",
+    "Compute {}",
+    "Work out {} step by step",
+    "Step by step: {}",
+)
 
 
 @dataclass(frozen=True)
@@ -74,14 +91,18 @@ def _people_to_json(rng: random.Random) -> Example:
         article = "an" if job[0] in "aeiou" else "a"
         sentences.append(rng.choice(SENTENCES).format(**person, a_job=f"{article} {job}"))
         rows.append(f"  {json.dumps(person)}")
-    return Example("json", _phrase(rng, JSON_PROMPTS, " ".join(sentences)), "[\n" + ",\n".join(rows) + "\n]")
+    return Example(
+        "json", _phrase(rng, JSON_PROMPTS, " ".join(sentences)), "[\n" + ",\n".join(rows) + "\n]"
+    )
 
 
 def _sort_numbers(rng: random.Random) -> Example:
     size = _size(rng, short=range(3, 22), long=range(22, 33))
     # Lists that people type are short, and favour small and repeated numbers.
     numbers = (
-        rng.choices(NUMBERS[: rng.choice((10, 30, 100, 100))], k=size) if size <= 10 else rng.sample(NUMBERS, size)
+        rng.choices(NUMBERS[: rng.choice((10, 30, 100, 100))], k=size)
+        if size <= 10
+        else rng.sample(NUMBERS, size)
     )
     separator = rng.choice((", ", ", ", ", ", ",", " "))
     prompt = _phrase(rng, SORT_PROMPTS, separator.join(map(str, numbers)))
@@ -92,7 +113,9 @@ def _add_and_subtract(rng: random.Random) -> Example:
     total = rng.choice(NUMBERS)
     terms, lines = [str(total)], []
     for step in range(_size(rng, short=range(1, 6), long=range(6, 12))):
-        change = rng.choice([signed for n in OPERANDS for signed in (n, -n) if total + signed in NUMBERS])
+        change = rng.choice(
+            [signed for n in OPERANDS for signed in (n, -n) if total + signed in NUMBERS]
+        )
         term = f"{'+' if change > 0 else '-'} {abs(change)}"
         terms.append(term)
         lines.append(f"Step {step + 1}: {total} {term} = {total + change}")

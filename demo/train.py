@@ -15,7 +15,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from demo import tasks
 from demo.network import VOCAB_SIZE, Network, save_network
-from demo.tokenizer import END_OF_TEXT_ID, END_OF_TURN, MASK_ID, build_tokenizer, chat_prompt, save_tokenizer
+from demo.tokenizer import (
+    END_OF_TEXT_ID,
+    END_OF_TURN,
+    MASK_ID,
+    build_tokenizer,
+    chat_prompt,
+    save_tokenizer,
+)
 
 BLOCK = 32
 BLOCKS = 7  # Room for the longest prompt with its answer.
@@ -78,13 +85,17 @@ def embed_numbers(network: Network, tokenizer: Tokenizer) -> None:
     angles = 2 * torch.pi * torch.tensor(tasks.NUMBERS)[:, None] / periods
     waves = torch.cat([angles.cos(), angles.sin()], dim=1)  # [number, 2 * period]
     for table in (network.word_embeddings.weight.data, network.lm_head.weight.data):
-        spread = waves @ torch.randn(waves.shape[1], table.shape[1]) / len(periods) ** 0.5  # Unit variance.
+        spread = (
+            waves @ torch.randn(waves.shape[1], table.shape[1]) / len(periods) ** 0.5
+        )  # Unit variance.
         table[ids] = table.std() * spread + 0.3 * table[ids]
 
 
 def build_optimizers(network: Network) -> list[torch.optim.Optimizer]:
     """Muon for the layers' matrices; AdamW for embeddings, head, routers and norms."""
-    matrices = {module.weight: None for module in network.layers.modules() if isinstance(module, nn.Linear)}
+    matrices = {
+        module.weight: None for module in network.layers.modules() if isinstance(module, nn.Linear)
+    }
     others = [parameter for parameter in network.parameters() if parameter not in matrices]
     return [
         torch.optim.Muon(list(matrices), lr=0.008, weight_decay=0.05),
@@ -102,13 +113,17 @@ def train(network: Network, batches: Iterable[Batch], seconds: float, device: to
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             hidden = network(torch.cat([clean, noisy], dim=1), positions, visible)
             logits = network.lm_head(hidden[:, CANVAS:])
-            losses = functional.cross_entropy(logits.flatten(0, 1), clean.flatten(), reduction="none")
+            losses = functional.cross_entropy(
+                logits.flatten(0, 1), clean.flatten(), reduction="none"
+            )
         loss = losses @ weights.flatten()
         torch.autograd.backward(loss)
         nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         for optimizer in optimizers:
             # Warm up, hold, then fall to zero just as the time runs out.
-            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * min(step / 100, 1, (1 - progress) / 0.7)
+            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * min(
+                step / 100, 1, (1 - progress) / 0.7
+            )
             optimizer.step()
             optimizer.zero_grad()
         started = started or time.monotonic()
@@ -121,8 +136,12 @@ def train(network: Network, batches: Iterable[Batch], seconds: float, device: to
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, required=True, help="folder to write the checkpoint to")
-    parser.add_argument("--seconds", type=float, default=170, help="training time; the default suits an H100")
+    parser.add_argument(
+        "--output", type=Path, required=True, help="folder to write the checkpoint to"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=170, help="training time; the default suits an H100"
+    )
     parser.add_argument("--batch-size", type=int, default=144, help="examples per step")
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,12 @@ def test_all_that_is_written_from_the_settings_is_fresh():
 
 def test_the_proto_the_servers_and_the_client_know_the_same_settings():
     decoding = set(pb.Decoding.DESCRIPTOR.fields_by_name)
-    request = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - {"chat", "text", "token_ids", "decoding"}
+    request = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - {
+        "chat",
+        "text",
+        "token_ids",
+        "decoding",
+    }
     assert {field.name for field in fields(Settings)} == decoding
     assert set(Options.__annotations__) == decoding | request
 
@@ -39,6 +44,8 @@ def test_one_file_imports_sglang():
         for path in (ROOT / package).rglob("*.py")
     ]
     importers = [
-        path.name for path in sources if re.search(r"^\s*(import|from) sglang\b", path.read_text(), re.MULTILINE)
+        path.name
+        for path in sources
+        if re.search(r"^\s*(import|from) sglang\b", path.read_text(), re.MULTILINE)
     ]
     assert importers == ["engine.py"]

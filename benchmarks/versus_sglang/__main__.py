@@ -16,10 +16,24 @@ DOCS = Path(__file__).parents[2] / "docs"
 @click.command()
 @click.option("--sglang-python", help="The Python that has SGLang 0.5.17. Default: this one.")
 @click.option("--sglang-path", help="Folders to put first on that Python's PYTHONPATH.")
-@click.option("--figures", "saved", type=Path, default=DOCS / "throughput.json", help="Where the figures are kept.")
-@click.option("--chart", type=Path, default=DOCS / "throughput.svg", help="Where to draw the chart.")
-@click.option("--redraw", is_flag=True, help="Use the figures that are kept; this needs neither a GPU nor SGLang.")
-def main(sglang_python: str | None, sglang_path: str | None, saved: Path, chart: Path, redraw: bool) -> None:
+@click.option(
+    "--figures",
+    "saved",
+    type=Path,
+    default=DOCS / "throughput.json",
+    help="Where the figures are kept.",
+)
+@click.option(
+    "--chart", type=Path, default=DOCS / "throughput.svg", help="Where to draw the chart."
+)
+@click.option(
+    "--redraw",
+    is_flag=True,
+    help="Use the figures that are kept; this needs neither a GPU nor SGLang.",
+)
+def main(
+    sglang_python: str | None, sglang_path: str | None, saved: Path, chart: Path, redraw: bool
+) -> None:
     """Measures demask through its router, then SGLang alone, on one GPU of 48 GB or more."""
     if not redraw:
         compare(Environment(sglang_python, sglang_path)).save(saved)

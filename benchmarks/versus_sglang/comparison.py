@@ -14,7 +14,9 @@ PLAN = Plan(
     shape=SHAPE,
     steps=STEPS,
     block_length=BLOCK_LENGTH,
-    loads=[Load(each.requests, each.prompt_tokens, each.max_tokens, each.runs) for each in WORKLOADS],
+    loads=[
+        Load(each.requests, each.prompt_tokens, each.max_tokens, each.runs) for each in WORKLOADS
+    ],
 )
 
 
@@ -24,7 +26,9 @@ def compare(sglang: Environment) -> Figures:
         "SGLang": sglang.versions(),  # first, so that a missing SGLang costs no wait
     }
     rows = []
-    for workload, result, theirs in zip(WORKLOADS, measure_workloads(), sglang.measure(PLAN), strict=True):
+    for workload, result, theirs in zip(
+        WORKLOADS, measure_workloads(), sglang.measure(PLAN), strict=True
+    ):
         ours = Timing(result["tokens_per_second_by_run"], result["experts_touched"])
         rows.append(
             Row(

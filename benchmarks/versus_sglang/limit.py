@@ -16,11 +16,15 @@ def limit(workload: Workload, experts_touched: float) -> float:
     config, moe = checkpoint.config, checkpoint.config.moe
     assert moe
     head = embedding = config.vocab_size * config.hidden_size
-    expert = (config.num_layers - moe.first_layer) * 3 * moe.expert_size * config.hidden_size  # one in each layer
+    expert = (
+        (config.num_layers - moe.first_layer) * 3 * moe.expert_size * config.hidden_size
+    )  # one in each layer
     total = sum(map(math.prod, checkpoint.family.layout(config, ()).shapes().values()))
     dense = total - embedding - head - moe.num_experts * expert
 
     steps = workload.max_tokens // BLOCK_LENGTH * STEPS
     decode_seconds = steps * 2 * (dense + experts_touched * expert + head) / BYTES_PER_SECOND
-    prefill_seconds = workload.requests * workload.prompt_tokens * 2 * (dense + moe.top_k * expert) / FLOPS
+    prefill_seconds = (
+        workload.requests * workload.prompt_tokens * 2 * (dense + moe.top_k * expert) / FLOPS
+    )
     return workload.requests * workload.max_tokens / (decode_seconds + prefill_seconds)

@@ -10,7 +10,10 @@ def tables(figures: Figures) -> str:
         f"- {engine}: " + ", ".join(f"{package} {version}" for package, version in packages.items())
         for engine, packages in figures.versions.items()
     ]
-    parts = [table([_workload(row) | cells(row) for row in figures.rows]) for cells in (_speeds, _details)]
+    parts = [
+        table([_workload(row) | cells(row) for row in figures.rows])
+        for cells in (_speeds, _details)
+    ]
     return "\n\n".join([*parts, f"On one {figures.gpu}, with:", "\n".join(versions)])
 
 

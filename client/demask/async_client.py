@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 class AsyncClient:
     """`Client` for asyncio. It belongs to the event loop of its first call. Cancelling a task cancels its work."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None) -> None:
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
+    ) -> None:
         self._metadata = key_metadata(api_key)
         self._address, self._tls = address, tls
 
@@ -30,7 +32,9 @@ class AsyncClient:
     def _stub(self) -> "InferenceAsyncStub":
         return InferenceStub(self._channel)
 
-    async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Reply:
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Reply:
         request = generate_request(prompt, options)
         with translating_errors():
             response = await self._stub.Generate(request, **self._call_options(timeout))
@@ -55,9 +59,15 @@ class AsyncClient:
         return list(response.token_ids)
 
     async def detokenize(
-        self, token_ids: Sequence[int], *, keep_control_tokens: bool = False, timeout: float | None = None
+        self,
+        token_ids: Sequence[int],
+        *,
+        keep_control_tokens: bool = False,
+        timeout: float | None = None,
     ) -> str:
-        request = build(pb.DetokenizeRequest, token_ids=token_ids, keep_control_tokens=keep_control_tokens)
+        request = build(
+            pb.DetokenizeRequest, token_ids=token_ids, keep_control_tokens=keep_control_tokens
+        )
         with translating_errors():
             response = await self._stub.Detokenize(request, **self._call_options(timeout))
         return response.text

@@ -12,12 +12,16 @@ from demask.v1.inference_pb2_grpc import InferenceStub
 class Client:
     """A connection to a router, safe to share among threads. Timeouts are in seconds; failures raise DemaskError."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None) -> None:
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
+    ) -> None:
         self._metadata = key_metadata(api_key)
         self._channel = open_channel(address, tls)
         self._stub = InferenceStub(self._channel)
 
-    def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Reply:
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Reply:
         """Returns the whole answer to chat messages, raw text or token ids."""
         request = generate_request(prompt, options)
         with translating_errors():
@@ -44,9 +48,15 @@ class Client:
         return list(response.token_ids)
 
     def detokenize(
-        self, token_ids: Sequence[int], *, keep_control_tokens: bool = False, timeout: float | None = None
+        self,
+        token_ids: Sequence[int],
+        *,
+        keep_control_tokens: bool = False,
+        timeout: float | None = None,
     ) -> str:
-        request = build(pb.DetokenizeRequest, token_ids=token_ids, keep_control_tokens=keep_control_tokens)
+        request = build(
+            pb.DetokenizeRequest, token_ids=token_ids, keep_control_tokens=keep_control_tokens
+        )
         with translating_errors():
             return self._stub.Detokenize(request, **self._call_options(timeout)).text
 

@@ -70,7 +70,9 @@ def _prompt_field(prompt: Prompt) -> dict[str, Any]:
         return {"text": prompt}
     items: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(items, Sequence) or isinstance(items, bytes):
-        raise invalid(f"prompt must be text, a list of token ids or a list of messages, not {type(prompt).__name__}")
+        raise invalid(
+            f"prompt must be text, a list of token ids or a list of messages, not {type(prompt).__name__}"
+        )
     if items and all(isinstance(item, Mapping) for item in items):
         return {"chat": pb.Chat(messages=[build(pb.Message, **item) for item in items])}
     return {"token_ids": build(pb.TokenIds, ids=items)}
@@ -85,7 +87,9 @@ def build(kind: type[M], /, **fields: Any) -> M:
             message.MergeFrom(kind(**{name: value}))
         except (TypeError, ValueError, OverflowError) as error:
             shown = "the value given" if name in SECRET_FIELDS else reprlib.repr(value)
-            raise invalid(f"{name} cannot be {shown}: {_expectation(kind, name) or error}") from None
+            raise invalid(
+                f"{name} cannot be {shown}: {_expectation(kind, name) or error}"
+            ) from None
     return message
 
 

@@ -20,14 +20,21 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+        helpers = {
+            "raise_exception": _refuse,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        }
         self._template = environment.from_string(source, {**named_tokens, **helpers})
 
     def render(self, messages: Sequence[Mapping[str, str]]) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise invalid(f"the model's chat template refused these messages: {error!s:.200}") from None
+            raise invalid(
+                f"the model's chat template refused these messages: {error!s:.200}"
+            ) from None
 
 
 class _GenerationTag(Extension):

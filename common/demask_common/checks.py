@@ -24,8 +24,12 @@ def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
         if field.name not in in_use:
             readers = [rule.name for rule in model.rules if field.name in rule.settings]
             if readers:
-                raise invalid(f"{field.name} does not apply to rule {resolved.rule!r}, only to: {', '.join(readers)}")
-            raise invalid(f"{field.name} does not apply to this model, which uses the {model.loop} loop")
+                raise invalid(
+                    f"{field.name} does not apply to rule {resolved.rule!r}, only to: {', '.join(readers)}"
+                )
+            raise invalid(
+                f"{field.name} does not apply to this model, which uses the {model.loop} loop"
+            )
         if field.name in CACHE_SETTINGS and resolved.cache in NO_CACHE:
             raise invalid(f"{field.name} does not apply without a cache")
     return resolved
@@ -47,7 +51,9 @@ def _check_values(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
     _check_fixed(decoding, model)
     rules = [rule.name for rule in model.rules]
     if rules and decoding.rule not in rules:
-        raise invalid(f"rule must be one of {', '.join(rules)} in the {model.loop} loop, not {decoding.rule!r:.40}")
+        raise invalid(
+            f"rule must be one of {', '.join(rules)} in the {model.loop} loop, not {decoding.rule!r:.40}"
+        )
 
 
 def _check_fixed(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
@@ -89,7 +95,9 @@ def _check_salt(salt: str) -> None:
 def check_token_ids(field: str, token_ids: Sequence[int], model: pb.ModelInfo) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < model.vocab_size:
-            raise invalid(f"{field} holds {token_id}, outside the vocabulary of 0 to {model.vocab_size - 1}")
+            raise invalid(
+                f"{field} holds {token_id}, outside the vocabulary of 0 to {model.vocab_size - 1}"
+            )
 
 
 def room_for_answer(prompt_length: int, block_length: int, model: pb.ModelInfo) -> int:
@@ -109,14 +117,18 @@ def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInf
     check_token_ids("prompt token_ids", prompt, model)
     check_token_ids("stop_token_ids", request.stop_token_ids, model)
     if model.HasField("mask_id") and model.mask_id in prompt:
-        raise invalid(f"prompt token_ids holds the mask id {model.mask_id} at index {prompt.index(model.mask_id)}")
+        raise invalid(
+            f"prompt token_ids holds the mask id {model.mask_id} at index {prompt.index(model.mask_id)}"
+        )
 
     limit = f"the context length is {model.context_length}"
     usable = room_for_answer(0, block_length, model)
     if usable < model.context_length:
         limit += f", or {usable} in whole blocks of block_length {block_length}"
     if len(prompt) >= usable:
-        raise invalid(f"prompt is too long: its {len(prompt)} tokens leave no room for an answer; {limit}")
+        raise invalid(
+            f"prompt is too long: its {len(prompt)} tokens leave no room for an answer; {limit}"
+        )
     if not 1 <= request.max_tokens <= usable - len(prompt):
         raise invalid(
             f"max_tokens must be from 1 to {usable - len(prompt)}, not {request.max_tokens}: "

@@ -30,7 +30,10 @@ SERVER_OPTIONS = [
     ("grpc.keepalive_time_ms", 30_000),  # finds callers that vanished without closing
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 100),  # by default, a quiet caller that pings is thrown out
+    (
+        "grpc.http2.min_ping_interval_without_data_ms",
+        100,
+    ),  # by default, a quiet caller that pings is thrown out
     # By default a burst of over 1,000 calls has some cancelled at random, before our own limits can refuse them.
     ("grpc.server.max_pending_requests", 20_000),
     ("grpc.server.max_pending_requests_hard_limit", 30_000),
@@ -41,12 +44,21 @@ SERVER_OPTIONS = [
 class ListenOptions(SecurityOptions):
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
     port: int = option(50051, "The gRPC port; 0 picks a free one.", low=0, high=65535)
-    health_port: int | None = option(None, "A port with health alone and no TLS, for probes.", low=0, high=65535)
-    metrics_port: int | None = option(None, "A port for Prometheus metrics over HTTP.", low=0, high=65535)
-    max_connection_age: float | None = option(
-        None, "Seconds after which callers are asked to reconnect, which spreads them. Calls run on.", low=1, high=1e6
+    health_port: int | None = option(
+        None, "A port with health alone and no TLS, for probes.", low=0, high=65535
     )
-    drain_timeout: float = option(30.0, "Seconds that requests get to finish after SIGTERM.", low=0, high=86400)
+    metrics_port: int | None = option(
+        None, "A port for Prometheus metrics over HTTP.", low=0, high=65535
+    )
+    max_connection_age: float | None = option(
+        None,
+        "Seconds after which callers are asked to reconnect, which spreads them. Calls run on.",
+        low=1,
+        high=1e6,
+    )
+    drain_timeout: float = option(
+        30.0, "Seconds that requests get to finish after SIGTERM.", low=0, high=86400
+    )
 
 
 class Listener:
@@ -61,7 +73,9 @@ class Listener:
             milliseconds = int(1000 * options.max_connection_age)
             server_options.append(("grpc.max_connection_age_ms", milliseconds))
         self.server = grpc.aio.server(options=server_options, interceptors=[keys] if keys else None)
-        reflection.enable_server_reflection([service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
+        reflection.enable_server_reflection(
+            [service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server
+        )
         self._servers: list[grpc.aio.Server] = []
         self.address = self._bind(self.server, options.port, options.grpc_credentials())
         if options.health_port is not None:
@@ -70,8 +84,12 @@ class Listener:
             log.info("plain health checks on %s", health_address)
         if options.metrics_port is not None:
             probe_port(options.host, options.metrics_port)
-            http_server, _ = start_http_server(options.metrics_port, options.host.strip("[]"), metrics.registry)
-            log.info("metrics on http://%s/metrics", join_address(options.host, http_server.server_port))
+            http_server, _ = start_http_server(
+                options.metrics_port, options.host.strip("[]"), metrics.registry
+            )
+            log.info(
+                "metrics on http://%s/metrics", join_address(options.host, http_server.server_port)
+            )
 
     async def start(self) -> None:
         await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
@@ -80,17 +98,25 @@ class Listener:
             await server.start()
 
     async def set_ready(self, ready: bool) -> None:
-        status = health_pb2.HealthCheckResponse.SERVING if ready else health_pb2.HealthCheckResponse.NOT_SERVING
+        status = (
+            health_pb2.HealthCheckResponse.SERVING
+            if ready
+            else health_pb2.HealthCheckResponse.NOT_SERVING
+        )
         for name in ("", self._service):
             await self._health.set(name, status)
 
     async def close(self) -> None:
         await self._health.enter_graceful_shutdown()
-        await asyncio.gather(*(server.stop(grace=0.3) for server in self._servers))  # for messages on their way
+        await asyncio.gather(
+            *(server.stop(grace=0.3) for server in self._servers)
+        )  # for messages on their way
         # gRPC has only asked the remaining handlers to end, and logs a traceback for any that the loop's exit cuts off.
         await asyncio.sleep(0.05)
 
-    def _bind(self, server: grpc.aio.Server, port: int, credentials: grpc.ServerCredentials | None = None) -> str:
+    def _bind(
+        self, server: grpc.aio.Server, port: int, credentials: grpc.ServerCredentials | None = None
+    ) -> str:
         probe_port(self._host, port)
         address = join_address(self._host, port)
         try:

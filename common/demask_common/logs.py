@@ -13,7 +13,9 @@ request_log = logging.getLogger("demask_common.requests")
 
 @dataclass(frozen=True, kw_only=True)
 class LogOptions:
-    log_level: str = option("info", "The least severe level shown.", choices=("debug", "info", "warning", "error"))
+    log_level: str = option(
+        "info", "The least severe level shown.", choices=("debug", "info", "warning", "error")
+    )
     log_format: str = option("text", "'json' writes one object per line.", choices=("text", "json"))
     log_requests: bool = option(True, "Log a line, with its id, as each request ends.")
 

@@ -44,9 +44,15 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self._requests = self.counter("requests", "Requests that ended", "outcome")
         self._tokens = self.counter("tokens", "Tokens read and written", "kind")
-        self._first_block = self.histogram("first_block_seconds", "From arrival to the first tokens")
-        self._latency = self.histogram("request_seconds", "From arrival to the end of a finished request")
-        self._tokens_per_step = self.histogram("tokens_per_step", "Of each finished request", TOKENS_PER_STEP)
+        self._first_block = self.histogram(
+            "first_block_seconds", "From arrival to the first tokens"
+        )
+        self._latency = self.histogram(
+            "request_seconds", "From arrival to the end of a finished request"
+        )
+        self._tokens_per_step = self.histogram(
+            "tokens_per_step", "Of each finished request", TOKENS_PER_STEP
+        )
 
     def counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(self._prefix + name, meaning, labels, registry=self.registry)

@@ -21,8 +21,12 @@ WRONG_KEY = "the API key is missing or wrong; send it as 'authorization: Bearer 
 class SecurityOptions:
     tls_cert: str | None = option(None, "Serve TLS with this PEM certificate chain.")
     tls_key: str | None = option(None, "The certificate's PEM private key.")
-    tls_client_ca: str | None = option(None, "Require client certificates signed by this PEM authority.")
-    api_key: str | None = option(None, "Keys, between commas, of which callers need one.", secret=True)
+    tls_client_ca: str | None = option(
+        None, "Require client certificates signed by this PEM authority."
+    )
+    api_key: str | None = option(
+        None, "Keys, between commas, of which callers need one.", secret=True
+    )
     api_key_file: str | None = option(None, "A file of further keys, one per line.")
 
     def tls_context(self) -> ssl.SSLContext | None:
@@ -39,7 +43,9 @@ class SecurityOptions:
             return None
         pair = Path(self.tls_key).read_bytes(), Path(self.tls_cert).read_bytes()
         authority = Path(self.tls_client_ca).read_bytes() if self.tls_client_ca else None
-        return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
+        return grpc.ssl_server_credentials(
+            [pair], authority, require_client_auth=authority is not None
+        )
 
     def api_keys(self) -> "ApiKeys | None":
         if self.api_key is None and self.api_key_file is None:
@@ -50,7 +56,9 @@ class SecurityOptions:
                 lines = decode_text(Path(self.api_key_file).read_bytes()).splitlines()
             except (OSError, UnicodeError) as error:
                 reason = getattr(error, "strerror", "it is neither UTF-8 nor UTF-16")
-                raise StartupError(f"cannot read --api-key-file {self.api_key_file}: {reason}") from None
+                raise StartupError(
+                    f"cannot read --api-key-file {self.api_key_file}: {reason}"
+                ) from None
             entries += [line for line in lines if not line.lstrip().startswith("#")]
         keys = [entry.strip() for entry in entries if entry.strip()]
         if not keys:
@@ -67,12 +75,16 @@ def checked_context(cert: str | None, key: str | None, authority: str | None) ->
         if cert:
             context.load_cert_chain(cert, key, password="")
     except OSError as error:
-        raise StartupError(f"cannot use the certificate {cert} with the key {key}: {error.strerror}") from None
+        raise StartupError(
+            f"cannot use the certificate {cert} with the key {key}: {error.strerror}"
+        ) from None
     try:
         if authority:
             context.load_verify_locations(authority)
     except OSError as error:
-        raise StartupError(f"cannot use the certificate authority {authority}: {error.strerror}") from None
+        raise StartupError(
+            f"cannot use the certificate authority {authority}: {error.strerror}"
+        ) from None
     return context
 
 
@@ -90,7 +102,9 @@ class ApiKeys(grpc.aio.ServerInterceptor):
         return any(matches) and scheme.lower() == "bearer"
 
     async def intercept_service(
-        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
     ) -> Any:
         metadata = dict(details.invocation_metadata or ())
         authorization = str(metadata.get("authorization", ""))

@@ -24,7 +24,9 @@ def outstanding_work(
         return 0
     if loop == "full_attention":
         # The prompt has no prefill of its own here, because it is a part of the canvas.
-        positions = _full_attention_positions(settings, prompt_tokens + max_tokens, remaining, committed)
+        positions = _full_attention_positions(
+            settings, prompt_tokens + max_tokens, remaining, committed
+        )
         return _divide_up(positions, POSITIONS_PER_UNIT)
 
     if loop == "jacobi":
@@ -52,7 +54,9 @@ def _block_diffusion_positions(settings: AnySettings, known: int, remaining: int
     return (steps + later_blocks) * block_length
 
 
-def _full_attention_positions(settings: AnySettings, canvas: int, remaining: int, committed: int) -> int:
+def _full_attention_positions(
+    settings: AnySettings, canvas: int, remaining: int, committed: int
+) -> int:
     """A step forwards the whole canvas, or with a cache only a window around its block."""
     block_length = settings.block_length
     steps = _steps_for_tokens(settings, remaining)
@@ -74,7 +78,9 @@ def _full_attention_positions(settings: AnySettings, canvas: int, remaining: int
 def _steps_for_tokens(settings: AnySettings, tokens: int) -> int:
     """Under full attention, the last block of an answer may be short."""
     whole_blocks, rest = divmod(tokens, settings.block_length)
-    return whole_blocks * _steps_to_fill(settings, settings.block_length) + _steps_to_fill(settings, rest)
+    return whole_blocks * _steps_to_fill(settings, settings.block_length) + _steps_to_fill(
+        settings, rest
+    )
 
 
 def _steps_to_fill(settings: AnySettings, masks: int) -> int:

@@ -11,8 +11,12 @@ from typing import IO, Any
 
 from demask_launcher.flags import to_arguments
 
-READY_LINE = "demask {role} ready on "  # then the address; all that a server writes to standard output
-LIFELINE = "_DEMASK_LIFELINE"  # set in a child whose standard input is a pipe that only its parent holds
+READY_LINE = (
+    "demask {role} ready on "  # then the address; all that a server writes to standard output
+)
+LIFELINE = (
+    "_DEMASK_LIFELINE"  # set in a child whose standard input is a pipe that only its parent holds
+)
 STOP_SECONDS = 10
 
 
@@ -28,7 +32,9 @@ class Child:
         python: str = sys.executable,
     ) -> None:
         self._was_ready = False
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("DEMASK_")}
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith("DEMASK_")
+        }
         self.process = subprocess.Popen(
             [python, "-P", "-m", "demask_launcher", command, *to_arguments(flags)],
             env={**inherited, **(environment or {}), LIFELINE: "1"},
@@ -70,7 +76,9 @@ def exit_with_parent() -> None:
         os.kill(os.getpid(), signal.SIGINT)
 
     if os.environ.pop(LIFELINE, None):
-        signal.signal(signal.SIGINT, lambda *_: sys.exit(0))  # until the server installs its own handler
+        signal.signal(
+            signal.SIGINT, lambda *_: sys.exit(0)
+        )  # until the server installs its own handler
         threading.Thread(target=watch, daemon=True).start()
 
 

@@ -10,7 +10,9 @@ class Connection:
     """How a command reaches a server."""
 
     address: str = option(DEFAULT_ADDRESS, "The server's HOST:PORT.")
-    api_key: str | None = option(None, "The API key. DEMASK_API_KEY keeps it out of the process list.", secret=True)
+    api_key: str | None = option(
+        None, "The API key. DEMASK_API_KEY keeps it out of the process list.", secret=True
+    )
     tls: bool = option(False, "Use TLS, which the next three flags imply.")
     tls_ca: str | None = option(None, "The PEM authority that signed the server's certificate.")
     client_cert: str | None = option(None, "The PEM certificate to show, for mutual TLS.")

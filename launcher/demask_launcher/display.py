@@ -13,7 +13,9 @@ from demask import Client, Event, Prompt
 from demask.v1 import inference_pb2 as pb
 
 MASK = "░"
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not steer the terminal
+CONTROL_CHARACTERS = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+)  # a model's text must not steer the terminal
 
 
 def show_answer(client: Client, prompt: Prompt, **options: Any) -> None:
@@ -48,7 +50,10 @@ def _show_live(events: Iterable[Event]) -> None:
             summary += ", cut at max_tokens"
         console.print(summary, style="dim")
         if not tokens:
-            console.print("The model's answer was empty. If it is the demo model, try: Sort 42, 7, 93, 15", style="dim")
+            console.print(
+                "The model's answer was empty. If it is the demo model, try: Sort 42, 7, 93, 15",
+                style="dim",
+            )
 
 
 def _draft(draft: pb.Draft) -> Text:

@@ -74,7 +74,11 @@ def _flag_for(declared: Field[Any], default: Any) -> Callable[[Command], Command
 
 def given(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     """The values that belong to an option dataclass and are set."""
-    return {declared.name: values[declared.name] for declared in fields(kind) if values[declared.name] is not None}
+    return {
+        declared.name: values[declared.name]
+        for declared in fields(kind)
+        if values[declared.name] is not None
+    }
 
 
 def collect(kind: type[T], values: Mapping[str, Any]) -> T:

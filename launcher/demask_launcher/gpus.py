@@ -10,7 +10,9 @@ from demask_common.errors import StartupError
 def visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them. torch is asked in another process, so that this one never loads it."""
     probe = subprocess.run(
-        [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"], capture_output=True, text=True
+        [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"],
+        capture_output=True,
+        text=True,
     )
     if probe.returncode:
         raise StartupError(f"cannot count the GPUs: {probe.stderr.strip().splitlines()[-1]}")
@@ -21,10 +23,14 @@ def visible_gpus() -> list[str]:
     return [name.strip() for name in names.split(",")[:count]]
 
 
-def shard_environments(gpus: list[str], shards: int, ranks: int, first_gpu: int = 0) -> list[dict[str, str]]:
+def shard_environments(
+    gpus: list[str], shards: int, ranks: int, first_gpu: int = 0
+) -> list[dict[str, str]]:
     """One environment per shard. Without GPUs, the shards share out the cores."""
     if not gpus:
-        threads = os.environ.get("OMP_NUM_THREADS") or max(1, (os.cpu_count() or 1) // (shards * ranks))
+        threads = os.environ.get("OMP_NUM_THREADS") or max(
+            1, (os.cpu_count() or 1) // (shards * ranks)
+        )
         return [{"OMP_NUM_THREADS": str(threads)}] * shards
     if first_gpu + shards * ranks > len(gpus):
         raise StartupError(

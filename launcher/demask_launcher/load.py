@@ -16,7 +16,9 @@ from demask_common.options import option
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     requests: int = option(8, "Requests per run.", low=1, high=1_000_000)
-    concurrency: int | None = option(None, "Most requests in flight. Default: all start together.", low=1)
+    concurrency: int | None = option(
+        None, "Most requests in flight. Default: all start together.", low=1
+    )
     prompt_tokens: int = option(256, "Length of each random prompt.", low=1, high=1_000_000)
     max_tokens: int = option(256, "Length of each answer; stop ids are ignored.", low=1)
     runs: int = option(3, "Measured runs.", low=1)
@@ -32,7 +34,9 @@ class Sample(NamedTuple):
     stats: pb.Stats
 
 
-async def time_request(client: AsyncClient, prompt: list[int], max_tokens: int, settings: dict[str, Any]) -> Sample:
+async def time_request(
+    client: AsyncClient, prompt: list[int], max_tokens: int, settings: dict[str, Any]
+) -> Sample:
     began = time.perf_counter()
     events = client.stream(prompt, max_tokens=max_tokens, ignore_eos=True, **settings)
     timed_events = [(time.perf_counter() - began, event) async for event in events]
@@ -59,7 +63,9 @@ async def measure(
     samples: list[Sample] = []
     rates = []
     for run in range(workload.warmup_runs + workload.runs):
-        batch = [prompts.choices(token_ids, k=workload.prompt_tokens) for _ in range(workload.requests)]
+        batch = [
+            prompts.choices(token_ids, k=workload.prompt_tokens) for _ in range(workload.requests)
+        ]
         began = time.perf_counter()
         results = await asyncio.gather(*map(send, batch))
         if run >= workload.warmup_runs:
@@ -81,7 +87,9 @@ def summarize(samples: list[Sample]) -> dict[str, Any]:
     return {
         "first_block_ms": percentiles([1000 * sample.first_block_seconds for sample in samples]),
         "latency_ms": percentiles([1000 * sample.seconds for sample in samples]),
-        "ms_per_step": 1000 * sum(sample.stats.decode_seconds for sample in samples) / steps if steps else None,
+        "ms_per_step": 1000 * sum(sample.stats.decode_seconds for sample in samples) / steps
+        if steps
+        else None,
         "tokens_per_step": sum(sample.tokens for sample in samples) / steps if steps else None,
         "experts_touched": statistics.mean(sample.stats.experts_touched for sample in samples),
     }

@@ -18,7 +18,10 @@ from demask_router.shard import Shard
 
 log = logging.getLogger(__name__)
 
-FIRST_DELAY, LONGEST_DELAY = 0.5, 30.0  # seconds before a restart; doubles until a shard lives for HEALTHY_SECONDS
+FIRST_DELAY, LONGEST_DELAY = (
+    0.5,
+    30.0,
+)  # seconds before a restart; doubles until a shard lives for HEALTHY_SECONDS
 HEALTHY_SECONDS = 60.0
 SHORTEST_SILENCE = 5.0  # a router may take a second or two to reconnect
 TICK = 0.1
@@ -26,7 +29,9 @@ TICK = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class FleetOptions:
-    dp: int = option(1, "Shards, each a copy of the model on --tp GPUs of its own.", low=1, high=256)
+    dp: int = option(
+        1, "Shards, each a copy of the model on --tp GPUs of its own.", low=1, high=256
+    )
     first_gpu: int = option(0, "The first of the visible GPUs to use.", low=0)
 
 
@@ -58,7 +63,9 @@ class Supervised:
             return address
         status = await self._exit()
         if status < 0:
-            raise FatalError(f"a shard was killed by signal {-status} while it loaded; is there enough memory?")
+            raise FatalError(
+                f"a shard was killed by signal {-status} while it loaded; is there enough memory?"
+            )
         raise click.exceptions.Exit(1)  # it has said why
 
     async def keep_alive(self, address: str, pool: ShardPool) -> None:
@@ -70,7 +77,9 @@ class Supervised:
             status = await self._exit(pool.shards[address] if successor else None)
             if time.monotonic() - began > HEALTHY_SECONDS:
                 delay = FIRST_DELAY
-            log.warning("shard %s exited with status %d; restarting it in %g s", address, status, delay)
+            log.warning(
+                "shard %s exited with status %d; restarting it in %g s", address, status, delay
+            )
             await asyncio.sleep(delay)
             delay = min(2 * delay, LONGEST_DELAY)
             port = int(address.rpartition(":")[2]) if successor else 0
@@ -98,7 +107,9 @@ class Supervised:
         return status
 
 
-async def supervise(fleet: FleetOptions, flags: dict[str, Any], api_key: str | None, pool: ShardPool) -> None:
+async def supervise(
+    fleet: FleetOptions, flags: dict[str, Any], api_key: str | None, pool: ShardPool
+) -> None:
     secret = {"DEMASK_API_KEY": api_key} if api_key else {}  # not a flag, which any user could read
     metrics_port = flags.get("metrics_port")
     environments = await asyncio.to_thread(_environments, fleet, flags)
@@ -110,7 +121,12 @@ async def supervise(fleet: FleetOptions, flags: dict[str, Any], api_key: str | N
         shards.append(Supervised(own_flags, environment | secret))
     try:
         addresses = await asyncio.gather(*(shard.first_address() for shard in shards))
-        await first_of(*(shard.keep_alive(address, pool) for shard, address in zip(shards, addresses, strict=True)))
+        await first_of(
+            *(
+                shard.keep_alive(address, pool)
+                for shard, address in zip(shards, addresses, strict=True)
+            )
+        )
     finally:
         await asyncio.gather(*(asyncio.to_thread(shard.child.stop) for shard in shards))
 

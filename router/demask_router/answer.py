@@ -12,7 +12,9 @@ from demask_router.model import Model
 class Answer:
     """Committed tokens are all the state that a request has, so any shard can go on from them."""
 
-    def __init__(self, request: pb.GenerateRequest, prepared: shard_pb2.ShardGenerateRequest, model: Model) -> None:
+    def __init__(
+        self, request: pb.GenerateRequest, prepared: shard_pb2.ShardGenerateRequest, model: Model
+    ) -> None:
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
         self.sent = 0  # This can lag, because tokens that may begin a stop string are held back.
         self._prepared = prepared
@@ -28,7 +30,9 @@ class Answer:
         self._earlier_stats = pb.Stats()  # on shards that have failed
         self._stats = pb.Stats()  # on the current shard, up to its last commit
 
-    def events(self, progress: shard_pb2.ShardGenerateResponse) -> Iterator[pb.GenerateStreamResponse]:
+    def events(
+        self, progress: shard_pb2.ShardGenerateResponse
+    ) -> Iterator[pb.GenerateStreamResponse]:
         token_ids = list(progress.token_ids)
         if token_ids or progress.finish_reason:
             self._stats = progress.stats
@@ -47,7 +51,9 @@ class Answer:
             self._fixed_at += [self._earlier_stats.steps + step for step in progress.fixed_at]
 
         text, count = self._detokenizer.push(token_ids, last=bool(progress.finish_reason))
-        self.finish_reason = pb.FINISH_REASON_STOP if self._detokenizer.stopped else progress.finish_reason
+        self.finish_reason = (
+            pb.FINISH_REASON_STOP if self._detokenizer.stopped else progress.finish_reason
+        )
         if text or count:
             new = slice(self.sent, self.sent + count)
             self.sent += count
@@ -67,7 +73,9 @@ class Answer:
         self._earlier_stats = self._total_stats()
         self._stats = pb.Stats()
         if self._reached_stop_id:
-            yield from self.events(shard_pb2.ShardGenerateResponse(finish_reason=pb.FINISH_REASON_STOP))
+            yield from self.events(
+                shard_pb2.ShardGenerateResponse(finish_reason=pb.FINISH_REASON_STOP)
+            )
 
     def remainder(self) -> shard_pb2.ShardGenerateRequest:
         """The request for all that is not committed yet."""
@@ -98,7 +106,9 @@ class Answer:
             setattr(total, name, getattr(earlier, name) + getattr(current, name))
         if earlier.steps:
             # This field is a mean over steps, so the two parts are weighted.
-            touched = earlier.experts_touched * earlier.steps + current.experts_touched * current.steps
+            touched = (
+                earlier.experts_touched * earlier.steps + current.experts_touched * current.steps
+            )
             total.experts_touched = touched / total.steps
         return total
 

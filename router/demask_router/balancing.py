@@ -10,10 +10,14 @@ from demask_common.work import prefill_work
 from demask_router.shard import Shard
 
 AFFINITY_TOKENS = 64  # a shorter prompt has too little to gain from a prefix cache
-IMBALANCE = 1.25  # how far above the mean work a shard may be and still get the prompts that it is home to
+IMBALANCE = (
+    1.25  # how far above the mean work a shard may be and still get the prompts that it is home to
+)
 
 
-def affinity_of(request: inference_pb2.GenerateRequest, prepared: shard_pb2.ShardGenerateRequest) -> bytes | None:
+def affinity_of(
+    request: inference_pb2.GenerateRequest, prepared: shard_pb2.ShardGenerateRequest
+) -> bytes | None:
     """A digest that is equal for requests which are likely to share a cached prefix.
 
     It covers what stays the same as a prompt grows: a chat up to its first user turn, or the start
@@ -38,7 +42,9 @@ class Balancer:
         self._policy = policy
         self._turns = itertools.count()
 
-    def choose(self, shards: list[Shard], request: shard_pb2.ShardGenerateRequest, affinity: bytes | None) -> Shard:
+    def choose(
+        self, shards: list[Shard], request: shard_pb2.ShardGenerateRequest, affinity: bytes | None
+    ) -> Shard:
         if self._policy == "round-robin":
             return shards[next(self._turns) % len(shards)]
         if affinity is None:

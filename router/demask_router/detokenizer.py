@@ -11,7 +11,9 @@ from demask_router.tokenizer import ModelTokenizer
 class Detokenizer:
     """The result does not depend on how the tokens are grouped into calls."""
 
-    def __init__(self, tokenizer: ModelTokenizer | None, stops: Sequence[str], include_stop: bool) -> None:
+    def __init__(
+        self, tokenizer: ModelTokenizer | None, stops: Sequence[str], include_stop: bool
+    ) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops = stops
@@ -20,7 +22,9 @@ class Detokenizer:
         self._undecoded: list[int] = []  # the ids of an unfinished character
         self._held = ""
         self._released_length = 0
-        self._held_starts: deque[int] = deque()  # where each held token's text starts in the whole answer
+        self._held_starts: deque[int] = (
+            deque()
+        )  # where each held token's text starts in the whole answer
 
     def push(self, token_ids: Sequence[int], last: bool = False) -> tuple[str, int]:
         """Returns the text that is now safe to send, and how many more tokens go with it."""

@@ -27,7 +27,9 @@ async def _follow_name(name: str, pool: ShardPool) -> None:
     failing = False
     while True:
         try:
-            records = await asyncio.get_running_loop().run_in_executor(None, _look_up, host, int(port))
+            records = await asyncio.get_running_loop().run_in_executor(
+                None, _look_up, host, int(port)
+            )
         except (OSError, UnicodeError) as error:
             # The members stay: an outage of DNS says nothing about them, and their own health is watched anyway.
             if not failing:

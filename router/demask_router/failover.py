@@ -24,7 +24,10 @@ DEADLINE_MARGIN = 0.05
 
 class ModelChangedError(DemaskError):
     def __init__(self) -> None:
-        super().__init__(Code.UNAVAILABLE, "the shards now serve another model than the one that began this answer")
+        super().__init__(
+            Code.UNAVAILABLE,
+            "the shards now serve another model than the one that began this answer",
+        )
 
 
 class Deadline:
@@ -92,7 +95,9 @@ class Failover:
             await self._pool.changed(min(patience, RETRY_FULL_SECONDS) if ready else patience)
             self._full.clear()
 
-    def record_failure(self, shard: Shard, request: shard_pb2.ShardGenerateRequest, error: DemaskError) -> bool:
+    def record_failure(
+        self, shard: Shard, request: shard_pb2.ShardGenerateRequest, error: DemaskError
+    ) -> bool:
         """Returns whether the error counts as a failover. Raises if the request must not go on.
 
         `request` is the part that is not committed yet.
@@ -107,7 +112,11 @@ class Failover:
         if error.code == Code.FAILED_PRECONDITION:
             return False
 
-        details = {"request_id": request.request_id, "shard": shard.address, "failovers": self.count}
+        details = {
+            "request_id": request.request_id,
+            "shard": shard.address,
+            "failovers": self.count,
+        }
         log.warning("a shard failed under a request", extra={"fields": details})
         if self.count >= self._options.max_failovers:
             message = f"request {request.request_id} lost {self.count + 1} shard(s), and --max-failovers is spent"
@@ -121,7 +130,10 @@ class Failover:
 
     def _check_router(self, request: shard_pb2.ShardGenerateRequest) -> None:
         if self._pool.closed:
-            raise DemaskError(Code.UNAVAILABLE, "the router shut down before the answer was complete (--drain-timeout)")
+            raise DemaskError(
+                Code.UNAVAILABLE,
+                "the router shut down before the answer was complete (--drain-timeout)",
+            )
         if self._pool.model and self._pool.model.fingerprint != request.fingerprint:
             raise ModelChangedError
 

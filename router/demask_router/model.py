@@ -18,5 +18,7 @@ class Model:
 
     def tokenizer_for(self, field: str) -> ModelTokenizer:
         if self.tokenizer is None:
-            raise invalid(f"{field} needs a tokenizer, and {self.info.name} has none: it serves token ids only")
+            raise invalid(
+                f"{field} needs a tokenizer, and {self.info.name} has none: it serves token ids only"
+            )
         return self.tokenizer

@@ -8,19 +8,29 @@ from demask_common.security import checked_context
 
 @dataclass(frozen=True, kw_only=True)
 class RouterOptions:
-    http_port: int | None = option(None, "A port for the OpenAI-compatible HTTP API.", low=0, high=65535)
-    balance: str = option("least-work", "How a shard is chosen.", choices=("least-work", "round-robin"))
+    http_port: int | None = option(
+        None, "A port for the OpenAI-compatible HTTP API.", low=0, high=65535
+    )
+    balance: str = option(
+        "least-work", "How a shard is chosen.", choices=("least-work", "round-robin")
+    )
     max_requests: int = option(4096, "Most requests in flight; further ones are refused.", low=1)
     max_failovers: int = option(3, "How often a request may move after its shard fails.", low=0)
-    shard_wait: float = option(30.0, "Seconds that a request waits when no shard is ready.", low=0, high=86400)
-    shard_timeout: float = option(5.0, "Seconds of silence after which a shard counts as hung.", low=0.5, high=86400)
+    shard_wait: float = option(
+        30.0, "Seconds that a request waits when no shard is ready.", low=0, high=86400
+    )
+    shard_timeout: float = option(
+        5.0, "Seconds of silence after which a shard counts as hung.", low=0.5, high=86400
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardAccess:
     """How a router connects to its shards."""
 
-    shard_ca: str | None = option(None, "Use TLS to shards, whose certificates this PEM authority signed.")
+    shard_ca: str | None = option(
+        None, "Use TLS to shards, whose certificates this PEM authority signed."
+    )
     shard_cert: str | None = option(None, "The PEM certificate to show to shards, for mutual TLS.")
     shard_key: str | None = option(None, "That certificate's PEM private key.")
     shard_api_key: str | None = option(None, "The API key that shards require.", secret=True)
@@ -31,4 +41,8 @@ class ShardAccess:
         checked_context(self.shard_cert, self.shard_key, self.shard_ca)
 
     def tls(self, server_name: str | None) -> Tls | None:
-        return Tls(self.shard_ca, self.shard_cert, self.shard_key, server_name) if self.shard_ca else None
+        return (
+            Tls(self.shard_ca, self.shard_cert, self.shard_key, server_name)
+            if self.shard_ca
+            else None
+        )

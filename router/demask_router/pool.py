@@ -32,7 +32,10 @@ class ShardPool:
     """
 
     def __init__(
-        self, access: ShardAccess, options: RouterOptions, on_readiness: Callable[[bool], Awaitable[None]]
+        self,
+        access: ShardAccess,
+        options: RouterOptions,
+        on_readiness: Callable[[bool], Awaitable[None]],
     ) -> None:
         self.model: Model | None = None
         self.shards: dict[str, Shard] = {}
@@ -87,7 +90,9 @@ class ShardPool:
                     logged = await self._set_state(shard, error.message, logged)
                 except OtherModelError as error:
                     logged = await self._set_state(shard, str(error), logged)
-                except Exception as error:  # such as a tokenizer that this router's libraries cannot read
+                except (
+                    Exception
+                ) as error:  # such as a tokenizer that this router's libraries cannot read
                     logged = await self._set_state(shard, repr(error), logged)
                 await asyncio.sleep(RETRY_SECONDS)
             await self._on_readiness(bool(self.ready_shards()))
@@ -132,7 +137,9 @@ class ShardPool:
         if self.model is None:
             return
         newest_first = sorted(self._serving(self.model), key=lambda shard: -shard.joined)
-        infos = [shard.description.model for shard in newest_first if shard.ready and shard.description]
+        infos = [
+            shard.description.model for shard in newest_first if shard.ready and shard.description
+        ]
         if infos:
             self.model = replace(self.model, info=_describe_fleet(infos))
 
@@ -149,7 +156,9 @@ class ShardPool:
             await self._on_readiness(bool(self.ready_shards()))
             self._wake_waiters()
         if state != logged:
-            log.log(logging.WARNING if problem else logging.INFO, "shard %s is %s", shard.address, state)
+            log.log(
+                logging.WARNING if problem else logging.INFO, "shard %s is %s", shard.address, state
+            )
         return state
 
 

@@ -30,15 +30,21 @@ class Router:
         self._balancer = Balancer(options.balance)
         self._failovers = metrics.counter("failovers", "Requests moved because their shard failed")
         metrics.gauge("in_flight", "Requests being served").set_function(lambda: self.in_flight)
-        metrics.gauge("ready_shards", "Shards that take requests").set_function(lambda: len(pool.ready_shards()))
+        metrics.gauge("ready_shards", "Shards that take requests").set_function(
+            lambda: len(pool.ready_shards())
+        )
 
     @contextmanager
     def admitting(self) -> Iterator[None]:
         """Holds one of the places for requests in flight."""
         if self.draining:
-            raise DemaskError(grpc.StatusCode.UNAVAILABLE, "this router is shutting down; try again")
+            raise DemaskError(
+                grpc.StatusCode.UNAVAILABLE, "this router is shutting down; try again"
+            )
         if self.in_flight >= self.options.max_requests:
-            message = f"the router has {self.in_flight} requests in flight (--max-requests); retry later"
+            message = (
+                f"the router has {self.in_flight} requests in flight (--max-requests); retry later"
+            )
             raise DemaskError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
         self.in_flight += 1
         try:
@@ -51,11 +57,15 @@ class Router:
         while self.pool.model is None:
             patience = give_up_at - time.monotonic()
             if patience <= 0 or self.pool.closed:
-                raise DemaskError(grpc.StatusCode.UNAVAILABLE, "no shard became ready in time (--shard-wait)")
+                raise DemaskError(
+                    grpc.StatusCode.UNAVAILABLE, "no shard became ready in time (--shard-wait)"
+                )
             await self.pool.changed(patience)
         return self.pool.model
 
-    async def generate(self, request: pb.GenerateRequest, timeout: float | None, request_id: str = "") -> Events:
+    async def generate(
+        self, request: pb.GenerateRequest, timeout: float | None, request_id: str = ""
+    ) -> Events:
         """Yields a request's events, or raises DemaskError. Closing the generator cancels the work."""
         request_id = request_id or uuid.uuid4().hex
         with self.metrics.recording(request_id, timeout) as record, self.admitting():

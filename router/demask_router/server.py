@@ -13,7 +13,9 @@ from demask_router.pool import ShardPool
 from demask_router.router import Router
 from demask_router.service import InferenceService
 
-Membership = Callable[[ShardPool], Awaitable[None]]  # keeps a pool's shards up to date, until it is cancelled
+Membership = Callable[
+    [ShardPool], Awaitable[None]
+]  # keeps a pool's shards up to date, until it is cancelled
 
 
 async def run_router(
@@ -26,7 +28,9 @@ async def run_router(
     access.check()
     lifetime, metrics = Lifetime(), Metrics("router")
     listener = Listener(listen, "demask.v1.Inference", metrics)
-    pool = ShardPool(access, options, lambda ready: listener.set_ready(ready and not router.draining))
+    pool = ShardPool(
+        access, options, lambda ready: listener.set_ready(ready and not router.draining)
+    )
     router: Router = Router(pool, options, metrics)
     add_InferenceServicer_to_server(InferenceService(router), listener.server)
     closing = AsyncExitStack()

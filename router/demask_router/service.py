@@ -46,22 +46,35 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             with self._router.admitting():
                 return pb.TokenizeResponse(token_ids=await encode_prompt(request, model))
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Context
+    ) -> pb.DetokenizeResponse:
         async with reporting_errors(context):
             model = await self._router.model(context.time_remaining())
             tokenizer = model.tokenizer_for("Detokenize")
             if len(request.token_ids) > model.info.context_length:
-                raise invalid(f"token_ids has {len(request.token_ids)} ids; the limit is {model.info.context_length}")
+                raise invalid(
+                    f"token_ids has {len(request.token_ids)} ids; the limit is {model.info.context_length}"
+                )
             check_token_ids("token_ids", request.token_ids, model.info)
             with self._router.admitting():
-                text = await asyncio.to_thread(tokenizer.decode, request.token_ids, request.keep_control_tokens)
+                text = await asyncio.to_thread(
+                    tokenizer.decode, request.token_ids, request.keep_control_tokens
+                )
             return pb.DetokenizeResponse(text=text)
 
-    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
+    async def GetModelInfo(
+        self, request: pb.GetModelInfoRequest, context: Context
+    ) -> pb.GetModelInfoResponse:
         async with reporting_errors(context):
             model = await self._router.model(context.time_remaining())
             shards = [
-                pb.ShardInfo(address=shard.address, ready=shard.ready, requests=shard.requests, work=shard.work)
+                pb.ShardInfo(
+                    address=shard.address,
+                    ready=shard.ready,
+                    requests=shard.requests,
+                    work=shard.work,
+                )
                 for shard in self._router.pool.shards.values()
             ]
             return pb.GetModelInfoResponse(model=model.info, shards=shards)

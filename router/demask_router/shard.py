@@ -18,7 +18,9 @@ FETCH_SECONDS = 60
 
 
 class Shard:
-    def __init__(self, address: str, access: ShardAccess, server_name: str | None, timeout: float) -> None:
+    def __init__(
+        self, address: str, access: ShardAccess, server_name: str | None, timeout: float
+    ) -> None:
         self.address = address
         self.description: pb.DescribeResponse | None = None  # the last that it gave
         self.ready = False
@@ -53,12 +55,16 @@ class Shard:
 
     async def describe(self) -> pb.DescribeResponse:
         with translating_errors():
-            return await self._stub.Describe(pb.DescribeRequest(), timeout=self._timeout, metadata=self._metadata)
+            return await self._stub.Describe(
+                pb.DescribeRequest(), timeout=self._timeout, metadata=self._metadata
+            )
 
     async def tokenizer_files(self) -> dict[str, bytes]:
         files: dict[str, bytes] = {}
         with translating_errors():
-            call = self._stub.FetchTokenizer(pb.FetchTokenizerRequest(), timeout=FETCH_SECONDS, metadata=self._metadata)
+            call = self._stub.FetchTokenizer(
+                pb.FetchTokenizerRequest(), timeout=FETCH_SECONDS, metadata=self._metadata
+            )
             async for piece in call:
                 files[piece.name] = files.get(piece.name, b"") + piece.data
         return files
@@ -75,7 +81,9 @@ class Shard:
         except TimeoutError:
             await self.close()
             self._connect()
-            raise DemaskError(grpc.StatusCode.UNAVAILABLE, f"it has been silent for {self._timeout:g} s") from None
+            raise DemaskError(
+                grpc.StatusCode.UNAVAILABLE, f"it has been silent for {self._timeout:g} s"
+            ) from None
         finally:
             self._other_work = 0
             call.cancel()

@@ -13,9 +13,14 @@ from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
 from demask_common.chat_template import ChatTemplate
 
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one text at a time gains nothing from its thread pool
+os.environ.setdefault(
+    "TOKENIZERS_PARALLELISM", "false"
+)  # one text at a time gains nothing from its thread pool
 
-PROBES = [("user",), ("system", "user", "assistant", "user")]  # chats that show which tokens a template uses
+PROBES = [
+    ("user",),
+    ("system", "user", "assistant", "user"),
+]  # chats that show which tokens a template uses
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
 PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
 UNPRINTABLE = sorted(set(range(256)) - PRINTABLE)
@@ -52,9 +57,13 @@ class ModelTokenizer:
         self._mask = _one_of(added[i].content for i in mask_ids if i in added)
 
         self._literal = Tokenizer.from_buffer(files["tokenizer.json"])
-        self._literal.add_special_tokens([AddedToken(spelling, normalized=False) for spelling in self._control_ids])
+        self._literal.add_special_tokens(
+            [AddedToken(spelling, normalized=False) for spelling in self._control_ids]
+        )
         self._literal.encode_special_tokens = True
-        self._fence = f"\ue000{secrets.randbits(96)}\ue001"  # around a placeholder; no caller can know it
+        self._fence = (
+            f"\ue000{secrets.randbits(96)}\ue001"  # around a placeholder; no caller can know it
+        )
 
     def encode_text(self, text: str) -> list[int]:
         """In raw text, spellings are control tokens, except the mask's."""
@@ -70,14 +79,22 @@ class ModelTokenizer:
 
     def textless_ids(self, spellings: Iterable[str]) -> list[int]:
         """The ids of those spellings that are tokens which an answer's text never shows."""
-        return [self._control_ids[text] for text in spellings if self._control_ids.get(text) in self._hidden]
+        return [
+            self._control_ids[text]
+            for text in spellings
+            if self._control_ids.get(text) in self._hidden
+        ]
 
     def has_text(self, token_id: int) -> bool:
         """Special tokens have none, and nor have ids past the tokenizer's end."""
         return token_id not in self._hidden and self.backend.id_to_token(token_id) is not None
 
     def decode(self, token_ids: Sequence[int], keep_control_tokens: bool = False) -> str:
-        shown = [token_id for token_id in token_ids if keep_control_tokens or token_id not in self._hidden]
+        shown = [
+            token_id
+            for token_id in token_ids
+            if keep_control_tokens or token_id not in self._hidden
+        ]
         text: str = self.backend.decode(shown, skip_special_tokens=False)
         return text
 
@@ -104,7 +121,9 @@ class ModelTokenizer:
         return frame
 
     def _protect(self, text: str, spellings: re.Pattern[str]) -> str:
-        return spellings.sub(lambda match: f"{self._fence}{self._control_ids[match[0]]}{self._fence}", text)
+        return spellings.sub(
+            lambda match: f"{self._fence}{self._control_ids[match[0]]}{self._fence}", text
+        )
 
     def _encode(self, text: str) -> list[int]:
         if self._fence not in text:
@@ -131,5 +150,7 @@ def _one_of(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    token_ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids  # releases the GIL
+    token_ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[
+        0
+    ].ids  # releases the GIL
     return token_ids

@@ -18,12 +18,18 @@ ROLES = ("system", "user", "assistant", "tool")  # templates drop other roles wi
 MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_IDS = 256
-CHARACTERS_PER_POSITION = 32  # far above any real text's; a prompt beyond it is refused without being tokenized
-INLINE_CHARACTERS = 500  # up to here, tokenizing takes the event loop less time than handing it to a thread
+CHARACTERS_PER_POSITION = (
+    32  # far above any real text's; a prompt beyond it is refused without being tokenized
+)
+INLINE_CHARACTERS = (
+    500  # up to here, tokenizing takes the event loop less time than handing it to a thread
+)
 TEMPLATE_COST = 50  # characters per message
 
 
-async def prepare(request: pb.GenerateRequest, model: Model, request_id: str) -> shard_pb2.ShardGenerateRequest:
+async def prepare(
+    request: pb.GenerateRequest, model: Model, request_id: str
+) -> shard_pb2.ShardGenerateRequest:
     info = model.info
     _refuse_unknown_fields(request)
     _refuse_unknown_fields(request.decoding)
@@ -70,7 +76,9 @@ def _stop_ids(request: pb.GenerateRequest, model: Model) -> list[int]:
     return stop_ids
 
 
-async def encode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest, model: Model) -> list[int]:
+async def encode_prompt(
+    request: pb.GenerateRequest | pb.TokenizeRequest, model: Model
+) -> list[int]:
     if request.HasField("text"):
         tokenizer = model.tokenizer_for("a text prompt")
         _check_size(len(request.text), model)
@@ -81,18 +89,26 @@ async def encode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest, model:
     tokenizer = model.tokenizer_for("a chat prompt")
     messages = request.chat.messages
     if not model.info.has_chat_template:
-        raise invalid(f"a chat prompt needs a chat template, and {model.info.name} has none: send raw text")
+        raise invalid(
+            f"a chat prompt needs a chat template, and {model.info.name} has none: send raw text"
+        )
     if not 1 <= len(messages) <= model.info.context_length:
-        raise invalid(f"a chat prompt needs from 1 to {model.info.context_length} messages, not {len(messages)}")
+        raise invalid(
+            f"a chat prompt needs from 1 to {model.info.context_length} messages, not {len(messages)}"
+        )
     for index, message in enumerate(messages):
         _refuse_unknown_fields(message)
         if message.role not in ROLES:
-            raise invalid(f"messages[{index}].role must be one of {', '.join(ROLES)}, not {message.role!r:.40}")
+            raise invalid(
+                f"messages[{index}].role must be one of {', '.join(ROLES)}, not {message.role!r:.40}"
+            )
     characters = sum(len(message.content) for message in messages)
     if not characters:
         raise invalid("prompt is empty: the content of the messages needs at least 1 character")
     _check_size(characters, model)
-    return await _encode(partial(tokenizer.encode_chat, messages), characters + TEMPLATE_COST * len(messages))
+    return await _encode(
+        partial(tokenizer.encode_chat, messages), characters + TEMPLATE_COST * len(messages)
+    )
 
 
 async def _encode(encode: Callable[[], list[int]], characters: int) -> list[int]:
@@ -110,19 +126,27 @@ def _check_size(characters: int, model: Model) -> None:
 
 def _check_stops(request: pb.GenerateRequest, model: Model) -> None:
     if len(request.stop_token_ids) > MAX_STOP_IDS:
-        raise invalid(f"stop_token_ids has {len(request.stop_token_ids)} ids; the limit is {MAX_STOP_IDS}")
+        raise invalid(
+            f"stop_token_ids has {len(request.stop_token_ids)} ids; the limit is {MAX_STOP_IDS}"
+        )
     if model.info.HasField("mask_id") and model.info.mask_id in request.stop_token_ids:
-        raise invalid(f"stop_token_ids holds the mask id {model.info.mask_id}, which no answer contains")
+        raise invalid(
+            f"stop_token_ids holds the mask id {model.info.mask_id}, which no answer contains"
+        )
     if len(request.stop) > MAX_STOPS:
         raise invalid(f"stop has {len(request.stop)} strings; the limit is {MAX_STOPS}")
     for index, stop in enumerate(request.stop):
         model.tokenizer_for("stop")
         if not 1 <= len(stop) <= MAX_STOP_CHARACTERS:
-            raise invalid(f"stop[{index}] must have from 1 to {MAX_STOP_CHARACTERS} characters, not {len(stop)}")
+            raise invalid(
+                f"stop[{index}] must have from 1 to {MAX_STOP_CHARACTERS} characters, not {len(stop)}"
+            )
 
 
 def _refuse_unknown_fields(message: Message) -> None:
     """A newer client's setting must not be dropped in silence."""
     unknown = UnknownFieldSet(message)
     if len(unknown):
-        raise invalid(f"field {unknown[0].field_number} of {message.DESCRIPTOR.name} is not supported by this server")
+        raise invalid(
+            f"field {unknown[0].field_number} of {message.DESCRIPTOR.name} is not supported by this server"
+        )

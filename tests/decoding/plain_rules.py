@@ -11,7 +11,12 @@ class PlainRule:
     """Denoises one block. `tokens` may open with prompt tokens, and `start` is its first position."""
 
     def __init__(self, tokens, start, settings, mask_id):
-        self.tokens, self.start, self.settings, self.mask_id = list(tokens), start, settings, mask_id
+        self.tokens, self.start, self.settings, self.mask_id = (
+            list(tokens),
+            start,
+            settings,
+            mask_id,
+        )
         self.writable = [column for column, token in enumerate(tokens) if token == mask_id]
         self.written = {}  # by column, its token's log-probability and step
         self.step = 0
@@ -32,7 +37,11 @@ class PlainRule:
     def apply(self, logits):
         """Takes one step on [block, vocabulary] logits. Returns the columns that changed."""
         candidates, confidences = self.draw(self.biased(logits), self.settings.temperature)
-        changes = [column for column in self.select(confidences) if candidates[column] != self.tokens[column]]
+        changes = [
+            column
+            for column in self.select(confidences)
+            if candidates[column] != self.tokens[column]
+        ]
         for column in changes:
             self.tokens[column] = candidates[column]
             self.written[column] = (log_softmax(logits)[column, candidates[column]], self.step)
@@ -59,7 +68,9 @@ def log_softmax(logits):
 
 class Threshold(PlainRule):
     def select(self, confidences):
-        bar = min(self.settings.threshold, max(confidences[column] for column in self.masked) - 1e-5)
+        bar = min(
+            self.settings.threshold, max(confidences[column] for column in self.masked) - 1e-5
+        )
         return [column for column in self.masked if confidences[column] >= bar]
 
 
@@ -76,7 +87,9 @@ class Credit(Threshold):
 
 class Hierarchy(PlainRule):
     def select(self, confidences):
-        selected = {column for column in self.masked if confidences[column] > self.settings.threshold}
+        selected = {
+            column for column in self.masked if confidences[column] > self.settings.threshold
+        }
         for _, run in groupby(enumerate(self.masked), key=lambda pair: pair[1] - pair[0]):
             best = max((column for _, column in run), key=confidences.__getitem__)
             if confidences[best] > self.settings.low_threshold:
@@ -87,7 +100,9 @@ class Hierarchy(PlainRule):
 class Fixed(PlainRule):
     def select(self, confidences):
         share, extra = divmod(len(self.writable), self.settings.steps)
-        return sorted(self.masked, key=confidences.__getitem__, reverse=True)[: share + (self.step < extra)]
+        return sorted(self.masked, key=confidences.__getitem__, reverse=True)[
+            : share + (self.step < extra)
+        ]
 
 
 class Soft(PlainRule):
@@ -98,7 +113,9 @@ class Soft(PlainRule):
         return inputs
 
     def select(self, confidences):
-        confident = list(takewhile(lambda column: confidences[column] >= self.settings.threshold, self.masked))
+        confident = list(
+            takewhile(lambda column: confidences[column] >= self.settings.threshold, self.masked)
+        )
         return self.filled + (confident or self.masked[:1])
 
     def apply(self, logits):
@@ -117,15 +134,23 @@ class Joint(PlainRule):
         return biased
 
     def select(self, confidences):
-        unmasked = [column for column in self.masked if confidences[column] > self.settings.threshold]
+        unmasked = [
+            column for column in self.masked if confidences[column] > self.settings.threshold
+        ]
         if self.masked and not unmasked:
             unmasked = [max(self.masked, key=confidences.__getitem__)]
-        return unmasked + [column for column in self.filled if confidences[column] > self.settings.edit_threshold]
+        return unmasked + [
+            column for column in self.filled if confidences[column] > self.settings.edit_threshold
+        ]
 
     def apply(self, logits):
         self.post_edit_steps += not self.masked
         changes = super().apply(logits)
-        self.finished = not self.masked and (not changes or self.post_edit_steps >= self.settings.max_post_edit_steps)
+        self.finished = not self.masked and (
+            not changes or self.post_edit_steps >= self.settings.max_post_edit_steps
+        )
 
 
-PLAIN_RULES = {rule.__name__.lower(): rule for rule in (Threshold, Credit, Hierarchy, Fixed, Soft, Joint)}
+PLAIN_RULES = {
+    rule.__name__.lower(): rule for rule in (Threshold, Credit, Hierarchy, Fixed, Soft, Joint)
+}

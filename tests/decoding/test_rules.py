@@ -48,26 +48,45 @@ def decode(logits, prompt, max_tokens, kind=BlockDiffusion, **settings):
     return canvases
 
 
-@pytest.mark.parametrize(("kind", "rule"), [(kind, rule) for kind in LOOPS.values() for rule in kind.rules])
+@pytest.mark.parametrize(
+    ("kind", "rule"), [(kind, rule) for kind in LOOPS.values() for rule in kind.rules]
+)
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
-@pytest.mark.parametrize("mask_logit", [0.0, 30.0, 2000.0], ids=["flat", "mask is best", "mask is certain"])
+@pytest.mark.parametrize(
+    "mask_logit", [0.0, 30.0, 2000.0], ids=["flat", "mask is best", "mask is certain"]
+)
 def test_every_rule_ends_and_emits_no_mask(kind, rule, temperature, mask_logit):
     logits = np.zeros(VOCABULARY)
     logits[MASK] = mask_logit
-    canvas = decode(logits, [3, 4, 5], 13, kind, rule=rule, threshold=1.0, block_length=8, temperature=temperature)[-1]
+    canvas = decode(
+        logits,
+        [3, 4, 5],
+        13,
+        kind,
+        rule=rule,
+        threshold=1.0,
+        block_length=8,
+        temperature=temperature,
+    )[-1]
     assert canvas[:3] == [3, 4, 5]
     assert MASK not in canvas
 
 
 @given(masks=st.integers(1, 32), steps=st.integers(1, 40))
 def test_fixed_spreads_the_masks_evenly_and_breaks_ties_to_the_left(masks, steps):
-    canvases = decode(np.zeros(VOCABULARY), [1], masks, rule="fixed", steps=steps, block_length=masks + 1)
+    canvases = decode(
+        np.zeros(VOCABULARY), [1], masks, rule="fixed", steps=steps, block_length=masks + 1
+    )
     quotas = [masks // steps + (step < masks % steps) for step in range(min(steps, masks))]
-    assert canvases == [[1] * (1 + count) + [MASK] * (masks - count) for count in accumulate(quotas)]
+    assert canvases == [
+        [1] * (1 + count) + [MASK] * (masks - count) for count in accumulate(quotas)
+    ]
 
 
 def test_hierarchy_breaks_ties_to_the_left_of_each_run():
-    canvases = decode(np.zeros(VOCABULARY), [1], 3, rule="hierarchy", low_threshold=0.0, block_length=4)
+    canvases = decode(
+        np.zeros(VOCABULARY), [1], 3, rule="hierarchy", low_threshold=0.0, block_length=4
+    )
     assert canvases == [[1, 1, MASK, MASK], [1, 1, 1, MASK], [1, 1, 1, 1]]
 
 
@@ -95,7 +114,9 @@ def noisy_logits(loop):
 
 
 def plain_twin(loop):
-    return PLAIN_RULES[loop.settings.rule](loop.block_inputs.tolist(), loop.block_start, loop.settings, MASK)
+    return PLAIN_RULES[loop.settings.rule](
+        loop.block_inputs.tolist(), loop.block_start, loop.settings, MASK
+    )
 
 
 def assert_same_inputs(loop, twin):
@@ -103,7 +124,9 @@ def assert_same_inputs(loop, twin):
     token_ids, shares = zip(*twin.inputs(), strict=True)
     mix = np.full(len(token_ids), NO_MIX) if segment.mix is None else segment.mix[-len(token_ids) :]
     assert segment.token_ids[-len(token_ids) :].tolist() == list(token_ids)
-    assert mix.tolist() == pytest.approx([NO_MIX if share is None else share for share in shares], abs=1e-5)
+    assert mix.tolist() == pytest.approx(
+        [NO_MIX if share is None else share for share in shares], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -112,13 +135,19 @@ def test_a_batched_rule_equals_the_plain_one_for_each_request(rule, requests, bl
     first_steps = {}
     for request in map(dict, requests):
         prompt, first_step = [3] * request.pop("prompt_length"), request.pop("first_step")
-        first_steps[BlockDiffusion(prompt, 9, Settings(rule=rule, block_length=block_length, **request), MASK)] = (
-            first_step
-        )
+        first_steps[
+            BlockDiffusion(
+                prompt, 9, Settings(rule=rule, block_length=block_length, **request), MASK
+            )
+        ] = first_step
     twins = {loop: plain_twin(loop) for loop in first_steps}
 
     for step in range(500):
-        loops = [loop for loop, first_step in first_steps.items() if first_step <= step and not loop.finished]
+        loops = [
+            loop
+            for loop, first_step in first_steps.items()
+            if first_step <= step and not loop.finished
+        ]
         for loop in loops:
             assert_same_inputs(loop, twins[loop])
             twins[loop].apply(noisy_logits(loop)[loop.block_start : loop.block_end])
@@ -131,10 +160,14 @@ def test_a_batched_rule_equals_the_plain_one_for_each_request(rule, requests, bl
             if not twin.finished:
                 assert loop.draft() == tokens
                 continue
-            logprobs, block_steps = zip(*(twin.written[column] for column in twin.writable), strict=True)
+            logprobs, block_steps = zip(
+                *(twin.written[column] for column in twin.writable), strict=True
+            )
             assert commits[index].token_ids == tokens
             assert commits[index].logprobs.tolist() == pytest.approx(logprobs, abs=1e-4)
-            assert commits[index].fixed_at.tolist() == [loop.steps - twin.step + each for each in block_steps]
+            assert commits[index].fixed_at.tolist() == [
+                loop.steps - twin.step + each for each in block_steps
+            ]
             assert loop.canvas[twin.start : loop.block_start].tolist() == twin.tokens
             twins[loop] = plain_twin(loop)
     assert all(loop.finished for loop in first_steps)
@@ -143,11 +176,16 @@ def test_a_batched_rule_equals_the_plain_one_for_each_request(rule, requests, bl
 @pytest.mark.parametrize("name", RULES)
 def test_a_rule_changes_nothing_in_place_and_fills_a_mask_that_has_come_back(name):
     rule = RULES[name]
-    settings = {each: np.array([[getattr(Settings(steps=2, max_post_edit_steps=0), each)]]) for each in rule.reads}
+    settings = {
+        each: np.array([[getattr(Settings(steps=2, max_post_edit_steps=0), each)]])
+        for each in rule.reads
+    }
     logits = torch.randn(4, VOCABULARY, generator=torch.Generator().manual_seed(0))
     summaries = summarize_logits(logits, on_device(greedy_rows(range(4))), 0, MASK)
     predictions = Predictions.gather(summaries.numpy(), np.arange(4)[None])
-    blocks = Blocks.opened(np.full((1, 4), MASK, np.int32), np.ones((1, 4), bool), rule.new_memory(4))
+    blocks = Blocks.opened(
+        np.full((1, 4), MASK, np.int32), np.ones((1, 4), bool), rule.new_memory(4)
+    )
     while not blocks.finished:
         before = deepcopy(blocks)
         after = rule.step(blocks, predictions, settings)

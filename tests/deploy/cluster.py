@@ -43,7 +43,9 @@ class Pod:
         command = self._container.get("command", image.entrypoint) + self._container["args"]
         self._log = root / "log"
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, env=environment, cwd=root, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                command, env=environment, cwd=root, stdout=log, stderr=log
+            )
 
     def address(self, port):
         return f"{self.ip}:{self._manifests.port(self.role, port)}"
@@ -59,20 +61,31 @@ class Pod:
         assert self.passes("liveness")
 
     def metric(self, name, **labels):
-        with urllib.request.build_opener(DIRECT).open(f"http://{self.address('metrics')}/metrics") as page:
+        with urllib.request.build_opener(DIRECT).open(
+            f"http://{self.address('metrics')}/metrics"
+        ) as page:
             families = text_string_to_metric_families(page.read().decode())
         wanted = f"demask_{self.role}_{name}", labels
-        return sum(s.value for family in families for s in family.samples if (s.name, s.labels) == wanted)
+        return sum(
+            s.value for family in families for s in family.samples if (s.name, s.labels) == wanted
+        )
 
     def answered(self):
         return self.metric("requests_total", outcome="ok")
 
     def terminate(self):
         """As kubelet does. Returns the exit status."""
-        pause = self._container.get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)
+        pause = (
+            self._container.get("lifecycle", {})
+            .get("preStop", {})
+            .get("sleep", {})
+            .get("seconds", 0)
+        )
         time.sleep(pause)
         self.process.terminate()
-        return self.process.wait(self._manifests.pod(self.role)["spec"]["terminationGracePeriodSeconds"] - pause)
+        return self.process.wait(
+            self._manifests.pod(self.role)["spec"]["terminationGracePeriodSeconds"] - pause
+        )
 
     def close(self):
         self.process.kill()
@@ -88,7 +101,11 @@ class ServicePort(socketserver.ThreadingTCPServer):
     def __init__(self, ip, port, endpoints):
         super().__init__((ip, port["port"]), None)
         self.address = f"{ip}:{port['port']}"
-        self._target, self._endpoints, self._turns = port["targetPort"], endpoints, itertools.count()
+        self._target, self._endpoints, self._turns = (
+            port["targetPort"],
+            endpoints,
+            itertools.count(),
+        )
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def finish_request(self, caller, _):
@@ -113,10 +130,15 @@ class Cluster(ExitStack):
         super().__init__()
         self.manifests, self.images, self.folder, self.secrets = manifests, images, folder, secrets
         self.dns, self.routers = FakeDns(folder), []
-        network = f"127.{random.SystemRandom().randrange(1, 255)}.{random.SystemRandom().randrange(255)}"
+        network = (
+            f"127.{random.SystemRandom().randrange(1, 255)}.{random.SystemRandom().randrange(255)}"
+        )
         self._ips = (f"{network}.{host}" for host in itertools.count(1))
         ip, ports = next(self._ips), manifests.get("Service", "demask")["spec"]["ports"]
-        self.service = {port["name"]: self.enter_context(ServicePort(ip, port, self.routers)).address for port in ports}
+        self.service = {
+            port["name"]: self.enter_context(ServicePort(ip, port, self.routers)).address
+            for port in ports
+        }
 
     def start(self, role):
         pod = Pod(self, role, next(self._ips))
@@ -127,7 +149,9 @@ class Cluster(ExitStack):
         """Makes them the addresses of the headless Service."""
         for shard in shards:
             shard.wait_ready()
-        (name,) = (item["metadata"]["name"] for item in self.manifests.objects if _is_headless(item))
+        (name,) = (
+            item["metadata"]["name"] for item in self.manifests.objects if _is_headless(item)
+        )
         self.dns.set(name, *(shard.ip for shard in shards))
 
     def expose(self, router):

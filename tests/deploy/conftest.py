@@ -9,5 +9,8 @@ from tests.deploy.images import Image
 def images(tmp_path_factory):
     """What each Dockerfile installs, by role."""
     with ThreadPoolExecutor() as pool:
-        builds = {role: pool.submit(Image, role, tmp_path_factory.mktemp(role)) for role in ("router", "shard")}
+        builds = {
+            role: pool.submit(Image, role, tmp_path_factory.mktemp(role))
+            for role in ("router", "shard")
+        }
     return {role: build.result() for role, build in builds.items()}

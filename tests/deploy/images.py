@@ -20,7 +20,11 @@ def dockerfile(role):
 
 def copy_context(target):
     """Understands the form that our .dockerignore has: nothing, then names let in, then names left out anywhere."""
-    first, *rules = (line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#"))
+    first, *rules = (
+        line
+        for line in (ROOT / ".dockerignore").read_text().splitlines()
+        if not line.startswith("#")
+    )
     assert first == "*" and all(rule.startswith(("!", "**/")) for rule in rules)
     ignore = shutil.ignore_patterns(*(rule[3:] for rule in rules if rule.startswith("**/")))
     target.mkdir()
@@ -41,13 +45,19 @@ class Image:
         self._workdir, self.user = self._root, "0"
         self.environment = {"PATH": f"{Path(sys.base_prefix, 'bin')}:{os.defpath}"}
         copy_context(self._context)
-        lines = [line for line in dockerfile(role).read_text().splitlines() if line and not line.startswith("#")]
+        lines = [
+            line
+            for line in dockerfile(role).read_text().splitlines()
+            if line and not line.startswith("#")
+        ]
         for instruction in "\n".join(lines).replace("\\\n", " ").splitlines():
             self._follow(*instruction.replace("/opt/", f"{self._root}/opt/").split(maxsplit=1))
         shutil.rmtree(self._root / "opt/source")  # so that only what was installed can run
 
     def run(self, *command):
-        return subprocess.run(command, env=self.environment, cwd="/", capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            command, env=self.environment, cwd="/", capture_output=True, text=True, check=True
+        ).stdout
 
     def _follow(self, verb, rest):
         match verb:
@@ -62,9 +72,19 @@ class Image:
                 for path in self._context.iterdir() if source == "." else [self._context / source]:
                     copy(path, self._workdir / target)
             case "RUN" if not rest.startswith(SYSTEM_STEPS):
-                inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}  # pip's set-up
-                inherited["PIP_COMPILE"] = "0"  # byte-compiling all of PyTorch would take most of the time
-                subprocess.run(rest, shell=True, check=True, cwd=self._workdir, env=inherited | self.environment)
+                inherited = {
+                    name: value for name, value in os.environ.items() if name != "PYTHONPATH"
+                }  # pip's set-up
+                inherited["PIP_COMPILE"] = (
+                    "0"  # byte-compiling all of PyTorch would take most of the time
+                )
+                subprocess.run(
+                    rest,
+                    shell=True,
+                    check=True,
+                    cwd=self._workdir,
+                    env=inherited | self.environment,
+                )
             case "USER":
                 self.user = rest
             case "ENTRYPOINT":

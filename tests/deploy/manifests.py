@@ -15,16 +15,24 @@ OVERLAYS = sorted(folder.name for folder in (K8S / "overlays").iterdir())
 class Manifests:
     def __init__(self, folder):
         assert TOOLS.is_dir(), "`make test-deploy` installs the tools that these tests need"
-        rendered = subprocess.run([TOOLS / "kubectl", "kustomize", folder], capture_output=True, text=True)
+        rendered = subprocess.run(
+            [TOOLS / "kubectl", "kustomize", folder], capture_output=True, text=True
+        )
         assert (rendered.returncode, rendered.stderr) == (0, "")
         self.objects = list(yaml.safe_load_all(rendered.stdout))
 
     def get(self, kind, name):
-        (found,) = (item for item in self.objects if (item["kind"], item["metadata"]["name"]) == (kind, name))
+        (found,) = (
+            item
+            for item in self.objects
+            if (item["kind"], item["metadata"]["name"]) == (kind, name)
+        )
         return found
 
     def pod(self, role):
-        return self.get({"router": "Deployment", "shard": "StatefulSet"}[role], f"demask-{role}")["spec"]["template"]
+        return self.get({"router": "Deployment", "shard": "StatefulSet"}[role], f"demask-{role}")[
+            "spec"
+        ]["template"]
 
     def container(self, role):
         (container,) = self.pod(role)["spec"]["containers"]
@@ -49,7 +57,9 @@ class Manifests:
         return {mount["mountPath"]: volumes.get(mount["name"], {}) for mount in mounts}
 
     def port(self, role, name):
-        return next(port["containerPort"] for port in self.container(role)["ports"] if port["name"] == name)
+        return next(
+            port["containerPort"] for port in self.container(role)["ports"] if port["name"] == name
+        )
 
 
 @cache

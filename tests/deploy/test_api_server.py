@@ -24,7 +24,9 @@ class ControlPlane(ExitStack):
         folder, token, port = self._folder, secrets.token_hex(), free_port()
         store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         tls = issue(folder, "api", "127.0.0.1")
-        trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.write_to_path(folder / "accounts.key")
+        trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.write_to_path(
+            folder / "accounts.key"
+        )
         (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
         cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": tls.ca}
         config = {
@@ -54,8 +56,14 @@ class ControlPlane(ExitStack):
     def attempt(self, *arguments, stdin=None):
         for name, process in self._processes.items():
             assert process.poll() is None, (self._folder / f"{name}.log").read_text()[-3000:]
-        options = [f"--kubeconfig={self._config}", f"--cache-dir={self._folder}/cache", "--warnings-as-errors"]
-        return subprocess.run([TOOLS / "kubectl", *options, *arguments], input=stdin, capture_output=True, text=True)
+        options = [
+            f"--kubeconfig={self._config}",
+            f"--cache-dir={self._folder}/cache",
+            "--warnings-as-errors",
+        ]
+        return subprocess.run(
+            [TOOLS / "kubectl", *options, *arguments], input=stdin, capture_output=True, text=True
+        )
 
     def kubectl(self, *arguments, stdin=None):
         result = self.attempt(*arguments, stdin=stdin)
@@ -65,7 +73,9 @@ class ControlPlane(ExitStack):
     def _spawn(self, *parts):
         name, *flags = " ".join(parts).split()
         with (self._folder / f"{name}.log").open("w") as log:
-            process = subprocess.Popen([TOOLS / name, *flags], cwd=self._folder, stdout=log, stderr=log)
+            process = subprocess.Popen(
+                [TOOLS / name, *flags], cwd=self._folder, stdout=log, stderr=log
+            )
         self._processes[name] = process
         self.callback(process.wait)
         self.callback(process.kill)
@@ -81,13 +91,19 @@ def api(tmp_path_factory):
 
 @pytest.mark.parametrize("path", ["base", *(f"overlays/{name}" for name in OVERLAYS)])
 def test_dry_run_passes_without_a_warning(api, path):
-    assert "statefulset.apps/demask-shard" in api.kubectl("apply", "--dry-run=server", "-k", K8S / path)
+    assert "statefulset.apps/demask-shard" in api.kubectl(
+        "apply", "--dry-run=server", "-k", K8S / path
+    )
 
 
 @pytest.mark.parametrize(
     ("right", "wrong", "complaint"),
     [
-        ("allowPrivilegeEscalation: false", "allowPrivilegeEscalation: true", "violate PodSecurity"),
+        (
+            "allowPrivilegeEscalation: false",
+            "allowPrivilegeEscalation: true",
+            "violate PodSecurity",
+        ),
         ("startupProbe:", "startUpProbe:", "unknown field"),
     ],
 )
@@ -97,7 +113,9 @@ def test_dry_run_catches_a_mistake(api, right, wrong, complaint):
     assert result.returncode != 0 and complaint in result.stderr
 
 
-@pytest.mark.parametrize(("name", "tls"), [*((name, False) for name in OVERLAYS), ("llada2-flash", True)])
+@pytest.mark.parametrize(
+    ("name", "tls"), [*((name, False) for name in OVERLAYS), ("llada2-flash", True)]
+)
 def test_pods_are_admitted_and_selectors_find_the_right_ones(api, tmp_path, name, tls):
     namespace = f"{name}-with-tls" if tls else name
     own = {
@@ -115,17 +133,24 @@ def test_pods_are_admitted_and_selectors_find_the_right_ones(api, tmp_path, name
         pods = get("pods", "--selector", ",".join(map("=".join, labels.items())))["items"]
         return {pod["spec"]["containers"][0]["name"] for pod in pods}
 
-    assert get("namespace", namespace)["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] == "restricted"
+    assert (
+        get("namespace", namespace)["metadata"]["labels"]["pod-security.kubernetes.io/enforce"]
+        == "restricted"
+    )
     wait_until(lambda: selected({"app.kubernetes.io/name": "demask"}) == {"router", "shard"})
     for role, service in [("router", "demask"), ("shard", "demask-shards")]:
         assert selected(get("service", service)["spec"]["selector"]) == {role}
         assert selected(get("pdb", f"demask-{role}")["spec"]["selector"]["matchLabels"]) == {role}
     scaled = get("hpa", "demask-router")["spec"]["scaleTargetRef"]
-    assert selected(get(scaled["kind"], scaled["name"])["spec"]["selector"]["matchLabels"]) == {"router"}
+    assert selected(get(scaled["kind"], scaled["name"])["spec"]["selector"]["matchLabels"]) == {
+        "router"
+    }
 
     policy = get("networkpolicy", "demask-shard")["spec"]
     assert selected(policy["podSelector"]["matchLabels"]) == {"shard"}
     peers = {port["port"]: rule["from"] for rule in policy["ingress"] for port in rule["ports"]}
     assert peers.keys() == {overlay(name).port("shard", port) for port in ("grpc", "metrics")}
     (peer,) = peers[overlay(name).port("shard", "grpc")]
-    assert peer.keys() == {"podSelector"} and selected(peer["podSelector"]["matchLabels"]) == {"router"}
+    assert peer.keys() == {"podSelector"} and selected(peer["podSelector"]["matchLabels"]) == {
+        "router"
+    }

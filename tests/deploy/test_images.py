@@ -13,7 +13,9 @@ each_role = pytest.mark.parametrize("role", ["router", "shard"])
 
 @each_role
 def test_dockerfile_passes_the_linter(role):
-    lint = subprocess.run([Path(sys.executable).with_name("hadolint"), dockerfile(role)], capture_output=True)
+    lint = subprocess.run(
+        [Path(sys.executable).with_name("hadolint"), dockerfile(role)], capture_output=True
+    )
     assert lint.returncode == 0, lint.stdout.decode()
 
 
@@ -23,7 +25,10 @@ def test_image_is_the_one_that_the_pod_expects(images, role):
     security = manifests.pod(role)["spec"]["securityContext"]
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert manifests.container(role)["image"] == f"demask-{role}:{version}"
-    assert image.user == f"{security['runAsUser']}:{security['runAsGroup']}" and security["runAsUser"] != 0
+    assert (
+        image.user == f"{security['runAsUser']}:{security['runAsGroup']}"
+        and security["runAsUser"] != 0
+    )
     assert f"demask {role}" in image.run(*image.entrypoint, *image.arguments, "--help")
 
 

@@ -22,7 +22,11 @@ def shared_memory_bytes(manifests):
 @each_overlay
 @each_role
 def test_every_setting_is_a_flag_with_a_valid_value(name, role, monkeypatch):
-    settings = {key: value for key, value in overlay(name).environment(role).items() if key.startswith("DEMASK_")}
+    settings = {
+        key: value
+        for key, value in overlay(name).environment(role).items()
+        if key.startswith("DEMASK_")
+    }
     for key, value in settings.items():
         monkeypatch.setenv(key, value)
     command = main.get_command(None, role)
@@ -62,9 +66,15 @@ def test_a_split_shard_says_what_to_change_unless_shared_memory_is_mounted(mount
     isolated = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
     if (trial := subprocess.run([*isolated, "true"], capture_output=True, text=True)).returncode:
         pytest.skip(f"a private /dev/shm is not permitted here: {trial.stderr.strip()}")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # start-up then ends by itself, once the ranks find no GPU
+    monkeypatch.setenv(
+        "CUDA_VISIBLE_DEVICES", ""
+    )  # start-up then ends by itself, once the ranks find no GPU
     command = [*isolated, *DEMASK, "shard", "--tp=2", "--device=cuda", "--port=0"]
     log = subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
     assert "CUDA" in log
-    for advice in ("/dev/shm holds only 64 MiB", "emptyDir with 'medium: Memory' at /dev/shm", "--shm-size"):
+    for advice in (
+        "/dev/shm holds only 64 MiB",
+        "emptyDir with 'medium: Memory' at /dev/shm",
+        "--shm-size",
+    ):
         assert (advice in log) != mounted, log

@@ -55,7 +55,9 @@ def load(cluster):
         http_client(f"http://{cluster.service['http']}") as http,
         ThreadPoolExecutor(4) as pool,
     ):
-        callers = [pool.submit(call, *caller) for caller in [(ask_grpc, client)] * 3 + [(ask_http, http)]]
+        callers = [
+            pool.submit(call, *caller) for caller in [(ask_grpc, client)] * 3 + [(ask_http, http)]
+        ]
         try:
             yield until
         finally:
@@ -73,7 +75,9 @@ def cluster(images, tmp_path):
 def test_pods_come_up_and_shards_come_and_go_under_load(cluster):
     router = cluster.start("router")
     wait_until(lambda: router.passes("startup"))
-    assert router.passes("liveness") and not router.passes("readiness")  # it waits for shards, and is not restarted
+    assert router.passes("liveness") and not router.passes(
+        "readiness"
+    )  # it waits for shards, and is not restarted
     first = cluster.start("shard")
     cluster.publish(first)
     cluster.expose(router)
@@ -102,17 +106,24 @@ def test_connected_callers_move_to_a_new_router_before_the_old_one_stops(cluster
         cluster.routers.remove(old)
         stopped = kubelet.submit(old.terminate)
         until(new.answered)
-        assert old.passes("readiness")  # so the age of the connection moved them, and not the shutdown
+        assert old.passes(
+            "readiness"
+        )  # so the age of the connection moved them, and not the shutdown
         assert stopped.result() == 0
         before = new.answered()
         until(lambda: new.answered() >= before + 8)
 
 
 def test_tls_overlay_passes_plain_probes_and_admits_only_those_with_credentials(images, tmp_path):
-    public, internal = issue(tmp_path, "public", "demask"), issue(tmp_path, "internal", "demask-shards")
+    public, internal = (
+        issue(tmp_path, "public", "demask"),
+        issue(tmp_path, "internal", "demask-shards"),
+    )
     secrets = {"demask-api-keys": {"keys": "first\nsecond\n"}}
     for name, issued in [("demask-tls", public), ("demask-internal-tls", internal)]:
-        files = {"tls.crt": issued.cert, "tls.key": issued.key} | ({"ca.crt": issued.ca} if issued is internal else {})
+        files = {"tls.crt": issued.cert, "tls.key": issued.key} | (
+            {"ca.crt": issued.ca} if issued is internal else {}
+        )
         secrets[name] = {file: Path(path).read_text() for file, path in files.items()}
 
     with Cluster(overlay("tls"), images, tmp_path, secrets) as cluster:
@@ -123,12 +134,18 @@ def test_tls_overlay_passes_plain_probes_and_admits_only_those_with_credentials(
         tls, address = Tls(public.ca, server_name="demask"), cluster.service["grpc"]
         with Client(address, tls=tls, api_key="second") as client:
             assert ask_grpc(client) == ANSWER
-        for options, code in [({"tls": tls}, "UNAUTHENTICATED"), ({"api_key": "second"}, "UNAVAILABLE")]:
+        for options, code in [
+            ({"tls": tls}, "UNAUTHENTICATED"),
+            ({"api_key": "second"}, "UNAVAILABLE"),
+        ]:
             with Client(address, **options) as client, pytest.raises(DemaskError) as refusal:
                 ask_grpc(client)
             assert refusal.value.code.name == code
 
-        trust, url = ssl.create_default_context(cafile=public.ca), f"https://{cluster.service['http']}"
+        trust, url = (
+            ssl.create_default_context(cafile=public.ca),
+            f"https://{cluster.service['http']}",
+        )
         trust.check_hostname = False  # the address stands in for the Service's name
         with http_client(url, "first", trust) as client:
             assert ask_http(client) == ANSWER
@@ -136,8 +153,12 @@ def test_tls_overlay_passes_plain_probes_and_admits_only_those_with_credentials(
             ask_http(client)
 
         def describe(*identity):
-            with open_channel(shard.address("grpc"), Tls(internal.ca, *identity, "demask-shards")) as channel:
-                return shard_pb2_grpc.ShardStub(channel).Describe(shard_pb2.DescribeRequest(), timeout=30)
+            with open_channel(
+                shard.address("grpc"), Tls(internal.ca, *identity, "demask-shards")
+            ) as channel:
+                return shard_pb2_grpc.ShardStub(channel).Describe(
+                    shard_pb2.DescribeRequest(), timeout=30
+                )
 
         assert describe(internal.cert, internal.key).model.name
         with pytest.raises(grpc.RpcError):

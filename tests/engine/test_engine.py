@@ -21,7 +21,9 @@ def test_company_changes_no_tokens(engine):
 
 @pytest.mark.parametrize("step_tokens", [1, 50, 64])
 def test_the_token_budget_changes_no_tokens(engine, step_tokens):
-    requests = [request(random_prompt(150, block), 30, block_length=block) for block in (1, 7, 32, 48)]
+    requests = [
+        request(random_prompt(150, block), 30, block_length=block) for block in (1, 7, 32, 48)
+    ]
     assert run(make_engine(step_tokens=step_tokens), requests) == run(engine, requests)
 
 
@@ -69,7 +71,10 @@ def test_every_page_is_free_after_cancellations_at_every_stage():
     stages = set()
     for _ in range(40):
         requests = [
-            request(random_prompt(chance.choice([8, 160])), 32, rule="fixed", steps=2, block_length=8) for _ in range(5)
+            request(
+                random_prompt(chance.choice([8, 160])), 32, rule="fixed", steps=2, block_length=8
+            )
+            for _ in range(5)
         ]
         for each in requests:
             engine.add(each)
@@ -80,7 +85,13 @@ def test_every_page_is_free_after_cancellations_at_every_stage():
             if job and not job.is_running:
                 stages.add("queued")
             elif job:
-                stages.add("prefilling" if job.prefilling else "at commit" if each.key in committed else "mid-block")
+                stages.add(
+                    "prefilling"
+                    if job.prefilling
+                    else "at commit"
+                    if each.key in committed
+                    else "mid-block"
+                )
             engine.cancel(each.key)
     engine.step()
     assert stages == {"queued", "prefilling", "mid-block", "at commit"}
@@ -88,7 +99,9 @@ def test_every_page_is_free_after_cancellations_at_every_stage():
     assert engine.load.free_pages == engine.load.total_pages
 
 
-def test_a_request_that_takes_the_pages_of_one_cancelled_during_a_step_is_unharmed(engine, monkeypatch):
+def test_a_request_that_takes_the_pages_of_one_cancelled_during_a_step_is_unharmed(
+    engine, monkeypatch
+):
     small = make_engine(kv_tokens=128, prefix_cache=True)
     leaving, staying, joining = (request(random_prompt(40, seed), 24) for seed in range(3))
     small.add(leaving, staying)
@@ -107,19 +120,26 @@ def test_a_request_that_takes_the_pages_of_one_cancelled_during_a_step_is_unharm
     while not small.idle:
         updates += small.step()
     answers = [
-        [i for update in updates if update.key == each.key for i in update.token_ids] for each in (staying, joining)
+        [i for update in updates if update.key == each.key for i in update.token_ids]
+        for each in (staying, joining)
     ]
     assert answers == run(engine, [staying, joining])
     assert leaving.key not in {update.key for update in updates}
     assert small.load.free_pages == small.load.total_pages
 
 
-def test_nan_fails_its_own_request_and_harms_neither_neighbours_nor_the_next_user_of_its_pages(tmp_path):
+def test_nan_fails_its_own_request_and_harms_neither_neighbours_nor_the_next_user_of_its_pages(
+    tmp_path,
+):
     engine = make_engine(poisoned_checkpoint(tmp_path, 505), kv_tokens=256)
     healthy = [request(random_prompt(length), 20, block_length=8) for length in (3, 21)]
     expected = run(engine, healthy)
     poisoned = request([505, *random_prompt(90)], 20)
-    assert run(engine, [healthy[0], poisoned, healthy[1]]) == [expected[0], Failure.NOT_FINITE, expected[1]]
+    assert run(engine, [healthy[0], poisoned, healthy[1]]) == [
+        expected[0],
+        Failure.NOT_FINITE,
+        expected[1],
+    ]
     assert run(engine, [poisoned]) == [Failure.NOT_FINITE]
     assert run(engine, healthy) == expected
 

@@ -23,7 +23,9 @@ def answer(engine, each):
 
 def test_whole_shared_blocks_are_reused_even_from_a_cancelled_request(cold):
     engine, common = make_engine(prefix_cache=True), random_prompt(40)
-    first, second = (request([*common, *random_prompt(9, seed)], 40, rule="fixed", steps=8) for seed in (1, 2))
+    first, second = (
+        request([*common, *random_prompt(9, seed)], 40, rule="fixed", steps=8) for seed in (1, 2)
+    )
     engine.add(first)
     engine.step()
     engine.cancel(first.key)
@@ -38,7 +40,10 @@ def test_the_second_turn_of_a_long_chat_reads_only_what_is_new(cold):
     assert stats.forwards - stats.steps == 15
     second = request(prompt + reply + random_prompt(20), 12)
     token_ids, stats = answer(engine, second)
-    assert (stats.cached_tokens, stats.forwards) == (4032, stats.steps)  # a last block is never committed
+    assert (stats.cached_tokens, stats.forwards) == (
+        4032,
+        stats.steps,
+    )  # a last block is never committed
     assert [token_ids] == run(cold, [second])
 
 
@@ -54,8 +59,13 @@ def test_each_block_length_has_a_cache_of_its_own(cold, rule):
 
 
 def test_sharing_and_eviction_under_pressure_change_no_tokens(cold):
-    engine, openings = make_engine(prefix_cache=True, kv_tokens=384), [random_prompt(96, seed) for seed in range(4)]
-    prompts = [openings[n * n % 7 % 4][: 40 + 7 * (n % 9)] + random_prompt(n % 5, n) for n in range(24)]
+    engine, openings = (
+        make_engine(prefix_cache=True, kv_tokens=384),
+        [random_prompt(96, seed) for seed in range(4)],
+    )
+    prompts = [
+        openings[n * n % 7 % 4][: 40 + 7 * (n % 9)] + random_prompt(n % 5, n) for n in range(24)
+    ]
     requests = [request(prompt, 12, block_length=8) for prompt in prompts]
     assert run(engine, requests, stagger=3) == run(cold, requests)
     assert engine.load.free_pages == engine.load.total_pages
@@ -73,7 +83,9 @@ def test_a_request_that_computes_nan_leaves_nothing_behind(tmp_path, cold):
 @pytest.mark.parametrize("step_tokens", [96, 1024])
 def test_requests_that_arrive_together_read_a_common_prefix_once(cold, step_tokens):
     common = random_prompt(500)
-    requests = [request(common[:length] + random_prompt(40, length), 8) for length in (500, 500, 300, 70, 0)]
+    requests = [
+        request(common[:length] + random_prompt(40, length), 8) for length in (500, 500, 300, 70, 0)
+    ]
     results = answers(make_engine(prefix_cache=True, step_tokens=step_tokens), requests)
     assert [result.stats.cached_tokens for result in results] == [0, 512, 288, 64, 0]
     assert [result.token_ids for result in results] == run(cold, requests)
@@ -91,7 +103,9 @@ def test_a_request_that_waited_for_a_prefix_reads_it_itself_when_the_first_reade
     assert ([updates[-1].token_ids], updates[-1].stats.cached_tokens) == (run(cold, [second]), 128)
 
 
-def test_a_neighbours_nan_does_not_reach_a_request_that_waited_for_their_common_prefix(tmp_path, cold):
+def test_a_neighbours_nan_does_not_reach_a_request_that_waited_for_their_common_prefix(
+    tmp_path, cold
+):
     engine, clean = (
         make_engine(poisoned_checkpoint(tmp_path, 505), prefix_cache=True, step_tokens=96),
         random_prompt(64),
@@ -102,8 +116,13 @@ def test_a_neighbours_nan_does_not_reach_a_request_that_waited_for_their_common_
 
 def test_jacobi_shares_too_and_full_attention_does_not(tmp_path):
     for engine, cached in (
-        (make_engine(llama_checkpoint(tmp_path), None, prefix_cache=True), 32),  # its last prompt token needs a row
+        (
+            make_engine(llama_checkpoint(tmp_path), None, prefix_cache=True),
+            32,
+        ),  # its last prompt token needs a row
         (make_engine("llada", prefix_cache=True), 0),
     ):
-        (first, _), (second, stats) = (answer(engine, request(random_prompt(64), 9)) for _ in range(2))
+        (first, _), (second, stats) = (
+            answer(engine, request(random_prompt(64), 9)) for _ in range(2)
+        )
         assert (second, stats.cached_tokens) == (first, cached)

@@ -23,7 +23,9 @@ SHORT = {"max_tokens": 4, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def fleet():
     with Stack(
-        4, {"metrics_port": 0}, **reference_flags("llada2", max_running=12, max_waiting=0, metrics_port=0)
+        4,
+        {"metrics_port": 0},
+        **reference_flags("llada2", max_running=12, max_waiting=0, metrics_port=0),
     ) as stack:
         yield stack
         wait_unloaded(stack.client)
@@ -103,7 +105,10 @@ def test_a_request_may_pin_a_shard_of_the_pool_and_no_other(fleet):
 
 def test_a_full_shards_refusal_is_tried_elsewhere(fleet):
     full = fleet.shard.address
-    with another_router(fleet, balance="round-robin") as client, running(fleet.client, 12, shard=full, steps=2):
+    with (
+        another_router(fleet, balance="round-robin") as client,
+        running(fleet.client, 12, shard=full, steps=2),
+    ):
         assert full not in {client.generate([1], **SHORT).shard for _ in range(8)}
         with pytest.raises(DemaskError, match="RESOURCE_EXHAUSTED"):
             client.generate([1], shard=full)
@@ -121,7 +126,9 @@ def test_thousands_of_cancelled_streams_are_each_cleaned_up_once_and_memory_leve
         async def cancel_one():
             async with (
                 slots,
-                contextlib.aclosing(client.stream([1], drafts=True, **ENDLESS | {"max_tokens": 999})) as events,
+                contextlib.aclosing(
+                    client.stream([1], drafts=True, **ENDLESS | {"max_tokens": 999})
+                ) as events,
             ):
                 await anext(events)
 
@@ -173,13 +180,17 @@ def test_a_caller_that_stops_reading_stalls_no_one(fleet):
 def test_probes_pass_while_every_shard_is_full(fleet):
     with running(fleet.client, 48, steps=2, max_tokens=20_000):
         assert all(
-            is_serving(server.address, name) for server in (fleet.router, *fleet.shards) for name in ("", "liveness")
+            is_serving(server.address, name)
+            for server in (fleet.router, *fleet.shards)
+            for name in ("", "liveness")
         )
 
 
 def test_other_weights_are_kept_out_until_no_shard_of_the_first_model_is_left(tmp_path):
     tuned = copy_checkpoint("llada2_merged", tmp_path)
-    edit_weights(tuned, lambda tensors: tensors["model.layers.1.attention.query_key_value.weight"].mul_(1.5))
+    edit_weights(
+        tuned, lambda tensors: tensors["model.layers.1.attention.query_key_value.weight"].mul_(1.5)
+    )
     first_port, other_port = free_port(), free_port()
     with (
         Server("shard", **reference_flags("llada2", port=first_port)) as first,
@@ -193,7 +204,8 @@ def test_other_weights_are_kept_out_until_no_shard_of_the_first_model_is_left(tm
         with Server("shard", **reference_flags(tuned, port=first_port)):
             wait_until(
                 lambda: (
-                    [shard.ready for shard in client.shards()] == [True, True] and "merged" in client.model_info().name
+                    [shard.ready for shard in client.shards()] == [True, True]
+                    and "merged" in client.model_info().name
                 )
             )
             assert len(client.generate([1], **SHORT).token_ids) == 4
@@ -213,7 +225,12 @@ def test_shards_come_and_go_with_their_dns_records(tmp_path):
             next(events)
             with old.engine_frozen():
                 dns.set("shards.test", "127.0.0.3")
-                wait_until(lambda: [(shard.address, shard.ready) for shard in client.shards()] == [(new.address, True)])
+                wait_until(
+                    lambda: (
+                        [(shard.address, shard.ready) for shard in client.shards()]
+                        == [(new.address, True)]
+                    )
+                )
                 assert client.generate([1], **SHORT).shard == new.address
             ending = list(events)[-1]
     assert (ending.shard, ending.failovers) == (old.address, 0)  # leaving DNS does not cut a stream
@@ -253,8 +270,13 @@ def test_any_router_sends_a_growing_text_to_the_shard_that_holds_its_prefix(flee
     wait_unloaded(fleet.client)
     with another_router(fleet) as other:
         firsts = [fleet.client.generate(random_prompt(100, n), **light) for n in range(12)]
-        seconds = [other.generate(random_prompt(100, n) + random_prompt(50), **light) for n in range(12)]
+        seconds = [
+            other.generate(random_prompt(100, n) + random_prompt(50), **light) for n in range(12)
+        ]
     assert [reply.shard for reply in seconds] == [reply.shard for reply in firsts]
     assert len({reply.shard for reply in firsts}) > 1
     assert {reply.usage.cached_tokens for reply in seconds} == {96}
-    assert sum(shard.metrics().get("demask_shard_tokens_total cached", 0) for shard in fleet.shards) >= 12 * 96
+    assert (
+        sum(shard.metrics().get("demask_shard_tokens_total cached", 0) for shard in fleet.shards)
+        >= 12 * 96
+    )

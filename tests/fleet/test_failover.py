@@ -9,10 +9,27 @@ import pytest
 
 from demask import Client, DemaskError
 from tests.support.checkpoints import random_prompt, reference_flags
-from tests.support.servers import Server, Stack, all_gone, free_port, frozen, is_serving, run_demask, user, wait_until
+from tests.support.servers import (
+    Server,
+    Stack,
+    all_gone,
+    free_port,
+    frozen,
+    is_serving,
+    run_demask,
+    user,
+    wait_until,
+)
 
 PROMPT = random_prompt(11)
-LONG = {"max_tokens": 240, "ignore_eos": True, "rule": "fixed", "steps": 8, "block_length": 8, "logprobs": True}
+LONG = {
+    "max_tokens": 240,
+    "ignore_eos": True,
+    "rule": "fixed",
+    "steps": 8,
+    "block_length": 8,
+    "logprobs": True,
+}
 SAMPLED = LONG | {"temperature": 1.0, "seed": 4}
 
 
@@ -28,7 +45,9 @@ def disturbed(client, disturb, prompt=PROMPT, **options):
 def test_a_stream_moves_from_a_killed_shard_with_no_gap_and_no_repeat():
     with Stack(2, {"metrics_port": 0}, **reference_flags("llada2")) as stack:
         expected = stack.client.generate(PROMPT, **SAMPLED)
-        token_ids, ending, events = disturbed(stack.client, lambda: stack.busy_shard().process.kill(), **SAMPLED)
+        token_ids, ending, events = disturbed(
+            stack.client, lambda: stack.busy_shard().process.kill(), **SAMPLED
+        )
         assert (token_ids, ending.failovers) == (expected.token_ids, 1)
         assert (ending.usage, ending.stats.steps) == (expected.usage, expected.stats.steps)
         assert [step for event in events for step in event.fixed_at] == expected.fixed_at
@@ -40,7 +59,9 @@ def test_text_and_a_stop_string_carry_over_a_move():
     options = {"rule": "fixed", "steps": 32, "stop": "Step 7: 53"}
     with Stack(2) as stack:
         expected = stack.client.generate(chat, **options)
-        _, ending, events = disturbed(stack.client, lambda: stack.busy_shard().process.kill(), chat, **options)
+        _, ending, events = disturbed(
+            stack.client, lambda: stack.busy_shard().process.kill(), chat, **options
+        )
     assert ("".join(event.text for event in events), ending.failovers) == (expected.text, 1)
 
 
@@ -62,14 +83,20 @@ def test_full_attention_resumes(cache):
     options = LONG | {"max_tokens": 120, "cache": cache}
     with Stack(2, **reference_flags("llada")) as stack:
         expected = stack.client.generate(PROMPT, **options).token_ids
-        token_ids, ending, _ = disturbed(stack.client, lambda: stack.busy_shard().process.kill(), **options)
+        token_ids, ending, _ = disturbed(
+            stack.client, lambda: stack.busy_shard().process.kill(), **options
+        )
     assert (token_ids, ending.failovers) == (expected, 1)
 
 
 def test_a_shard_that_dies_after_the_stop_id_costs_nothing():
     with Stack(**reference_flags("llada2")) as stack:
         answer = stack.client.generate(PROMPT, **SAMPLED).token_ids
-        options = SAMPLED | {"max_tokens": 20_000, "early_stop": False, "stop_token_ids": [answer[2]]}
+        options = SAMPLED | {
+            "max_tokens": 20_000,
+            "early_stop": False,
+            "stop_token_ids": [answer[2]],
+        }
         token_ids, ending, _ = disturbed(stack.client, stack.shard.process.kill, **options)
     assert (token_ids, ending.finish_reason) == (answer[: answer.index(answer[2])], "stop")
 
@@ -89,7 +116,9 @@ def test_when_one_rank_fails_streams_move_and_the_whole_group_exits(fault):
             getattr(ranks[1], fault)()
         with router, client:
             rest = list(events)
-            assert [i for e in (first, *rest) for i in e.token_ids] == client.generate(PROMPT, **SAMPLED).token_ids
+            assert [i for e in (first, *rest) for i in e.token_ids] == client.generate(
+                PROMPT, **SAMPLED
+            ).token_ids
         assert (rest[-1].failovers, split.process.wait(30)) == (1, 1)
         assert all_gone(ranks)
         assert ("a step has hung" if fault == "suspend" else "ended with status") in split.log
@@ -103,10 +132,17 @@ def test_no_rank_outlives_its_killed_parent_even_when_frozen():
         wait_until(lambda: all_gone(ranks))
 
 
-@pytest.mark.parametrize(("max_failovers", "message"), [(1, "--max-failovers is spent"), (9, "kept from the last")])
+@pytest.mark.parametrize(
+    ("max_failovers", "message"), [(1, "--max-failovers is spent"), (9, "kept from the last")]
+)
 def test_a_request_that_kills_shards_cannot_take_them_all(max_failovers, message):
     flags = {"max_failovers": max_failovers, "shard_wait": 1}
-    deadly = {"max_tokens": 1000, "block_length": 1024, "rule": "fixed", "steps": 1024}  # long without a commit
+    deadly = {
+        "max_tokens": 1000,
+        "block_length": 1024,
+        "rule": "fixed",
+        "steps": 1024,
+    }  # long without a commit
     with Stack(3, flags, **reference_flags("llada2")) as stack, ThreadPoolExecutor() as threads:
         call = threads.submit(stack.client.generate, PROMPT, **deadly)
         for _ in range(2):
@@ -150,7 +186,10 @@ def test_reconnecting_does_not_back_off_over_a_minutes_outage():
 def test_sigterm_lets_eight_streams_finish(role):
     requests = [(random_prompt(n + 1), LONG | {"max_tokens": 160}) for n in range(8)]
     with Stack(router_flags={"shard_wait": 0}, **reference_flags("llada2")) as stack:
-        server, expected = getattr(stack, role), [reply.token_ids for reply in stack.generate_all(requests)]
+        server, expected = (
+            getattr(stack, role),
+            [reply.token_ids for reply in stack.generate_all(requests)],
+        )
         streams = [stack.client.stream(prompt, **options) for prompt, options in requests]
         with ThreadPoolExecutor(8) as threads:
             firsts = list(threads.map(next, streams))
@@ -161,18 +200,28 @@ def test_sigterm_lets_eight_streams_finish(role):
             with pytest.raises(DemaskError, match="UNAVAILABLE"):
                 stack.client.generate(PROMPT)
         answers = [
-            [i for e in (first, *rest) for i in e.token_ids] for first, rest in zip(firsts, streams, strict=True)
+            [i for e in (first, *rest) for i in e.token_ids]
+            for first, rest in zip(firsts, streams, strict=True)
         ]
         assert (answers, server.process.wait(30)) == (expected, 0)
 
 
 def test_serve_restarts_dead_and_hung_shards_where_pinned_streams_find_them():
-    with Server("serve", dp=2, step_timeout=5, **reference_flags("llada2")) as server, Client(server.address) as client:
+    with (
+        Server("serve", dp=2, step_timeout=5, **reference_flags("llada2")) as server,
+        Client(server.address) as client,
+    ):
         wait_until(lambda: [shard.ready for shard in client.shards()] == [True, True])
         expected, doomed = client.generate(PROMPT, **LONG), server.descendants()
         dead, hung = psutil.Process(server.process.pid).children()
-        token_ids, ending, _ = disturbed(client, lambda: (dead.kill(), hung.suspend()), shard=expected.shard, **LONG)
-        assert (token_ids, ending.shard, ending.failovers) == (expected.token_ids, expected.shard, 1)
+        token_ids, ending, _ = disturbed(
+            client, lambda: (dead.kill(), hung.suspend()), shard=expected.shard, **LONG
+        )
+        assert (token_ids, ending.shard, ending.failovers) == (
+            expected.token_ids,
+            expected.shard,
+            1,
+        )
         wait_until(lambda: all_gone(doomed) and all(shard.ready for shard in client.shards()))
         assert server.log.count("exited with status -9; restarting") == 2
         successors = server.descendants()

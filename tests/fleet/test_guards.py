@@ -24,8 +24,18 @@ def guarded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("secrets")
     ours, theirs = (issue(folder, name, "127.0.0.1") for name in ("ours", "theirs"))
     (folder / "keys").write_text(f"# callers\n{KEYS[0]}\n", encoding="utf-16", newline="\r\n")
-    listen = {"tls_cert": ours.cert, "tls_key": ours.key, "tls_client_ca": ours.ca, "log_level": "debug"}
-    access = {"shard_ca": ours.ca, "shard_cert": ours.cert, "shard_key": ours.key, "shard_api_key": KEYS[2]}
+    listen = {
+        "tls_cert": ours.cert,
+        "tls_key": ours.key,
+        "tls_client_ca": ours.ca,
+        "log_level": "debug",
+    }
+    access = {
+        "shard_ca": ours.ca,
+        "shard_cert": ours.cert,
+        "shard_key": ours.key,
+        "shard_api_key": KEYS[2],
+    }
     with (
         Server("shard", api_key=KEYS[2], **listen) as shard,
         Server(
@@ -35,7 +45,9 @@ def guarded(tmp_path_factory):
         ) as router,
     ):  # fmt: skip
         tls = Tls(ours.ca, ours.cert, ours.key)
-        yield SimpleNamespace(shard=shard, router=router, tls=tls, ours=ours, theirs=theirs, access=access)
+        yield SimpleNamespace(
+            shard=shard, router=router, tls=tls, ours=ours, theirs=theirs, access=access
+        )
         assert not any(key in shard.log + router.log for key in (*KEYS, "wrong-key"))
 
 
@@ -52,7 +64,11 @@ def test_a_caller_with_a_key_and_a_certificate_is_served(guarded, key):
 @pytest.mark.parametrize("key", [None, "wrong-key", KEYS[0][:-1], KEYS[2], "# callers"])
 def test_a_wrong_key_is_refused_on_every_call(guarded, key):
     with Client(guarded.router.address, api_key=key, tls=guarded.tls) as client:
-        for call in (lambda: client.generate(SORT), lambda: list(client.stream(SORT)), client.model_info):
+        for call in (
+            lambda: client.generate(SORT),
+            lambda: list(client.stream(SORT)),
+            client.model_info,
+        ):
             with pytest.raises(DemaskError, match="UNAUTHENTICATED"):
                 call()
 
@@ -84,7 +100,9 @@ def test_a_shard_refuses_a_router_with_wrong_credentials(guarded, wrong):
 
 
 def test_probes_need_neither_key_nor_tls_and_their_port_serves_nothing_else(guarded):
-    address = guarded.router.address and re.search(r"plain health checks on (\S+)", guarded.router.log)[1]
+    address = (
+        guarded.router.address and re.search(r"plain health checks on (\S+)", guarded.router.log)[1]
+    )
     assert is_serving(address)
     with Client(address) as client, pytest.raises(DemaskError, match="UNIMPLEMENTED"):
         client.model_info()
@@ -109,9 +127,17 @@ def test_http_has_the_same_keys_and_certificates(guarded):
 
 
 def test_the_command_brings_credentials(guarded):
-    flags = {"tls_ca": guarded.ours.ca, "client_cert": guarded.ours.cert, "client_key": guarded.ours.key}
+    flags = {
+        "tls_ca": guarded.ours.ca,
+        "client_cert": guarded.ours.cert,
+        "client_key": guarded.ours.key,
+    }
     result = run_demask(
-        "generate", "Sort 5, 3, 9, 1", environment={"DEMASK_API_KEY": KEYS[0]}, address=guarded.router.address, **flags
+        "generate",
+        "Sort 5, 3, 9, 1",
+        environment={"DEMASK_API_KEY": KEYS[0]},
+        address=guarded.router.address,
+        **flags,
     )
     assert result.stdout.decode().strip() == SORTED
 
@@ -119,7 +145,10 @@ def test_the_command_brings_credentials(guarded):
 def test_serve_keeps_health_open_and_guards_its_own_shards():
     with Server("serve", api_key="k") as server, Client(server.address, api_key="k") as client:
         assert is_serving(server.address)
-        with Client(client.generate(SORT).shard) as bypass, pytest.raises(DemaskError, match="UNAUTHENTICATED"):
+        with (
+            Client(client.generate(SORT).shard) as bypass,
+            pytest.raises(DemaskError, match="UNAUTHENTICATED"),
+        ):
             bypass.model_info()
 
 
@@ -137,4 +166,7 @@ def test_credentials_that_cannot_work_end_start_up(guarded, tmp_path):
         SecurityOptions(tls_client_ca=guarded.ours.ca).grpc_credentials()
     with pytest.raises(StartupError, match="cannot use the certificate"):
         SecurityOptions(tls_cert=guarded.ours.cert, tls_key=guarded.theirs.key).grpc_credentials()
-    assert b"DEMASK_API_KEY is set but empty" in run_demask("serve", port=0, environment={"DEMASK_API_KEY": ""}).stderr
+    assert (
+        b"DEMASK_API_KEY is set but empty"
+        in run_demask("serve", port=0, environment={"DEMASK_API_KEY": ""}).stderr
+    )

@@ -25,13 +25,29 @@ def test_metrics_count_what_happened(stack):
         stack.client.generate("")
     stack.shard.wait_idle()
     router, shard = stack.router.metrics(), stack.shard.metrics()
-    assert router["demask_router_requests_total invalid_argument"] == router["demask_router_ready_shards"] == 1
+    assert (
+        router["demask_router_requests_total invalid_argument"]
+        == router["demask_router_ready_shards"]
+        == 1
+    )
     assert shard["demask_shard_step_seconds_count"] == reply.stats.forwards
-    assert shard["demask_shard_running"] == shard["demask_shard_waiting"] == shard["demask_shard_kv_use"] == 0
+    assert (
+        shard["demask_shard_running"]
+        == shard["demask_shard_waiting"]
+        == shard["demask_shard_kv_use"]
+        == 0
+    )
     for role, metrics in (("router", router), ("shard", shard)):
-        assert metrics[f"demask_{role}_requests_total ok"] == metrics[f"demask_{role}_first_block_seconds_count"] == 1
+        assert (
+            metrics[f"demask_{role}_requests_total ok"]
+            == metrics[f"demask_{role}_first_block_seconds_count"]
+            == 1
+        )
         assert metrics[f"demask_{role}_tokens_total completion"] == len(reply.token_ids)
-        assert metrics[f"demask_{role}_tokens_per_step_sum"] == len(reply.token_ids) / reply.stats.steps
+        assert (
+            metrics[f"demask_{role}_tokens_per_step_sum"]
+            == len(reply.token_ids) / reply.stats.steps
+        )
 
 
 def test_both_logs_are_json_and_name_the_request_but_not_its_text(stack):
@@ -41,7 +57,9 @@ def test_both_logs_are_json_and_name_the_request_but_not_its_text(stack):
     for server in (stack.router, stack.shard):
         wait_until(lambda server=server: reply.request_id in server.log)
         [entry] = [
-            entry for entry in map(json.loads, server.log.splitlines()) if entry.get("request_id") == reply.request_id
+            entry
+            for entry in map(json.loads, server.log.splitlines())
+            if entry.get("request_id") == reply.request_id
         ]
         assert (entry["outcome"], entry["prompt_tokens"]) == ("ok", reply.usage.prompt_tokens)
         assert "confidential" not in server.log

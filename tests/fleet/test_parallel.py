@@ -12,17 +12,31 @@ from demask_shard.models.loading.checkpoint import Checkpoint
 from demask_shard.models.loading.sources import SafetensorsSource
 from demask_shard.models.transformer import Transformer
 from demask_shard.parallel.split import Split
-from tests.support.checkpoints import DATA, EOS, MASK, llama_checkpoint, random_prompt, reference_flags
+from tests.support.checkpoints import (
+    DATA,
+    EOS,
+    MASK,
+    llama_checkpoint,
+    random_prompt,
+    reference_flags,
+)
 from tests.support.engines import make_engine, request, run
 from tests.support.servers import Stack, run_demask
 from tests.support.traces import assert_matches, load_traces, options_of
 
 MOE = ("llada2", "llada_moe")
 NARROW = [("llada", 2, 1), *((family, 2, ep) for family in MOE for ep in (1, 2))]
-WIDE = [("llada", 4, 1), *((family, 4, ep) for family in MOE for ep in (1, 2, 4)), ("llada2", 8, 1), ("llada2", 8, 4)]
+WIDE = [
+    ("llada", 4, 1),
+    *((family, 4, ep) for family in MOE for ep in (1, 2, 4)),
+    ("llada2", 8, 1),
+    ("llada2", 8, 4),
+]
 
 
-@pytest.mark.parametrize(("family", "tp", "ep"), [*NARROW, *(pytest.param(*w, marks=pytest.mark.slow) for w in WIDE)])
+@pytest.mark.parametrize(
+    ("family", "tp", "ep"), [*NARROW, *(pytest.param(*w, marks=pytest.mark.slow) for w in WIDE)]
+)
 def test_traces_hold(family, tp, ep):
     cases = load_traces(family)
     with Stack(**reference_flags(family, tp=tp, ep=ep)) as stack:
@@ -34,7 +48,9 @@ def test_traces_hold(family, tp, ep):
 
 @pytest.mark.parametrize("family", ["sdar", "llama"])
 def test_sampled_tokens_equal_those_of_one_rank(family, tmp_path):
-    folder, mask_id = (DATA / "sdar", MASK) if family == "sdar" else (llama_checkpoint(tmp_path), None)
+    folder, mask_id = (
+        (DATA / "sdar", MASK) if family == "sdar" else (llama_checkpoint(tmp_path), None)
+    )
     prompt, settings = random_prompt(21), {"block_length": 4, "temperature": 3.0, "seed": 2}
     with Stack(**reference_flags(folder, tp=2, mask_id=mask_id)) as stack:
         reply = stack.client.generate(prompt, max_tokens=24, ignore_eos=True, **settings)
@@ -44,14 +60,22 @@ def test_sampled_tokens_equal_those_of_one_rank(family, tmp_path):
 def test_dinfers_interface_splits_too():
     case = load_traces("llada2")[2]
     params = SamplingParams(mask_id=MASK, eos_id=EOS, ep_size=2)
-    with DiffusionLLMServing(DATA / "llada2_merged", sample_params=params, num_gpus=0, tpep_size=2) as server:
-        assert server.generate(torch.tensor([case["prompt"]]), 40, 32).tolist() == [case["prompt"] + case["expected"]]
+    with DiffusionLLMServing(
+        DATA / "llada2_merged", sample_params=params, num_gpus=0, tpep_size=2
+    ) as server:
+        assert server.generate(torch.tensor([case["prompt"]]), 40, 32).tolist() == [
+            case["prompt"] + case["expected"]
+        ]
 
 
 def empty_share(name, rank=0, tp=1, ep=1):
     checkpoint, cpu = Checkpoint(str(DATA / name)), torch.device("cpu")
-    backend = Backend(device=cpu, dtype=torch.float32, kernels=kernels_for(cpu), split=Split(rank, tp, ep))
-    model = Transformer(checkpoint.config, checkpoint.family.describe_layers(checkpoint.config), MASK, backend)
+    backend = Backend(
+        device=cpu, dtype=torch.float32, kernels=kernels_for(cpu), split=Split(rank, tp, ep)
+    )
+    model = Transformer(
+        checkpoint.config, checkpoint.family.describe_layers(checkpoint.config), MASK, backend
+    )
     return model.loads(SafetensorsSource(checkpoint).layout)
 
 
@@ -60,7 +84,9 @@ def bytes_allocated(loads):
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-@pytest.mark.parametrize(("name", "tp", "ep"), [("llada", 4, 1), ("llada_moe_fused", 4, 2), ("llada2", 4, 4)])
+@pytest.mark.parametrize(
+    ("name", "tp", "ep"), [("llada", 4, 1), ("llada_moe_fused", 4, 2), ("llada2", 4, 4)]
+)
 def test_each_rank_holds_only_its_share(name, tp, ep):
     whole = bytes_allocated(empty_share(name))
     shares = [bytes_allocated(empty_share(name, rank, tp, ep)) for rank in range(tp)]
@@ -89,6 +115,8 @@ def test_the_refusal_is_one_message_however_many_ranks_there_are():
 
 def test_shards_get_disjoint_gpus_from_the_chosen_first():
     gpus = ["7", "6", "5", "4", "3"]
-    assert [each["CUDA_VISIBLE_DEVICES"] for each in shard_environments(gpus, 2, 2, first_gpu=1)] == ["6,5", "4,3"]
+    assert [
+        each["CUDA_VISIBLE_DEVICES"] for each in shard_environments(gpus, 2, 2, first_gpu=1)
+    ] == ["6,5", "4,3"]
     with pytest.raises(StartupError, match="need 6 GPUs, but there are 5"):
         shard_environments(gpus, 2, 2, first_gpu=2)

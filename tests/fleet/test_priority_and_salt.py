@@ -19,7 +19,15 @@ from demask_shard.server.description import describe
 from demask_shard.server.options import ShardConfig, ShardOptions
 from demask_shard.sglang_engine.arguments import engine_arguments, restrict
 from demask_shard.sglang_engine.folder import SglangCheckpoint
-from tests.support.servers import Server, Stack, free_port, generate_all, run_demask, user, wait_until
+from tests.support.servers import (
+    Server,
+    Stack,
+    free_port,
+    generate_all,
+    run_demask,
+    user,
+    wait_until,
+)
 
 SALT = "salt-of-a-tenant-é"
 BOTH = {"priority": -7, "cache_salt": SALT}
@@ -72,7 +80,9 @@ class RecordingShard(shard_pb2_grpc.ShardServicer):
         )
 
     def take_received(self):
-        received = [{"priority": each.priority, "cache_salt": each.cache_salt} for each in self.requests]
+        received = [
+            {"priority": each.priority, "cache_salt": each.cache_salt} for each in self.requests
+        ]
         self.requests.clear()
         return received
 
@@ -130,7 +140,9 @@ def test_the_command_sends_its_flags_and_a_batch_line_overrides_them(recorded):
     own = {"priority": 3, "cache_salt": "other"}
     lines = json.dumps({"prompt": "Hi"}) + "\n" + json.dumps({"prompt": "Hi", **own})
     run_demask("generate", "Hi", address=router.address, **BOTH)
-    run_demask("generate", input="-", stdin=lines.encode(), concurrency=1, address=router.address, **BOTH)
+    run_demask(
+        "generate", input="-", stdin=lines.encode(), concurrency=1, address=router.address, **BOTH
+    )
     assert shard.take_received() == [BOTH, BOTH, own]
 
 
@@ -160,7 +172,9 @@ def test_a_bad_value_is_refused_by_name_and_no_salt_is_quoted(recorded, name, va
     ],
     ids=["after a commit", "before any step"],
 )
-def test_they_survive_a_failover_and_preemptions_add_up(recorded, last_words, steps, experts_touched):
+def test_they_survive_a_failover_and_preemptions_add_up(
+    recorded, last_words, steps, experts_touched
+):
     shard, router, client = recorded
     shard.last_words = shard_pb2.ShardGenerateResponse(**last_words)
     reply = client.generate([5], **BOTH)
@@ -210,7 +224,10 @@ def test_a_failover_does_not_fall_back_on_a_shard_that_would_ignore_them():
 
 
 def test_an_older_shard_without_a_prefix_cache_honours_any_salt():
-    with RecordingShard(has_prefix_cache=False, **OLDER) as shard, routing(shard.address) as (_, client):
+    with (
+        RecordingShard(has_prefix_cache=False, **OLDER) as shard,
+        routing(shard.address) as (_, client),
+    ):
         assert client.model_info().has_cache_salt
         assert client.generate([5], cache_salt=SALT).shard == shard.address
 
@@ -224,7 +241,9 @@ def test_an_older_shard_without_a_prefix_cache_honours_any_salt():
         ({"prefix_cache": False, "engine_option": ("disable_radix_cache=false",)}, False),
     ],
 )
-def test_sglang_honours_no_priority_and_a_salt_only_without_its_cache(tmp_path, flags, honours_salt):
+def test_sglang_honours_no_priority_and_a_salt_only_without_its_cache(
+    tmp_path, flags, honours_salt
+):
     checkpoint, model = SglangCheckpoint(None), demo_description()
     model.mask_id = checkpoint.family.mask.published_id
     restrict(model, checkpoint)

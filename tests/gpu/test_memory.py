@@ -17,9 +17,17 @@ def empty_card():
 
 
 def test_a_full_cache_with_sampling_does_not_run_out_of_memory():
-    options = {"max_tokens": 64, "ignore_eos": True, "temperature": 1.0, "rule": "fixed", "steps": 4}
+    options = {
+        "max_tokens": 64,
+        "ignore_eos": True,
+        "temperature": 1.0,
+        "rule": "fixed",
+        "steps": 4,
+    }
     with Stack(context_length=8192, **FULL_SIZE) as stack:
-        replies = stack.generate_all([(random_prompt(8192 - 64, seed), options) for seed in range(128)])
+        replies = stack.generate_all(
+            [(random_prompt(8192 - 64, seed), options) for seed in range(128)]
+        )
         assert [len(reply.token_ids) for reply in replies] == [64] * 128
 
 

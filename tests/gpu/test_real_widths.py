@@ -17,7 +17,10 @@ from tests.support.engines import answers, make_engine, request, segment, states
 
 pytestmark = pytest.mark.gpu
 MASK, BLOCK = MASK_IDS["llada2-mini"], 32
-PROMPTS = [random.Random(length).choices(range(MASK), k=length) for length in (32, 256, 1024, 4096, 12_288, 30_016)]
+PROMPTS = [
+    random.Random(length).choices(range(MASK), k=length)
+    for length in (32, 256, 1024, 4096, 12_288, 30_016)
+]
 
 
 @torch.inference_mode()
@@ -38,7 +41,9 @@ def plain_logprobs(folder, dtype):
     """[rows, vocabulary] for the first block after each prompt, from one forward each on the kernels' twins."""
     checkpoint, device = Checkpoint(str(folder)), torch.device("cuda")
     backend = Backend(device=device, dtype=dtype, kernels=Kernels.from_module(reference))
-    model = Transformer(checkpoint.config, checkpoint.family.describe_layers(checkpoint.config), MASK, backend)
+    model = Transformer(
+        checkpoint.config, checkpoint.family.describe_layers(checkpoint.config), MASK, backend
+    )
     source = RandomSource(checkpoint, MASK, device)
     load_weights(model.loads(source.layout), source)
     roughen(model)
@@ -46,15 +51,21 @@ def plain_logprobs(folder, dtype):
     for prompt in PROMPTS:
         pages = pages_for(len(prompt) + BLOCK)
         states = states_of(model, [segment(0, prompt + [MASK] * BLOCK, range(pages), BLOCK)], pages)
-        rows.append(reference.linear_float32(states[-BLOCK:], model.tables.head).log_softmax(1).cpu())
+        rows.append(
+            reference.linear_float32(states[-BLOCK:], model.tables.head).log_softmax(1).cpu()
+        )
     return torch.cat(rows)
 
 
 def engine_top_tokens(folder, dtype):
     """The top token of the same rows and its log-probability, from chunked prefill on the kernels and graphs."""
-    driver = make_engine(folder, MASK, device="cuda", dtype=dtype, load_format="random", kv_tokens=65536)
+    driver = make_engine(
+        folder, MASK, device="cuda", dtype=dtype, load_format="random", kv_tokens=65536
+    )
     roughen(driver.model)
-    results = answers(driver, [request(prompt, BLOCK, logprobs=True, rule="fixed", steps=1) for prompt in PROMPTS])
+    results = answers(
+        driver, [request(prompt, BLOCK, logprobs=True, rule="fixed", steps=1) for prompt in PROMPTS]
+    )
     token_ids = torch.tensor([answer.token_ids for answer in results]).flatten()
     return token_ids, torch.tensor([answer.logprobs for answer in results]).flatten()
 
@@ -77,7 +88,9 @@ def errors(exact, token_ids, logprobs):
 def test_float32_gives_every_top_token_of_a_plain_forward(folder, exact):
     token_ids, logprobs = engine_top_tokens(folder, "float32")
     largest = errors(exact, token_ids, logprobs).max()
-    print(f"{(token_ids == exact.argmax(1)).sum()} of {len(exact)} top tokens; largest error {largest:.5f}")
+    print(
+        f"{(token_ids == exact.argmax(1)).sum()} of {len(exact)} top tokens; largest error {largest:.5f}"
+    )
     assert token_ids.tolist() == exact.argmax(1).tolist()
     assert largest < 0.01
 

@@ -37,7 +37,9 @@ def varied_requests(count, longest, settings_of, max_tokens=56, vocabulary=49_00
         settings = {"temperature": [0, 1.0, 0, 0.6, 0][number % 5], "seed": number}
         settings["block_length"] = chance.choice([32, 32, 32, 7, 24, 48])
         prompt = chance.choices(range(vocabulary), k=length)
-        requests.append(request(prompt, max_tokens, logprobs=True, **settings, **settings_of(number)))
+        requests.append(
+            request(prompt, max_tokens, logprobs=True, **settings, **settings_of(number))
+        )
     random.Random(0).shuffle(requests)
     return requests
 
@@ -45,7 +47,9 @@ def varied_requests(count, longest, settings_of, max_tokens=56, vocabulary=49_00
 def every_rule(number):
     rule = [*RULES, "fixed", "fixed"][number % 8]
     settings = {"steps": 5, "max_post_edit_steps": 2, "penalty_lambda": number % 3}
-    return {"rule": rule} | {name: value for name, value in settings.items() if name in RULES[rule].reads}
+    return {"rule": rule} | {
+        name: value for name, value in settings.items() if name in RULES[rule].reads
+    }
 
 
 def bits(answer, skip=0):
@@ -53,7 +57,9 @@ def bits(answer, skip=0):
 
 
 def assert_same(way, actual, expected):
-    differing = [index for index, pair in enumerate(zip(actual, expected, strict=True)) if pair[0] != pair[1]]
+    differing = [
+        index for index, pair in enumerate(zip(actual, expected, strict=True)) if pair[0] != pair[1]
+    ]
     print(f"{way}: {len(actual) - len(differing)} of {len(actual)} answers are bit-equal")
     assert not differing, way
 
@@ -63,7 +69,11 @@ def fresh(driver, prefix_cache=False, **limits):
     engine = driver.engine
     limits = replace(engine.limits, **limits)
     mask_id = driver.model.tables.mask_id
-    return Driver(Engine(engine.runner, engine._loop, mask_id=mask_id, limits=limits, prefix_cache=prefix_cache))
+    return Driver(
+        Engine(
+            engine.runner, engine._loop, mask_id=mask_id, limits=limits, prefix_cache=prefix_cache
+        )
+    )
 
 
 def preempted(driver, requests):
@@ -88,28 +98,43 @@ def first_commit(each, whole_blocks):
 
 def remainder(each, answer, committed):
     """What a router sends to another shard after a failover."""
-    return replace(each, prompt=each.prompt + answer.token_ids[:committed], max_tokens=each.max_tokens - committed)
+    return replace(
+        each,
+        prompt=each.prompt + answer.token_ids[:committed],
+        max_tokens=each.max_tokens - committed,
+    )
 
 
 def assert_same_bits_every_way(driver, requests):
     loop = driver.engine._loop
     alone = [answers(fresh(driver), [each])[0] for each in requests]
-    assert all(len(answer.logprobs) == each.max_tokens for answer, each in zip(alone, requests, strict=True))
+    assert all(
+        len(answer.logprobs) == each.max_tokens
+        for answer, each in zip(alone, requests, strict=True)
+    )
     expected = list(map(bits, alone))
-    assert_same("in company", list(map(bits, answers(fresh(driver), requests, stagger=1))), expected)
+    assert_same(
+        "in company", list(map(bits, answers(fresh(driver), requests, stagger=1))), expected
+    )
 
     # A full-attention request that moves starts its warm-up and smoothing again.
-    movable = [pair for pair in zip(requests, alone, strict=True) if not pair[0].settings.cont_weight]
+    movable = [
+        pair for pair in zip(requests, alone, strict=True) if not pair[0].settings.cont_weight
+    ]
     movable = [(each, answer) for each, answer in movable if not each.settings.warmup_steps]
     cuts = [first_commit(each, loop.whole_blocks) for each, _ in movable]
-    moved = answers(fresh(driver), [remainder(*pair, cut) for pair, cut in zip(movable, cuts, strict=True)])
+    moved = answers(
+        fresh(driver), [remainder(*pair, cut) for pair, cut in zip(movable, cuts, strict=True)]
+    )
     tails = [bits(answer, skip=cut) for (_, answer), cut in zip(movable, cuts, strict=True)]
     assert_same("resumed elsewhere", list(map(bits, moved)), tails)
     if not loop.exact_cache:
         return
 
     sharing = fresh(driver, prefix_cache=True, token_budget=1000)
-    assert_same("all at once, in small chunks", list(map(bits, answers(sharing, requests))), expected)
+    assert_same(
+        "all at once, in small chunks", list(map(bits, answers(sharing, requests))), expected
+    )
     cached = answers(sharing, requests)
     assert_same("from the prefix cache", list(map(bits, cached)), expected)
     for each, answer in zip(requests, cached, strict=True):
@@ -119,12 +144,16 @@ def assert_same_bits_every_way(driver, requests):
     for prefix_cache in (False, True):
         interrupted = preempted(fresh(driver, prefix_cache), requests)
         assert all(answer.stats.preemptions for answer in interrupted)
-        assert_same(f"preempted, prefix cache {prefix_cache}", list(map(bits, interrupted)), expected)
+        assert_same(
+            f"preempted, prefix cache {prefix_cache}", list(map(bits, interrupted)), expected
+        )
 
 
 def test_at_the_full_shape_of_llada2_mini():
     require_free_memory(44)
-    driver = make_engine(SHAPES / "llada2-mini", MASK_IDS["llada2-mini"], kv_tokens=131072, **RANDOM)
+    driver = make_engine(
+        SHAPES / "llada2-mini", MASK_IDS["llada2-mini"], kv_tokens=131072, **RANDOM
+    )
     assert_same_bits_every_way(driver, varied_requests(64, 10_000, every_rule))
 
 
@@ -136,7 +165,9 @@ def test_at_the_full_shape_of_llada2_mini():
 def test_block_diffusion(options, tmp_path):
     require_free_memory(12)
     folder = shortened("llada2-mini", tmp_path, layers=3)
-    driver = make_engine(folder, MASK_IDS["llada2-mini"], kv_tokens=32768, step_tokens=2048, **RANDOM | options)
+    driver = make_engine(
+        folder, MASK_IDS["llada2-mini"], kv_tokens=32768, step_tokens=2048, **RANDOM | options
+    )
     assert_same_bits_every_way(driver, varied_requests(16, 3000, every_rule))
 
 
@@ -148,7 +179,11 @@ def test_the_smallest_widths():
 @pytest.mark.parametrize("shape", ["llada-8b", "llada-moe"])
 def test_full_attention(shape, tmp_path):
     def settings_of(number):
-        caches = [{"cache": "none"}, {"cache": "prefix"}, {"cache": "dual", "prefix_look": 5, "after_look": 9}]
+        caches = [
+            {"cache": "none"},
+            {"cache": "prefix"},
+            {"cache": "dual", "prefix_look": 5, "after_look": 9},
+        ]
         rule = ["threshold", "credit", "hierarchy", "fixed"][number % 4]
         smoothing = {"cont_weight": 0.3, "warmup_steps": 2} if number % 7 < 3 else {}
         return {"rule": rule, **caches[number % 3], **smoothing}
@@ -171,8 +206,16 @@ def test_two_ranks_through_the_router(ep, tmp_path):
         return {"rule": "fixed", "steps": 2} if number % 2 else {"rule": "credit", "threshold": 0.0}
 
     def keywords(each, **more):
-        changed = {name: value for name, value in asdict(each.settings).items() if value != getattr(Settings, name)}
-        return {"max_tokens": each.max_tokens, "ignore_eos": True, "logprobs": True, "seed": 0} | changed | more
+        changed = {
+            name: value
+            for name, value in asdict(each.settings).items()
+            if value != getattr(Settings, name)
+        }
+        return (
+            {"max_tokens": each.max_tokens, "ignore_eos": True, "logprobs": True, "seed": 0}
+            | changed
+            | more
+        )
 
     async def interrupted(address):
         """Urgent requests arrive once every request has committed a block."""
@@ -180,28 +223,41 @@ def test_two_ranks_through_the_router(ep, tmp_path):
 
             async def read(each, started):
                 events = []
-                async for event in client.stream(each.prompt, **keywords(each, cache_salt="preempted")):
+                async for event in client.stream(
+                    each.prompt, **keywords(each, cache_salt="preempted")
+                ):
                     events.append(event)
                     started.set()
                 token_ids = [token_id for event in events for token_id in event.token_ids]
-                return (token_ids, [value for event in events for value in event.logprobs]), events[-1].stats
+                return (token_ids, [value for event in events for value in event.logprobs]), events[
+                    -1
+                ].stats
 
             started = asyncio.Event()
             reading = asyncio.gather(*(read(each, started) for each in requests))
             await started.wait()
             await asyncio.gather(
-                *(client.generate([1], max_tokens=30, rule="fixed", steps=4, priority=-1) for _ in requests)
+                *(
+                    client.generate([1], max_tokens=30, rule="fixed", steps=4, priority=-1)
+                    for _ in requests
+                )
             )
             return await reading
 
     require_free_memory(16)
     requests = varied_requests(8, 1300, settings_of, max_tokens=72)
-    flags = RANDOM | {"model": str(shortened("llada2-mini", tmp_path, layers=2)), "kv_tokens": 16384, "max_running": 8}
+    flags = RANDOM | {
+        "model": str(shortened("llada2-mini", tmp_path, layers=2)),
+        "kv_tokens": 16384,
+        "max_running": 8,
+    }
     flags |= {"tp": 2, "ep": ep, "ranks_share_gpu": torch.cuda.device_count() < 2}
     with Stack(step_tokens=256, step_timeout=120, gpu_memory_fraction=1.0, **flags) as stack:
         alone = [stack.client.generate(each.prompt, **keywords(each)) for each in requests]
         expected = list(map(bits, alone))
-        together = stack.generate_all([(each.prompt, keywords(each, cache_salt="cold")) for each in requests])
+        together = stack.generate_all(
+            [(each.prompt, keywords(each, cache_salt="cold")) for each in requests]
+        )
         assert_same("in company", list(map(bits, together)), expected)
 
         cached = stack.generate_all([(each.prompt, keywords(each)) for each in requests])
@@ -214,5 +270,7 @@ def test_two_ranks_through_the_router(ep, tmp_path):
 
         cuts = [first_commit(each, whole_blocks=True) for each in requests]
         moved = [remainder(*triple) for triple in zip(requests, alone, cuts, strict=True)]
-        resumed = stack.generate_all([(each.prompt, keywords(each, cache_salt="moved")) for each in moved])
+        resumed = stack.generate_all(
+            [(each.prompt, keywords(each, cache_salt="moved")) for each in moved]
+        )
         assert_same("resumed elsewhere", list(map(bits, resumed)), list(map(bits, alone, cuts)))

@@ -12,10 +12,14 @@ class Environment:
         subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
         self._folder, self._bin = folder, folder / "venv" / "bin"
         foreign = ("PYTHON", "DEMASK_", "VIRTUAL_ENV")
-        self._variables = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+        self._variables = {
+            name: value for name, value in os.environ.items() if not name.startswith(foreign)
+        }
 
     def install(self, *requirements):
-        self.run("pip", "install", "--quiet", "--no-compile", *requirements)  # most of torch is never imported
+        self.run(
+            "pip", "install", "--quiet", "--no-compile", *requirements
+        )  # most of torch is never imported
 
     def run(self, program, *arguments):
         """Returns its standard output."""

@@ -26,7 +26,10 @@ def assert_serves_the_demo_model(clean):
     with clean.start_server("serve", "--port=0", "--device=cpu") as server:
         ready = server.stdout.readline()
         assert "ready on" in ready
-        assert clean.run("demask", "generate", "--address", ready.split()[-1], "Sort 5, 3, 9, 1") == "1, 3, 5, 9\n"
+        assert (
+            clean.run("demask", "generate", "--address", ready.split()[-1], "Sort 5, 3, 9, 1")
+            == "1, 3, 5, 9\n"
+        )
     assert server.returncode == 0
 
 
@@ -39,10 +42,22 @@ def test_the_wheel_serves_the_demo_model(clean, tmp_path):
 
 def test_the_client_alone_has_no_torch_and_runs_its_readme(clean, demo):
     clean.install(ROOT / "client")
-    installed = {package["name"].replace("_", "-") for package in json.loads(clean.run("pip", "list", "--format=json"))}
-    assert installed - {"pip", "setuptools", "typing-extensions"} == {"demask-client", "grpcio", "protobuf"}
-    [program] = re.findall(r"```python\n(.*?)```", (ROOT / "client" / "README.md").read_text(), re.DOTALL)
-    assert clean.run("python", "-c", program.replace("localhost:50051", demo.address)) == "7, 15, 42, 93"
+    installed = {
+        package["name"].replace("_", "-")
+        for package in json.loads(clean.run("pip", "list", "--format=json"))
+    }
+    assert installed - {"pip", "setuptools", "typing-extensions"} == {
+        "demask-client",
+        "grpcio",
+        "protobuf",
+    }
+    [program] = re.findall(
+        r"```python\n(.*?)```", (ROOT / "client" / "README.md").read_text(), re.DOTALL
+    )
+    assert (
+        clean.run("python", "-c", program.replace("localhost:50051", demo.address))
+        == "7, 15, 42, 93"
+    )
 
 
 def test_a_git_url_serves_the_demo_model(clean):
@@ -52,6 +67,12 @@ def test_a_git_url_serves_the_demo_model(clean):
 
 
 def test_the_two_distributions_agree_on_versions():
-    whole, client = (tomllib.loads((at / "pyproject.toml").read_text())["project"] for at in (ROOT, ROOT / "client"))
-    assert (client["version"], client["requires-python"]) == (whole["version"], whole["requires-python"])
+    whole, client = (
+        tomllib.loads((at / "pyproject.toml").read_text())["project"]
+        for at in (ROOT, ROOT / "client")
+    )
+    assert (client["version"], client["requires-python"]) == (
+        whole["version"],
+        whole["requires-python"],
+    )
     assert set(client["dependencies"]) <= set(whole["dependencies"])

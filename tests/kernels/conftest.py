@@ -18,7 +18,10 @@ def seeded_on_the_kernels_device():
         yield
 
 
-@pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=["fp32", "bf16"])
+@pytest.fixture(
+    params=[torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)],
+    ids=["fp32", "bf16"],
+)
 def dtype(request):
     """Triton's interpreter, which stands in for a GPU, cannot compute in bfloat16."""
     return request.param

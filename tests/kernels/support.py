@@ -39,7 +39,9 @@ def mixed_inputs():
             segment(75, [0] * 14, [10, 12, 15], block_length=7, origin=82, lookback=20),
         ]
     )
-    padding = {name: np.pad(getattr(inputs, name), (0, 3)) for name in ("token_ids", "mix", "smoothing")}
+    padding = {
+        name: np.pad(getattr(inputs, name), (0, 3)) for name in ("token_ids", "mix", "smoothing")
+    }
     return on_device(inputs._replace(segments=np.pad(inputs.segments, ((0, 2), (0, 0))), **padding))
 
 

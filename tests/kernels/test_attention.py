@@ -18,16 +18,25 @@ from tests.support.engines import on_device, segment
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "pairs", "normed"), [(16, 4, 128, 32, True), (9, 3, 48, 24, False)]
+    ("heads", "kv_heads", "head_dim", "pairs", "normed"),
+    [(16, 4, 128, 32, True), (9, 3, 48, 24, False)],
 )
 def test_rotate_and_store(dtype, heads, kv_heads, head_dim, pairs, normed):
     inputs, *columns = mixed_batch()
     batch = TokenBatch(inputs, *(column[::9].contiguous() for column in columns))
     batch.slots[-2:] = NO_SLOT
     qkv = torch.randn(len(batch.slots), heads + 2 * kv_heads, head_dim, dtype=dtype)
-    inputs = (qkv, torch.randn(2, head_dim, dtype=dtype) if normed else None, 1e-2, torch.randn(200, 2, pairs))
+    inputs = (
+        qkv,
+        torch.randn(2, head_dim, dtype=dtype) if normed else None,
+        1e-2,
+        torch.randn(200, 2, pairs),
+    )
     cache, twin_cache = torch.zeros(2, 2, PAGES * PAGE_SIZE, kv_heads, head_dim, dtype=dtype)
-    assert_close(cuda.rotate_and_store(*inputs, cache, batch), reference.rotate_and_store(*inputs, twin_cache, batch))
+    assert_close(
+        cuda.rotate_and_store(*inputs, cache, batch),
+        reference.rotate_and_store(*inputs, twin_cache, batch),
+    )
     assert_close(cache, twin_cache)
 
 
@@ -36,13 +45,17 @@ def multiprocessors(monkeypatch):
     """Sets how many the plan believes in. With few it splits no query tile, and with many nearly all."""
 
     def pretend(count):
-        monkeypatch.setattr(attention_plan, "device_info", lambda _: H100._replace(multiprocessors=count))
+        monkeypatch.setattr(
+            attention_plan, "device_info", lambda _: H100._replace(multiprocessors=count)
+        )
 
     return pretend
 
 
 def attend(kernels, queries, cache, batch):
-    return kernels.attend(queries, cache, batch, kernels.plan_attention(batch, queries.shape[1], cache.shape[2]))
+    return kernels.attend(
+        queries, cache, batch, kernels.plan_attention(batch, queries.shape[1], cache.shape[2])
+    )
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(8, 2, 128), (2, 2, 32), (6, 2, 48)])
@@ -60,7 +73,9 @@ def test_attend_reads_only_what_each_token_may_see(
         cache[:, page * PAGE_SIZE + written : (page + 1) * PAGE_SIZE] = math.nan
     cache[:, 12 * PAGE_SIZE : 12 * PAGE_SIZE + 23] = math.nan  # before the last segment's lookback
     real = batch.slots != NO_SLOT
-    assert_close(attend(cuda, queries, cache, batch)[real], attend(reference, queries, cache, batch)[real])
+    assert_close(
+        attend(cuda, queries, cache, batch)[real], attend(reference, queries, cache, batch)[real]
+    )
 
 
 def batch_of(spans, **visibility):
@@ -97,7 +112,9 @@ def test_attend_on_contexts_of_very_different_lengths(dtype, spans):
         *(pytest.param(start, {"block_length": 7}, marks=gpu) for start in (28, 168, 511, 30_002)),
     ],
 )
-def test_a_token_gets_the_same_bits_however_it_is_tiled_and_split(dtype, start, visibility, multiprocessors):
+def test_a_token_gets_the_same_bits_however_it_is_tiled_and_split(
+    dtype, start, visibility, multiprocessors
+):
     head_dim = 128 if torch.cuda.is_available() else 16
     queries = torch.randn(84, 4, head_dim, dtype=dtype) * 3
     cache = torch.randn(2, PAGES * PAGE_SIZE, 1, head_dim, dtype=dtype)
@@ -113,20 +130,30 @@ def test_a_token_gets_the_same_bits_however_it_is_tiled_and_split(dtype, start, 
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    spans=st.lists(st.tuples(st.integers(0, 9000), st.sampled_from([1, 5, 32, 5000])), min_size=1, max_size=6),
+    spans=st.lists(
+        st.tuples(st.integers(0, 9000), st.sampled_from([1, 5, 32, 5000])), min_size=1, max_size=6
+    ),
     kv_heads=st.sampled_from([1, 4]),
 )
-def test_tasks_cover_each_token_and_split_once_and_partial_results_fit_their_buffer(spans, kv_heads):
+def test_tasks_cover_each_token_and_split_once_and_partial_results_fit_their_buffer(
+    spans, kv_heads
+):
     batch = batch_of(spans)
     work = cuda.plan_attention(batch, 4 * kv_heads, kv_heads)
-    tasks, merges, visible_to = iter(work.tasks.tolist()), iter(work.merges.tolist()), batch.visible_to.tolist()
+    tasks, merges, visible_to = (
+        iter(work.tasks.tolist()),
+        iter(work.merges.tolist()),
+        batch.visible_to.tolist(),
+    )
     covered = partials = 0
     while covered < len(visible_to):
         first, count, table, begin, end, split, partial = next(tasks)
         assert (first, begin, end, split) == (covered, 0, visible_to[first + count - 1], 0)
         covered += count
         if partial != -1:
-            splits = min(math.ceil(end / attention_plan.KEY_TILE.value), attention_plan.KV_SPLITS.value)
+            splits = min(
+                math.ceil(end / attention_plan.KEY_TILE.value), attention_plan.KV_SPLITS.value
+            )
             assert partial == partials
             assert next(merges) == [first, count, partials, splits]
             for split in range(1, splits):

@@ -15,26 +15,49 @@ RULES = {
     "llada2": (
         256,
         RoutingRule(
-            top_k=8, sigmoid=True, groups=8, top_groups=4, normalize=True, scale=2.5, num_shared=1, held=range(256)
+            top_k=8,
+            sigmoid=True,
+            groups=8,
+            top_groups=4,
+            normalize=True,
+            scale=2.5,
+            num_shared=1,
+            held=range(256),
         ),
     ),
     "softmax": (
         16,
         RoutingRule(
-            top_k=4, sigmoid=False, groups=1, top_groups=1, normalize=False, scale=1.0, num_shared=0, held=range(16)
+            top_k=4,
+            sigmoid=False,
+            groups=1,
+            top_groups=1,
+            normalize=False,
+            scale=1.0,
+            num_shared=0,
+            held=range(16),
         ),
     ),
     "odd sizes, partly held": (
         18,
         RoutingRule(
-            top_k=3, sigmoid=True, groups=3, top_groups=2, normalize=True, scale=1.5, num_shared=2, held=range(6, 12)
+            top_k=3,
+            sigmoid=True,
+            groups=3,
+            top_groups=2,
+            normalize=True,
+            scale=1.5,
+            num_shared=2,
+            held=range(6, 12),
         ),
     ),
 }
 
 
 def route(kernels, logits, bias, rule, slots):
-    return kernels.route(logits, bias, rule, slots, torch.zeros(len(rule.held) + rule.num_shared, dtype=torch.int32))
+    return kernels.route(
+        logits, bias, rule, slots, torch.zeros(len(rule.held) + rule.num_shared, dtype=torch.int32)
+    )
 
 
 def routing_inputs(name, tokens):
@@ -78,7 +101,10 @@ def test_run_experts(dtype, name, tokens, width, expert_size, fp8):
     gate_up = torch.randn(held, 2 * expert_size, width, dtype=dtype) / math.sqrt(width)
     down = torch.randn(held, width, expert_size, dtype=dtype)
     matrices = [Weight(*quantize(each)) if fp8 else Weight(each) for each in (gate_up, down)]
-    actual, expected = cuda.run_experts(x, *matrices, routing), reference.run_experts(x, *matrices, routing)
+    actual, expected = (
+        cuda.run_experts(x, *matrices, routing),
+        reference.run_experts(x, *matrices, routing),
+    )
     assert_close(reference.sum_experts(actual), reference.sum_experts(expected))
 
 
@@ -88,7 +114,9 @@ def test_a_token_gets_the_same_bits_from_its_experts_under_every_tile(fp8):
     logits, bias, rule, _ = routing_inputs("llada2", 8192)
     slots = torch.arange(8192, dtype=torch.int32)
     x = torch.randn(8192, 2048, dtype=torch.bfloat16)
-    matrices = [torch.randn(257, *shape, dtype=torch.bfloat16) / 30 for shape in ((1024, 2048), (2048, 512))]
+    matrices = [
+        torch.randn(257, *shape, dtype=torch.bfloat16) / 30 for shape in ((1024, 2048), (2048, 512))
+    ]
     weights = [Weight(*quantize(each)) if fp8 else Weight(each) for each in matrices]
 
     def first_tokens(count):
@@ -96,4 +124,8 @@ def test_a_token_gets_the_same_bits_from_its_experts_under_every_tile(fp8):
         return cuda.run_experts(x[:count], *weights, routing).results
 
     whole = first_tokens(8192)
-    assert not [count for count in (1, 32, 256, 640, 1024, 2048) if not torch.equal(first_tokens(count), whole[:count])]
+    assert not [
+        count
+        for count in (1, 32, 256, 640, 1024, 2048)
+        if not torch.equal(first_tokens(count), whole[:count])
+    ]

@@ -18,13 +18,20 @@ def test_place_tokens():
     actual, expected = cuda.place_tokens(mixed_inputs()), mixed_batch()
     for name in TokenBatch._fields[1:]:
         assert getattr(actual, name).tolist() == getattr(expected, name).tolist(), name
-    assert expected.slots[-4:].tolist() == [15 * PAGE_SIZE + 88 % PAGE_SIZE, NO_SLOT, NO_SLOT, NO_SLOT]
+    assert expected.slots[-4:].tolist() == [
+        15 * PAGE_SIZE + 88 % PAGE_SIZE,
+        NO_SLOT,
+        NO_SLOT,
+        NO_SLOT,
+    ]
     assert expected.visible_from[-17:-3].tolist() == [55] * 7 + [62] * 7
     assert expected.visible_to[-17:-3].tolist() == [82] * 7 + [89] * 7
 
 
 def test_place_tokens_of_more_segments_than_one_round_takes():
-    inputs = on_device(pack([segment(number % 30, [0] * (1 + number % 2), [number]) for number in range(300)]))
+    inputs = on_device(
+        pack([segment(number % 30, [0] * (1 + number % 2), [number]) for number in range(300)])
+    )
     assert torch.equal(cuda.place_tokens(inputs).slots, reference.place_tokens(inputs).slots)
 
 
@@ -48,7 +55,9 @@ def test_add_rms_norm(dtype, width):
 
 
 @pytest.mark.parametrize("width", [96, 2048])
-def test_experts_outputs_add_up_alone_or_in_the_norm_whatever_those_of_weight_zero_hold(dtype, width):
+def test_experts_outputs_add_up_alone_or_in_the_norm_whatever_those_of_weight_zero_hold(
+    dtype, width
+):
     outputs = ExpertOutputs(torch.randn(5, 3, width, dtype=dtype), torch.randn(5, 3))
     outputs.results[1:3, 2], outputs.weights[1:3, 2] = math.nan, 0
     assert_close(cuda.sum_experts(outputs), reference.sum_experts(outputs))

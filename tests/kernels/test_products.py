@@ -20,7 +20,10 @@ def test_linear(dtype, tokens, inputs, outputs, fp8):
 
 @pytest.mark.parametrize(("ids", "width"), [(700, 48), pytest.param(157184, 2048, marks=gpu)])
 def test_mix_embeddings(dtype, ids, width):
-    probabilities, embedding = torch.randn(70, ids).softmax(1).to(dtype), torch.randn(ids, width, dtype=dtype)
+    probabilities, embedding = (
+        torch.randn(70, ids).softmax(1).to(dtype),
+        torch.randn(ids, width, dtype=dtype),
+    )
     mixed = cuda.mix_embeddings(probabilities, embedding)
     assert_close(mixed, reference.mix_embeddings(probabilities, embedding))
     assert_same_bits(cuda.mix_embeddings(probabilities[37:40], embedding), mixed[37:40])
@@ -32,7 +35,29 @@ SHAPES = [
     (12288, 4096), (4096, 12288), (6144, 2560), (2560, 9728), (960, 576), (576, 1536), (64, 2048), (16, 2048),
     (128, 64), (8, 64), (512, 128), (200, 264), (50257, 768), (18, 100),
 ]  # fmt: skip
-BATCH_SIZES = [1, 2, 3, 8, 17, 31, 32, 33, 64, 96, 128, 192, 256, 384, 500, 640, 1024, 1408, 2304, 4096, 5003]
+BATCH_SIZES = [
+    1,
+    2,
+    3,
+    8,
+    17,
+    31,
+    32,
+    33,
+    64,
+    96,
+    128,
+    192,
+    256,
+    384,
+    500,
+    640,
+    1024,
+    1408,
+    2304,
+    4096,
+    5003,
+]
 
 
 @gpu
@@ -44,5 +69,9 @@ def test_a_row_gets_the_same_bits_in_a_batch_of_any_size(precision, outputs, inp
     x = torch.randn(8192, inputs, dtype=precision)
     for product in (cuda.linear, cuda.linear_float32):
         whole = product(x, weight)
-        differing = [size for size in BATCH_SIZES if not torch.equal(product(x[-size:].clone(), weight), whole[-size:])]
+        differing = [
+            size
+            for size in BATCH_SIZES
+            if not torch.equal(product(x[-size:].clone(), weight), whole[-size:])
+        ]
         assert not differing, product.__name__

@@ -27,7 +27,9 @@ def head_rows(first_id):
     return on_device(rows)
 
 
-@pytest.mark.parametrize(("width", "first_id"), [(512, 0), (9000, 9000), pytest.param(157184, 0, marks=gpu)])
+@pytest.mark.parametrize(
+    ("width", "first_id"), [(512, 0), (9000, 9000), pytest.param(157184, 0, marks=gpu)]
+)
 def test_summarize_logits(width, first_id):
     logits = torch.randn(9, width) * 2
     logits[:, 11] = 20  # the mask
@@ -40,7 +42,11 @@ def test_summarize_logits(width, first_id):
 
 @pytest.mark.parametrize(
     ("rows", "width", "ids", "first_id"),
-    [(18, 40, 512, 0), (1, 42, 3000, 3000), *(pytest.param(n, 40, 157184, 0, marks=gpu) for n in (9, 270))],
+    [
+        (18, 40, 512, 0),
+        (1, 42, 3000, 3000),
+        *(pytest.param(n, 40, 157184, 0, marks=gpu) for n in (9, 270)),
+    ],
 )
 def test_summarize_greedily_equals_summarizing_the_logits(dtype, rows, width, ids, first_id):
     states, head = torch.randn(rows, width, dtype=dtype), torch.randn(ids, width, dtype=dtype) / 3
@@ -59,9 +65,13 @@ def test_summarize_greedily_equals_summarizing_the_logits(dtype, rows, width, id
 @pytest.mark.parametrize("kernels", [cuda, reference], ids=["kernel", "twin"])
 def test_summaries_of_vocabulary_slices_merge_into_that_of_the_whole(kernels):
     logits, rows = torch.randn(9, 3 * 512), head_rows(0)
-    parts = [reference.summarize_logits(logits[:, start : start + 512], rows, start, 11) for start in (0, 512, 1024)]
+    parts = [
+        reference.summarize_logits(logits[:, start : start + 512], rows, start, 11)
+        for start in (0, 512, 1024)
+    ]
     torch.testing.assert_close(
-        kernels.merge_summaries(torch.stack(parts, dim=1)), reference.summarize_logits(logits, rows, 0, 11)
+        kernels.merge_summaries(torch.stack(parts, dim=1)),
+        reference.summarize_logits(logits, rows, 0, 11),
     )
 
 
@@ -85,7 +95,12 @@ def test_a_bad_state_shows_in_its_own_greedy_summary_only(state):
 @pytest.mark.parametrize(("ids", "width"), [(157184, 2048), (3000, 72), (3000, 42)])
 def test_a_greedy_row_gets_the_same_bits_among_any_number_of_rows(dtype, ids, width):
     cuda.fix_cublas_summation_order()
-    states, head = torch.randn(700, width, dtype=dtype), Weight(torch.randn(ids, width, dtype=dtype) / 40)
+    states, head = (
+        torch.randn(700, width, dtype=dtype),
+        Weight(torch.randn(ids, width, dtype=dtype) / 40),
+    )
     whole = cuda.summarize_greedily(states, head, 0, 11)
     for count in (1, 20, 64, 65, 300):
-        assert torch.equal(cuda.summarize_greedily(states[-count:].clone(), head, 0, 11), whole[-count:]), count
+        assert torch.equal(
+            cuda.summarize_greedily(states[-count:].clone(), head, 0, 11), whole[-count:]
+        ), count

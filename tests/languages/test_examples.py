@@ -16,7 +16,12 @@ ANSWER = "Step 1: 17 + 8 = 25\nStep 2: 25 - 5 = 20\nStep 3: 20 + 19 = 39\nThe an
 
 def commands(heading):
     """The shell blocks of a section."""
-    section = (ROOT / "examples" / "README.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    section = (
+        (ROOT / "examples" / "README.md")
+        .read_text()
+        .split(f"\n## {heading}\n")[1]
+        .split("\n## ")[0]
+    )
     return re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
 
 
@@ -24,11 +29,15 @@ def commands(heading):
 def shell(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     for name in ("examples", "protos"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("build", "node_modules"))
+        shutil.copytree(
+            ROOT / name, folder / name, ignore=shutil.ignore_patterns("build", "node_modules")
+        )
 
     def run(script, address, **variables):
         line = ["bash", "-ec", script.replace("localhost:50051", address)]
-        return subprocess.run(line, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+        return subprocess.run(
+            line, cwd=folder, env=os.environ | variables, capture_output=True, text=True
+        )
 
     return run
 

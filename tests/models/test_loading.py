@@ -62,7 +62,10 @@ def test_a_missing_weights_file_is_named(tmp_path):
 def test_quantized_tensors_are_refused(tmp_path):
     folder = copy_checkpoint("llada2_merged", tmp_path)
     edit_weights(
-        folder, lambda found: found.update({"lm_head.weight": found["lm_head.weight"].to(torch.float8_e4m3fn)})
+        folder,
+        lambda found: found.update(
+            {"lm_head.weight": found["lm_head.weight"].to(torch.float8_e4m3fn)}
+        ),
     )
     with pytest.raises(StartupError, match=r"lm_head\.weight is stored as F8"):
         load(folder)
@@ -71,7 +74,9 @@ def test_quantized_tensors_are_refused(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_by_a_windows_editor_reads_the_same(tmp_path, encoding):
     config = json.loads((DATA / "llada2" / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config, indent=1), encoding=encoding, newline="\r\n")
+    (tmp_path / "config.json").write_text(
+        json.dumps(config, indent=1), encoding=encoding, newline="\r\n"
+    )
     assert Checkpoint(str(tmp_path)).config == Checkpoint(str(DATA / "llada2")).config
 
 
@@ -82,11 +87,20 @@ def test_random_weights_follow_the_recipe_and_need_only_a_config(tmp_path):
     assert tables.embedding[:MASK].std() == pytest.approx(1, rel=0.05)
     assert tables.embedding[MASK].std() == pytest.approx(0.02, rel=0.3)
     head = tables.head.select(slice(MASK))
-    for weight in (head, layer.attention.qkv.weight, layer.mlp.router, layer.mlp.gate_up, layer.mlp.down):
+    for weight in (
+        head,
+        layer.attention.qkv.weight,
+        layer.mlp.router,
+        layer.mlp.gate_up,
+        layer.mlp.down,
+    ):
         assert weight.values.std() == pytest.approx(0.02, rel=0.1)
     assert not tables.head.values[MASK].any()
     assert not layer.mlp.bias.any()
-    assert all((norm == 1).all() for norm in (layer.attention_norm, layer.attention.qk_norm, model.final_norm))
+    assert all(
+        (norm == 1).all()
+        for norm in (layer.attention_norm, layer.attention.qk_norm, model.final_norm)
+    )
     assert not torch.equal(layer.mlp.down.values[0], layer.mlp.down.values[1])
 
 
@@ -98,7 +112,11 @@ def test_control_ids_come_from_the_checkpoint_unless_given():
 
 @pytest.mark.parametrize(
     ("mask_id", "stop_ids", "message"),
-    [(None, (), "pass --mask-id and --stop-id"), (512, (510,), "mask id 512 is outside"), (5, (5,), "both")],
+    [
+        (None, (), "pass --mask-id and --stop-id"),
+        (512, (510,), "mask id 512 is outside"),
+        (5, (5,), "both"),
+    ],
 )
 def test_control_ids_are_required_where_nothing_tells(mask_id, stop_ids, message):
     with pytest.raises(StartupError, match=message):
@@ -112,8 +130,16 @@ def test_the_demo_model_stays_small():
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("chat_template.jinja", "{% for m in messages %}{{ m.content ", "chat template .* is not valid"),
-        ("tokenizer_config.json", '{"added_tokens_decoder": {"x": {}}}', "cannot load the tokenizer"),
+        (
+            "chat_template.jinja",
+            "{% for m in messages %}{{ m.content ",
+            "chat template .* is not valid",
+        ),
+        (
+            "tokenizer_config.json",
+            '{"added_tokens_decoder": {"x": {}}}',
+            "cannot load the tokenizer",
+        ),
         ("tokenizer.json", '{"version": "1.0", "mod', "cannot load the tokenizer"),
     ],
 )
@@ -132,7 +158,10 @@ def test_broken_tokenizer_files_are_named(tmp_path, file, content, message):
         ("llada", "layer_norm_type", None),
         ("llada", "rope", False),
         ("llada", "block_group_size", 2),
-        *(("llada", key, True) for key in ("alibi", "include_qkv_bias", "input_emb_norm", "scale_logits")),
+        *(
+            ("llada", key, True)
+            for key in ("alibi", "include_qkv_bias", "input_emb_norm", "scale_logits")
+        ),
         ("llada_moe", "moe_layer_freq", [0, 1]),
         ("llada_moe", "shared_expert_intermediate_size", 64),
         ("llada_moe", "moe_router_enable_expert_bias", True),

@@ -25,7 +25,9 @@ def load(name, **options):
 @given(seed=st.integers(0, 1000), exponents=st.lists(st.integers(-30, 30), min_size=1, max_size=5))
 def test_each_weight_is_rounded_to_four_bits_whatever_the_size_of_its_row(seed, exponents):
     matrix = torch.randn(len(exponents) + 1, 64, generator=torch.Generator().manual_seed(seed))
-    matrix = (matrix * torch.tensor([0, *(10.0**exponent for exponent in exponents)])[:, None]).bfloat16()
+    matrix = (
+        matrix * torch.tensor([0, *(10.0**exponent for exponent in exponents)])[:, None]
+    ).bfloat16()
     values, scales = quantize(matrix)
     error, size = (values.float() * scales[:, None] - matrix).abs(), matrix.float().abs()
     assert (error <= size / 15.9 + size.amax(1, keepdim=True) * 1e-5).all()
@@ -34,8 +36,12 @@ def test_each_weight_is_rounded_to_four_bits_whatever_the_size_of_its_row(seed, 
 @pytest.mark.parametrize("name", ["llada2", "llada_moe", "llada_moe_fused"])
 def test_only_the_experts_shrink_and_the_logits_stay_close(name):
     wide, narrow = (load(name, quantization=quantization) for quantization in ("none", "fp8"))
-    matrices = [matrix.values for moe in wide.model.expert_layers for matrix in (moe.gate_up, moe.down)]
-    saved = sum(3 * matrix.numel() - 4 * matrix[..., 0].numel() for matrix in matrices)  # less a scale per row
+    matrices = [
+        matrix.values for moe in wide.model.expert_layers for matrix in (moe.gate_up, moe.down)
+    ]
+    saved = sum(
+        3 * matrix.numel() - 4 * matrix[..., 0].numel() for matrix in matrices
+    )  # less a scale per row
     assert wide.weight_bytes - narrow.weight_bytes == saved
 
     assert wide.digest != narrow.digest  # so routers do not mix them
@@ -45,7 +51,9 @@ def test_only_the_experts_shrink_and_the_logits_stay_close(name):
 
 
 def test_a_model_without_experts_is_refused():
-    with pytest.raises(StartupError, match="--quantization fp8 applies to experts, and llada has none"):
+    with pytest.raises(
+        StartupError, match="--quantization fp8 applies to experts, and llada has none"
+    ):
         load("llada", quantization="fp8")
 
 

@@ -8,4 +8,6 @@ from demask_shard.models.loading.vocabulary import Vocabulary
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    return ModelTokenizer(Vocabulary(Checkpoint(None)).files(), pb.ModelInfo(mask_id=1, stop_token_ids=[0, 2]))
+    return ModelTokenizer(
+        Vocabulary(Checkpoint(None)).files(), pb.ModelInfo(mask_id=1, stop_token_ids=[0, 2])
+    )

@@ -15,7 +15,9 @@ from demask_shard.models.loading.checkpoint import Checkpoint
 from demask_shard.models.loading.vocabulary import Vocabulary
 
 MARKERS = ["<|endoftext|>", "<|mask|>", "<|role_end|>", "<role>", "</role>"]  # ids 0 to 4
-tricky_text = st.lists(st.sampled_from([*MARKERS, "<|", "mask|>", "{{ 1 }}", " "]) | st.text(max_size=4)).map("".join)
+tricky_text = st.lists(
+    st.sampled_from([*MARKERS, "<|", "mask|>", "{{ 1 }}", " "]) | st.text(max_size=4)
+).map("".join)
 short_text = st.text("ab é中🙂", min_size=1, max_size=4)
 
 
@@ -31,13 +33,18 @@ def control_ids(token_ids):
 def test_chat_content_stays_text(tokenizer, content):
     token_ids = chat(tokenizer, content)
     assert control_ids(token_ids) == control_ids(chat(tokenizer, "plain"))
-    assert tokenizer.decode(token_ids, True) == f"<role>HUMAN</role>{content}<|role_end|><role>ASSISTANT</role>"
+    assert (
+        tokenizer.decode(token_ids, True)
+        == f"<role>HUMAN</role>{content}<|role_end|><role>ASSISTANT</role>"
+    )
 
 
 @given(text=tricky_text)
 def test_in_raw_text_every_marker_but_the_mask_is_a_control_token(tokenizer, text):
     token_ids = tokenizer.encode_text(text)
-    assert [token_ids.count(i) for i in range(5)] == [text.count(m) * (m != "<|mask|>") for m in MARKERS]
+    assert [token_ids.count(i) for i in range(5)] == [
+        text.count(m) * (m != "<|mask|>") for m in MARKERS
+    ]
     assert tokenizer.decode(token_ids, True) == text
 
 
@@ -60,7 +67,9 @@ def stream(tokenizer, token_ids, block_length, stops=(), include_stop=False):
     detokenizer, released = Detokenizer(tokenizer, stops, include_stop), []
     for start in range(0, len(token_ids), block_length):
         released.append(
-            detokenizer.push(token_ids[start : start + block_length], start + block_length >= len(token_ids))
+            detokenizer.push(
+                token_ids[start : start + block_length], start + block_length >= len(token_ids)
+            )
         )
         if detokenizer.stopped:
             break
@@ -69,7 +78,10 @@ def stream(tokenizer, token_ids, block_length, stops=(), include_stop=False):
 
 @given(token_ids=st.lists(st.integers(0, 767), max_size=40), block_length=st.integers(1, 8))
 def test_any_ids_stream_to_the_text_that_they_decode_to(tokenizer, token_ids, block_length):
-    assert stream(tokenizer, token_ids, block_length) == (tokenizer.decode(token_ids), len(token_ids))
+    assert stream(tokenizer, token_ids, block_length) == (
+        tokenizer.decode(token_ids),
+        len(token_ids),
+    )
 
 
 @given(
@@ -78,7 +90,9 @@ def test_any_ids_stream_to_the_text_that_they_decode_to(tokenizer, token_ids, bl
     block_length=st.integers(1, 8),
     include_stop=st.booleans(),
 )
-def test_text_ends_at_the_first_stop_however_blocks_fall(tokenizer, text, stops, block_length, include_stop):
+def test_text_ends_at_the_first_stop_however_blocks_fall(
+    tokenizer, text, stops, block_length, include_stop
+):
     matches = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
     end, start = min(matches, default=(len(text), len(text)))
     expected = text[: end if include_stop else start]

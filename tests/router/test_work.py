@@ -15,7 +15,11 @@ LOOPS = ("block_diffusion", "full_attention", "jacobi")
 
 def work(loop="block_diffusion", prompt_tokens=256, max_tokens=256, committed=0, **settings):
     return outstanding_work(
-        loop, Settings(**settings), prompt_tokens=prompt_tokens, max_tokens=max_tokens, committed=committed
+        loop,
+        Settings(**settings),
+        prompt_tokens=prompt_tokens,
+        max_tokens=max_tokens,
+        committed=committed,
     )
 
 
@@ -73,7 +77,9 @@ def test_a_jacobi_step_counts_a_block():
     prompt_tokens=st.integers(1, 3000),
     max_tokens=st.integers(1, 3000),
 )
-def test_router_and_shard_agree_and_work_falls_to_zero_block_by_block(loop, settings, prompt_tokens, max_tokens):
+def test_router_and_shard_agree_and_work_falls_to_zero_block_by_block(
+    loop, settings, prompt_tokens, max_tokens
+):
     message = pb.Decoding(**asdict(settings))
     estimates = []
     for committed in [*range(0, max_tokens, settings.block_length), max_tokens]:

@@ -16,11 +16,18 @@ KINDS = {  # what rows of each kind ask for, and what they then need
 
 
 def biases(count, token_id):
-    return {"bias_ids": np.full((count, 2), token_id, np.int32), "bias_amounts": np.ones((count, 2), np.float32)}
+    return {
+        "bias_ids": np.full((count, 2), token_id, np.int32),
+        "bias_amounts": np.ones((count, 2), np.float32),
+    }
 
 
-@given(st.lists(st.tuples(st.sampled_from(list(KINDS)), st.integers(1, 500)), min_size=1, max_size=6))
-def test_every_row_goes_once_through_what_it_needs_and_no_more_and_comes_back_in_its_place(requests):
+@given(
+    st.lists(st.tuples(st.sampled_from(list(KINDS)), st.integers(1, 500)), min_size=1, max_size=6)
+)
+def test_every_row_goes_once_through_what_it_needs_and_no_more_and_comes_back_in_its_place(
+    requests,
+):
     groups, needs = [], []
     for kind, count in requests:
         fields, need = KINDS[kind]
@@ -28,7 +35,14 @@ def test_every_row_goes_once_through_what_it_needs_and_no_more_and_comes_back_in
         needs += [need] * count
     grouped = group_by_need(join_rows(groups), VOCABULARY)
 
-    visited = [(token, chunk.need) for chunk in grouped.chunks for token in grouped.rows.tokens[chunk.rows]]
-    assert grouped.in_row_order(np.array(visited)).tolist() == [list(pair) for pair in enumerate(needs)]
+    visited = [
+        (token, chunk.need) for chunk in grouped.chunks for token in grouped.rows.tokens[chunk.rows]
+    ]
+    assert grouped.in_row_order(np.array(visited)).tolist() == [
+        list(pair) for pair in enumerate(needs)
+    ]
     for chunk in grouped.chunks:
-        assert chunk.need is Need.GREEDY or (chunk.rows.stop - chunk.rows.start) * VOCABULARY <= MOST_LOGITS
+        assert (
+            chunk.need is Need.GREEDY
+            or (chunk.rows.stop - chunk.rows.start) * VOCABULARY <= MOST_LOGITS
+        )

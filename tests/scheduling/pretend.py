@@ -26,7 +26,10 @@ class HashingRunner:
     def launch_layers(self, inputs):
         self._inputs = inputs
         self.segments = [Geometry._make(row) for row in inputs.segments.tolist()]
-        written = [self._slots_of(each, np.arange(each.start, each.start + each.length)) for each in self.segments]
+        written = [
+            self._slots_of(each, np.arange(each.start, each.start + each.length))
+            for each in self.segments
+        ]
         written = np.concatenate(written)
         assert len(np.unique(written)) == len(written), "two tokens share a slot"
         self._slots[written] = inputs.token_ids
@@ -53,12 +56,24 @@ class HashingRunner:
         return summaries
 
     def _slots_of(self, segment, positions):
-        return self._inputs.pages[segment.first_page + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        return (
+            self._inputs.pages[segment.first_page + positions // PAGE_SIZE] * PAGE_SIZE
+            + positions % PAGE_SIZE
+        )
 
 
-def pretend_engine(loop=BlockDiffusion, pages=2000, budget=8192, max_running=128, max_waiting=1024, prefix_cache=True):
+def pretend_engine(
+    loop=BlockDiffusion,
+    pages=2000,
+    budget=8192,
+    max_running=128,
+    max_waiting=1024,
+    prefix_cache=True,
+):
     limits = Limits(pages * PAGE_SIZE, max_running, max_waiting, budget, pages)
-    return Driver(Engine(HashingRunner(pages), loop, mask_id=MASK, limits=limits, prefix_cache=prefix_cache))
+    return Driver(
+        Engine(HashingRunner(pages), loop, mask_id=MASK, limits=limits, prefix_cache=prefix_cache)
+    )
 
 
 def tokens_in_step(driver, requests):
@@ -69,5 +84,8 @@ def tokens_in_step(driver, requests):
     driver.step()
     del scheduler.schedule
     jobs = [*schedules[0].decoding, *(job for job, _ in schedules[0].chunks)]
-    tokens = {job.request.key: each.length for job, each in zip(jobs, driver.engine.runner.segments, strict=False)}
+    tokens = {
+        job.request.key: each.length
+        for job, each in zip(jobs, driver.engine.runner.segments, strict=False)
+    }
     return [tokens.get(each.key, 0) for each in requests]

@@ -10,7 +10,9 @@ from tests.support.engines import request
 
 def stream(block_length=32, max_tokens=31, **fields):
     """It has no prefill, and unmasks one token per step."""
-    return request([1], max_tokens, rule="fixed", steps=block_length, block_length=block_length, **fields)
+    return request(
+        [1], max_tokens, rule="fixed", steps=block_length, block_length=block_length, **fields
+    )
 
 
 def prompt(length, seed=0, **fields):
@@ -24,7 +26,9 @@ def steps_of(requests, count, **limits):
 
 
 def test_streams_take_turns_when_they_exceed_the_budget():
-    assert steps_of([stream() for _ in range(4)], 4, budget=64) == [[32, 32, 0, 0], [0, 0, 32, 32]] * 2
+    assert (
+        steps_of([stream() for _ in range(4)], 4, budget=64) == [[32, 32, 0, 0], [0, 0, 32, 32]] * 2
+    )
 
 
 def test_more_urgent_streams_go_first():
@@ -62,7 +66,9 @@ def test_a_burst_of_short_prompts_keeps_the_full_budget_beside_a_stream():
 
 
 def test_a_long_prompts_chunks_shrink_and_leave_steps_free_while_a_stream_decodes():
-    of_stream, of_prompt = zip(*steps_of([stream(max_tokens=400), prompt(30_000)], 100), strict=True)
+    of_stream, of_prompt = zip(
+        *steps_of([stream(max_tokens=400), prompt(30_000)], 100), strict=True
+    )
     assert all(of_stream)
     assert sum(of_prompt) > 30_000
     read = 0

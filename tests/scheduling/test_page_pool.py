@@ -17,7 +17,9 @@ def test_the_least_recently_used_page_goes_first():
 
 
 @given(st.lists(st.sampled_from("abcdefghij") | st.integers(0, 9), max_size=60))
-def test_a_page_that_is_found_holds_what_was_published_and_a_held_page_is_never_overwritten(actions):
+def test_a_page_that_is_found_holds_what_was_published_and_a_held_page_is_never_overwritten(
+    actions,
+):
     """A letter asks for the page of that key, and a number lets go of a page."""
     pool, content, held = PagePool(5), {}, []
     for action in actions:

@@ -76,7 +76,10 @@ def test_under_random_traffic_every_answer_is_that_of_a_lone_request_and_no_page
 
     together = join_updates(updates)
     for arrival, each in zip(arrivals, requests, strict=True):
-        [alone], answer = answers(pretend_engine(loop, PAGES, prefix_cache=False), [each]), together[each.key]
+        [alone], answer = (
+            answers(pretend_engine(loop, PAGES, prefix_cache=False), [each]),
+            together[each.key],
+        )
         length = each.max_tokens if arrival["cancel_after"] is None else len(answer.token_ids)
         assert answer.token_ids == alone.token_ids[:length]
         assert answer.logprobs == alone.logprobs[:length]
@@ -91,9 +94,13 @@ def test_under_random_traffic_every_answer_is_that_of_a_lone_request_and_no_page
     block_length=st.sampled_from([8, 64]),
     budget=st.sampled_from([16, 64, 1000]),
 )
-def test_a_flood_of_small_requests_starves_no_large_one_of_equal_priority(lengths, block_length, budget):
+def test_a_flood_of_small_requests_starves_no_large_one_of_equal_priority(
+    lengths, block_length, budget
+):
     engine = pretend_engine(pages=PAGES, budget=budget, max_running=6, max_waiting=10_000)
-    large = request(random_prompt(lengths[0]), lengths[1], rule="fixed", steps=2, block_length=block_length)
+    large = request(
+        random_prompt(lengths[0]), lengths[1], rule="fixed", steps=2, block_length=block_length
+    )
     for step in range(2000):
         engine.add(request(random_prompt(5, step), 4, rule="fixed", steps=2, block_length=4))
         if step == 20:
@@ -109,7 +116,10 @@ def stream(length=32, max_tokens=128, seed=0, **fields):
 
 def test_the_least_urgent_gives_its_pages_back_and_the_newest_among_equals():
     engine = pretend_engine(pages=9)
-    requests = [stream(seed=seed, max_tokens=64, priority=priority) for seed, priority in enumerate([1, 1, 0, 0])]
+    requests = [
+        stream(seed=seed, max_tokens=64, priority=priority)
+        for seed, priority in enumerate([1, 1, 0, 0])
+    ]
     assert [answer.stats.preemptions for answer in answers(engine, requests)] == [0, 1, 0, 0]
 
 
@@ -128,7 +138,9 @@ def test_no_request_is_preempted_in_vain():
     requests = [stream(96, seed=0), stream(seed=1, priority=5), stream(160, 32, seed=2)]
     engine.add(*requests[:2])
     engine.step()
-    engine.add(requests[2])  # It needs six pages, and the less urgent request's would make only four.
+    engine.add(
+        requests[2]
+    )  # It needs six pages, and the less urgent request's would make only four.
     assert tokens_in_step(engine, requests) == [32, 32, 0]
 
 
@@ -154,5 +166,9 @@ def test_a_preempted_request_finds_its_own_pages_again_and_does_not_count_them_a
     engine.add(first)
     engine.step()
     engine.add(urgent)
-    assert [tokens_in_step(engine, [first, urgent]) for _ in range(3)] == [[0, 64], [0, 32], [32, 0]]
+    assert [tokens_in_step(engine, [first, urgent]) for _ in range(3)] == [
+        [0, 64],
+        [0, 32],
+        [32, 0],
+    ]
     assert engine.engine.scheduler.jobs[first.key].progress.stats.cached_tokens == 0

@@ -19,7 +19,11 @@ BAD_REQUESTS = [
     ([5] * 2048, {}, "prompt is too long.*2048"),
     ("x" * 100_000, {}, "prompt is too long.*2048"),
     ([5] * 2000, {"max_tokens": 49}, "max_tokens must be from 1 to 48"),
-    ([5] * 2000, {"max_tokens": 48, "block_length": 5}, "max_tokens must be from 1 to 45.*block_length 5"),
+    (
+        [5] * 2000,
+        {"max_tokens": 48, "block_length": 5},
+        "max_tokens must be from 1 to 45.*block_length 5",
+    ),
     ([5, 768], {}, "token_ids holds 768.*0 to 767"),
     ([-1], {}, "token_ids holds -1.*0 to 767"),
     ([5, 1], {}, "mask id 1 at index 1"),
@@ -45,7 +49,11 @@ BAD_REQUESTS = [
     ("x", {"stop_token_ids": [1]}, "stop_token_ids holds the mask id"),
     ("x", {"timeout": math.nan}, "timeout must be a number"),
     ("x", {"rule": "joint", "penalty_lambda": math.inf}, "penalty_lambda must be from 0 to 100"),
-    ("x", {"rule": "soft", "low_threshold": 0.5}, "low_threshold does not apply to rule 'soft', only to: hierarchy"),
+    (
+        "x",
+        {"rule": "soft", "low_threshold": 0.5},
+        "low_threshold does not apply to rule 'soft', only to: hierarchy",
+    ),
     ("x", {"cache": "duel"}, "cache must be one of 'prefix', 'dual'"),
     ("x", {"cont_weight": 0.3}, "cont_weight does not apply.*block_diffusion loop"),
     ("x", {"drafts": True}, "drafts needs a stream"),
@@ -71,7 +79,9 @@ def test_the_whole_context_can_be_used(demo):
     assert (len(reply.token_ids), reply.finish_reason) == (8, "length")
 
 
-@pytest.mark.parametrize(("prompt", "options"), [("text", {}), (user("chat"), {}), ([5], {"stop": "."})])
+@pytest.mark.parametrize(
+    ("prompt", "options"), [("text", {}), (user("chat"), {}), ([5], {"stop": "."})]
+)
 def test_text_needs_a_tokenizer(reference, prompt, options):
     with pytest.raises(DemaskError, match=r"INVALID_ARGUMENT.*needs a tokenizer"):
         reference.client.generate(prompt, **options)
@@ -80,11 +90,19 @@ def test_text_needs_a_tokenizer(reference, prompt, options):
 def test_a_field_from_a_newer_client_is_not_ignored(demo):
     request = pb.GenerateRequest(text="x")
     request.decoding.MergeFromString(b"\x98\x06\x01")  # field 99
-    with grpc.insecure_channel(demo.address) as channel, pytest.raises(grpc.RpcError, match="field 99 of Decoding"):
+    with (
+        grpc.insecure_channel(demo.address) as channel,
+        pytest.raises(grpc.RpcError, match="field 99 of Decoding"),
+    ):
         InferenceStub(channel).Generate(request)
 
 
 def test_a_shard_does_not_trust_its_caller(demo):
-    request = shard_pb2.ShardGenerateRequest(prompt_ids=[9999], max_tokens=1, decoding=pb.Decoding(rule="threshold"))
-    with grpc.insecure_channel(demo.shard.address) as channel, pytest.raises(grpc.RpcError, match="holds 9999"):
+    request = shard_pb2.ShardGenerateRequest(
+        prompt_ids=[9999], max_tokens=1, decoding=pb.Decoding(rule="threshold")
+    )
+    with (
+        grpc.insecure_channel(demo.shard.address) as channel,
+        pytest.raises(grpc.RpcError, match="holds 9999"),
+    ):
         next(shard_pb2_grpc.ShardStub(channel).Generate(request))

@@ -23,7 +23,9 @@ SLOW = {"prompt": SORT, "max_tokens": 1900, "ignore_eos": True, "rule": "fixed",
 
 
 def jsonl(*lines):
-    return b"".join((line if isinstance(line, bytes) else json.dumps(line).encode()) + b"\n" for line in lines)
+    return b"".join(
+        (line if isinstance(line, bytes) else json.dumps(line).encode()) + b"\n" for line in lines
+    )
 
 
 def records_of(output):
@@ -31,7 +33,9 @@ def records_of(output):
 
 
 def batch(server, data, *arguments, **flags):
-    result = run_demask("generate", *arguments, input="-", stdin=data, address=server.address, **flags)
+    result = run_demask(
+        "generate", *arguments, input="-", stdin=data, address=server.address, **flags
+    )
     return result, records_of(result.stdout)
 
 
@@ -39,7 +43,9 @@ def batch(server, data, *arguments, **flags):
 def started(server, folder, data, *arguments, **details):
     (folder / "in").write_bytes(data)
     line = [*DEMASK, "generate", "--address", server.address, "--input", folder / "in", *arguments]
-    with subprocess.Popen(line, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | details) as process:
+    with subprocess.Popen(
+        line, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | details
+    ) as process:
         try:
             yield process
         finally:
@@ -55,21 +61,38 @@ def test_each_form_of_prompt_is_answered_in_order_with_its_id_and_options(demo):
     result, (long, whole, cut) = batch(demo, jsonl(*lines), max_tokens=2)
     assert (result.returncode, result.stderr) == (0, b"")
     assert (long["line"], long["id"], long["usage"]["completion_tokens"]) == (1, "long", 96)
-    assert (whole["line"], whole["id"], whole["text"], whole["finish_reason"]) == (2, lines[1]["id"], SORTED, "stop")
+    assert (whole["line"], whole["id"], whole["text"], whole["finish_reason"]) == (
+        2,
+        lines[1]["id"],
+        SORTED,
+        "stop",
+    )
     assert len(whole["logprobs"]) == len(whole["token_ids"])
-    assert (cut["line"], cut["token_ids"], cut["seed"], "id" in cut) == (3, whole["token_ids"][:2], 7, False)
+    assert (cut["line"], cut["token_ids"], cut["seed"], "id" in cut) == (
+        3,
+        whole["token_ids"][:2],
+        7,
+        False,
+    )
 
 
 def test_plain_text_is_a_prompt_per_line(demo, tmp_path):
     (tmp_path / "in.txt").write_text(f"{SORT}\r\n\r\nSort 42, 7, 93, 15", encoding="utf-16")
-    result = run_demask("generate", input=tmp_path / "in.txt", output=tmp_path / "out", address=demo.address)
+    result = run_demask(
+        "generate", input=tmp_path / "in.txt", output=tmp_path / "out", address=demo.address
+    )
     assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
-    answers = [(record["line"], record["text"]) for record in records_of((tmp_path / "out").read_bytes())]
+    answers = [
+        (record["line"], record["text"]) for record in records_of((tmp_path / "out").read_bytes())
+    ]
     assert answers == [(1, SORTED), (3, "7, 15, 42, 93")]
 
 
 def test_raw_and_system_shape_the_prompt():
-    system, own = {"role": "system", "content": "Be brief"}, [{"role": "system", "content": "No"}, *user("a")]
+    system, own = (
+        {"role": "system", "content": "Be brief"},
+        [{"role": "system", "content": "No"}, *user("a")],
+    )
     defaults = Defaults("Be brief", False, {})
     assert request_of({"prompt": "a"}, Defaults(None, True, {}))[0] == "a"
     assert request_of({"prompt": "a"}, defaults)[0] == [system, *user("a")]
@@ -100,7 +123,9 @@ def test_a_bad_line_is_reported_and_costs_no_other(demo):
     ]
     result, (*errors, good) = batch(demo, jsonl(*(line for line, _ in bad), {"prompt": SORT}))
     *reported, summary = result.stderr.decode().splitlines()
-    for number, ((_, cause), record, message) in enumerate(zip(bad, errors, reported, strict=True), 1):
+    for number, ((_, cause), record, message) in enumerate(
+        zip(bad, errors, reported, strict=True), 1
+    ):
         assert record["line"] == number and cause in record["error"]["message"]
         assert message.startswith(f"line {number}: ") and cause in message
     assert (result.returncode, errors[-1]["id"], good["text"]) == (1, "kept", SORTED)
@@ -136,7 +161,11 @@ def test_the_format_is_chosen_for_the_whole_file(name, data, expected):
 
 def test_an_empty_input_is_pointed_out(demo):
     result, records = batch(demo, b"\n")
-    assert (result.returncode, records, result.stderr) == (0, [], b"Warning: --input - holds no requests\n")
+    assert (result.returncode, records, result.stderr) == (
+        0,
+        [],
+        b"Warning: --input - holds no requests\n",
+    )
 
 
 def test_the_format_can_be_given(demo):
@@ -166,14 +195,18 @@ def test_the_input_is_never_overwritten(demo, tmp_path):
     line = [*DEMASK, "generate", "--address", demo.address]
     with source.open("a+") as file:
         assert subprocess.run([*line, "--input", source, "--output", link]).returncode == 2
-        assert subprocess.run([*line, "--input", "-", "--output", source], stdin=file).returncode == 2
+        assert (
+            subprocess.run([*line, "--input", "-", "--output", source], stdin=file).returncode == 2
+        )
         assert subprocess.run([*line, "--input", source], stdout=file).returncode == 2
     assert source.read_text() == SORT
 
 
 def test_files_that_cannot_be_used_are_named_in_one_line(demo, tmp_path):
     for flags in ({"input": tmp_path / "none"}, {"output": tmp_path}, {"output": "/dev/full"}):
-        result = run_demask("generate", address=demo.address, stdin=SORT.encode(), **{"input": "-"} | flags)
+        result = run_demask(
+            "generate", address=demo.address, stdin=SORT.encode(), **{"input": "-"} | flags
+        )
         assert result.returncode == 1
         assert result.stderr.startswith(b"Error: cannot") and result.stderr.count(b"\n") == 1
 
@@ -181,9 +214,23 @@ def test_files_that_cannot_be_used_are_named_in_one_line(demo, tmp_path):
 def test_no_server_or_a_wrong_key_fails_once_and_spares_the_output(demo, tmp_path):
     (output := tmp_path / "out").write_text("earlier")
     with Server("router", shard=(demo.shard.address,), api_key="right") as router:
-        for address, code in ((f"127.0.0.1:{free_port()}", b"UNAVAILABLE"), (router.address, b"UNAUTHENTICATED")):
-            result = run_demask("generate", input="-", stdin=b"a\n" * 99, output=output, address=address, api_key="no")
-            assert (result.returncode, result.stderr.count(b"\n"), output.read_text()) == (1, 1, "earlier")
+        for address, code in (
+            (f"127.0.0.1:{free_port()}", b"UNAVAILABLE"),
+            (router.address, b"UNAUTHENTICATED"),
+        ):
+            result = run_demask(
+                "generate",
+                input="-",
+                stdin=b"a\n" * 99,
+                output=output,
+                address=address,
+                api_key="no",
+            )
+            assert (result.returncode, result.stderr.count(b"\n"), output.read_text()) == (
+                1,
+                1,
+                "earlier",
+            )
             assert code in result.stderr
 
 
@@ -221,7 +268,9 @@ def test_ctrl_c_keeps_what_is_done_even_behind_an_unfinished_line(demo, tmp_path
 def test_a_terminal_shows_progress(demo, tmp_path):
     controller, terminal = pty.openpty()
     shown, data = b"", jsonl({"prompt": SORT}, {})
-    with started(demo, tmp_path, data, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as process:
+    with started(
+        demo, tmp_path, data, stderr=terminal, env=os.environ | {"TERM": "xterm"}
+    ) as process:
         os.close(terminal)
         with contextlib.suppress(OSError):  # how Linux reports that the other end has closed
             while piece := os.read(controller, 4096):
@@ -250,14 +299,21 @@ class ScriptedClient:
         self.in_flight -= 1
         if prompt == "slow":
             self.calls_while_slow = self.calls
-        return Reply.from_message(pb.GenerateResponse(text=prompt, ending={"finish_reason": pb.FINISH_REASON_STOP}))
+        return Reply.from_message(
+            pb.GenerateResponse(text=prompt, ending={"finish_reason": pb.FINISH_REASON_STOP})
+        )
 
     async def shards(self, timeout):
         return [pb.ShardInfo(ready=True)]
 
     def answer(self, prompts, timeout=None):
-        answerer, records = Answerer(self, Defaults(None, True, {"timeout": timeout}), False, concurrency=3), []
-        asyncio.run(answerer.answer_all([Line(*each) for each in enumerate(prompts, 1)], records.append))
+        answerer, records = (
+            Answerer(self, Defaults(None, True, {"timeout": timeout}), False, concurrency=3),
+            [],
+        )
+        asyncio.run(
+            answerer.answer_all([Line(*each) for each in enumerate(prompts, 1)], records.append)
+        )
         return records
 
 
@@ -295,6 +351,8 @@ def test_a_mistake_that_would_spoil_every_line_leaves_the_output_as_it_was(
 ):
     (tmp_path / name).write_text(content)
     (tmp_path / "out").write_text("precious")
-    result = run_demask("generate", input=tmp_path / name, output=tmp_path / "out", address=demo.address, **flags)
+    result = run_demask(
+        "generate", input=tmp_path / name, output=tmp_path / "out", address=demo.address, **flags
+    )
     assert (result.returncode, (tmp_path / "out").read_text()) == (1, "precious")
     assert message in result.stderr

@@ -18,7 +18,9 @@ def test_generate_writes_plain_text_to_a_pipe(demo):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_generate_reads_standard_input_as_people_save_it(demo, encoding):
-    result = run_demask("generate", "-", address=demo.address, stdin="Sort 5, 3, 9, 1\r\n".encode(encoding))
+    result = run_demask(
+        "generate", "-", address=demo.address, stdin="Sort 5, 3, 9, 1\r\n".encode(encoding)
+    )
     assert result.stdout == b"1, 3, 5, 9\n"
 
 
@@ -43,14 +45,28 @@ def test_generate_reports_a_refusal_in_one_line(demo):
 
 
 def test_bench_reports_as_json_and_as_a_table(reference):
-    flags = {"address": reference.address, "requests": 3, "prompt_tokens": 32, "max_tokens": 64, "runs": 2}
+    flags = {
+        "address": reference.address,
+        "requests": 3,
+        "prompt_tokens": 32,
+        "max_tokens": 64,
+        "runs": 2,
+    }
     result = json.loads(run_demask("bench", "--json", rule="fixed", steps=8, **flags).stdout)
     assert result["tokens_per_step"] == 4
     assert len(result["tokens_per_second_by_run"]) == 2
-    assert 0 < result["first_block_ms"]["p50"] < result["latency_ms"]["p50"] <= result["latency_ms"]["p99"]
+    assert (
+        0
+        < result["first_block_ms"]["p50"]
+        < result["latency_ms"]["p50"]
+        <= result["latency_ms"]["p99"]
+    )
     assert 4 <= result["experts_touched"] <= 16
     table = run_demask("bench", **flags).stdout.decode()
-    assert all(row in table for row in ("tokens/s", "first block", "latency", "ms per step", "tokens per step"))
+    assert all(
+        row in table
+        for row in ("tokens/s", "first block", "latency", "ms per step", "tokens per step")
+    )
 
 
 def test_variables_are_read_whole_and_a_misspelt_one_is_pointed_out(demo):

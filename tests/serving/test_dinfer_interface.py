@@ -16,7 +16,9 @@ IDS = {"mask_id": MASK, "eos_id": EOS}
 
 
 def start(name="llada2", params=None, **arguments):
-    return DiffusionLLMServing(DATA / name, sample_params=params or SamplingParams(**IDS), num_gpus=0, **arguments)
+    return DiffusionLLMServing(
+        DATA / name, sample_params=params or SamplingParams(**IDS), num_gpus=0, **arguments
+    )
 
 
 def padded(rows, padding):
@@ -30,15 +32,28 @@ def processes_of(server):
 
 @pytest.fixture(scope="module")
 def server():
-    with start(model_type="llada2-mini", backend="sglang", dp_size=2, start_port=41000, end_port=41999) as server:
+    with start(
+        model_type="llada2-mini", backend="sglang", dp_size=2, start_port=41000, end_port=41999
+    ) as server:
         yield server
 
 
 def test_rows_of_a_padded_batch_on_two_shards_equal_the_engines(server):
     eos_case = next(case for case in load_traces("llada2") if case["name"] == "eos-threshold-b8")
-    prompts = [random_prompt(30), [EOS, 4, EOS], eos_case["prompt"], *(random_prompt(n) for n in (1, 8, 17))]
-    answers = run(make_engine(), [request(prompt, 45, [EOS], block_length=8, threshold=0.8) for prompt in prompts])
-    rows = [prompt + [i for i in answer if i != EOS] for prompt, answer in zip(prompts, answers, strict=True)]
+    prompts = [
+        random_prompt(30),
+        [EOS, 4, EOS],
+        eos_case["prompt"],
+        *(random_prompt(n) for n in (1, 8, 17)),
+    ]
+    answers = run(
+        make_engine(),
+        [request(prompt, 45, [EOS], block_length=8, threshold=0.8) for prompt in prompts],
+    )
+    rows = [
+        prompt + [i for i in answer if i != EOS]
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
     output = server.generate(padded(prompts, MASK), 45, 8, SamplingParams(threshold=0.8))
     assert torch.equal(output, padded(rows, EOS))
     assert 41000 <= int(server.address.split(":")[1]) <= 41999
@@ -47,17 +62,25 @@ def test_rows_of_a_padded_batch_on_two_shards_equal_the_engines(server):
 def assert_traces_hold(server, family):
     for case in load_traces(family):
         names = {field.name for field in fields(SamplingParams)}
-        params = SamplingParams(**{name: value for name, value in case["params"].items() if name in names})
+        params = SamplingParams(
+            **{name: value for name, value in case["params"].items() if name in names}
+        )
         lengths = case["params"]["gen_length"], case["params"]["block_length"]
         output = server.generate(torch.tensor([case["prompt"]]), *lengths, params)
-        assert (output.tolist(), server.num_forwards) == ([case["prompt"] + case["expected"]], case["steps"])
+        assert (output.tolist(), server.num_forwards) == (
+            [case["prompt"] + case["expected"]],
+            case["steps"],
+        )
 
 
 def test_two_servers_at_once_each_give_their_own_traces_and_counts(server):
     with start("llada_moe", model_type="llada-moe", backend="vllm") as other:
         assert_traces_hold(other, "llada_moe")
         assert_traces_hold(server, "llada2")
-        uncached = [other.generate(torch.tensor([[5, 6]]), 24, 8, SamplingParams(cache=cache)) for cache in ("", None)]
+        uncached = [
+            other.generate(torch.tensor([[5, 6]]), 24, 8, SamplingParams(cache=cache))
+            for cache in ("", None)
+        ]
         assert torch.equal(*uncached)
         processes = processes_of(other)
     assert all_gone(processes)
@@ -111,6 +134,9 @@ def test_a_failed_start_says_why_and_leaves_no_process():
     before = set(psutil.Process().children(recursive=True))
     with pytest.raises(RuntimeError, match="there is no folder"):
         start("absent")
-    with socket.create_server(("127.0.0.1", 0)) as busy, pytest.raises(RuntimeError, match="already in use"):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as busy,
+        pytest.raises(RuntimeError, match="already in use"),
+    ):
         start(server_port=busy.getsockname()[1])
     assert all_gone(set(psutil.Process().children(recursive=True)) - before)

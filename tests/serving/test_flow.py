@@ -62,8 +62,12 @@ def test_beyond_the_queue_requests_are_refused_without_waiting_for_a_step(small)
         with small.shard.engine_frozen():
             calls = [InferenceStub(channel).Generate.future(SHORT) for _ in range(50)]
             wait_until(lambda: sum(call.done() for call in calls) == 38)
-            assert {call.code() for call in calls if call.done()} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
-        assert [len(call.result().token_ids) for call in calls if call.code() == grpc.StatusCode.OK] == [16] * 12
+            assert {call.code() for call in calls if call.done()} == {
+                grpc.StatusCode.RESOURCE_EXHAUSTED
+            }
+        assert [
+            len(call.result().token_ids) for call in calls if call.code() == grpc.StatusCode.OK
+        ] == [16] * 12
 
 
 def test_a_request_that_the_cache_could_never_hold_is_invalid():
@@ -75,13 +79,18 @@ def test_a_request_that_the_cache_could_never_hold_is_invalid():
 
 def test_a_quiet_call_survives_a_client_that_pings_every_second_on_both_hops(small):
     pinging = [("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)]
-    direct = shard_pb2.ShardGenerateRequest(prompt_ids=[1], max_tokens=16, decoding=pb.Decoding(rule="threshold"))
+    direct = shard_pb2.ShardGenerateRequest(
+        prompt_ids=[1], max_tokens=16, decoding=pb.Decoding(rule="threshold")
+    )
     with (
         grpc.insecure_channel(small.address, pinging) as router,
         grpc.insecure_channel(small.shard.address, pinging) as shard,
     ):
         with small.shard.engine_frozen():
-            routed, unrouted = InferenceStub(router).Generate.future(SHORT), ShardStub(shard).Generate(direct)
+            routed, unrouted = (
+                InferenceStub(router).Generate.future(SHORT),
+                ShardStub(shard).Generate(direct),
+            )
             time.sleep(7)  # gRPC's default hangs up at the third ping too many
         assert len(routed.result().token_ids) == 16
         assert sum(len(progress.token_ids) for progress in unrouted) == 16

@@ -9,7 +9,13 @@ from demask import AsyncClient
 from demask_shard.decoding.rules import RULES
 from demo.evaluate import score
 from demo.tasks import held_out
-from tests.support.checkpoints import MASK, original_of, poisoned_checkpoint, random_prompt, reference_flags
+from tests.support.checkpoints import (
+    MASK,
+    original_of,
+    poisoned_checkpoint,
+    random_prompt,
+    reference_flags,
+)
 from tests.support.servers import Stack, user
 from tests.support.traces import FAMILIES, assert_traces_hold, load_traces, options_of
 
@@ -36,7 +42,9 @@ def test_a_stream_adds_up_to_the_reply_and_ends_once(demo):
     assert "".join(event.text for event in events) == reply.text
     assert [token_id for event in events for token_id in event.token_ids] == reply.token_ids
     assert [event.finish_reason for event in events] == [None] * (len(events) - 1) + ["stop"]
-    assert events[-1].usage.completion_tokens == reply.usage.completion_tokens == len(reply.token_ids)
+    assert (
+        events[-1].usage.completion_tokens == reply.usage.completion_tokens == len(reply.token_ids)
+    )
     assert reply.usage.prompt_tokens == len(demo.client.tokenize(SUM))
     assert not any(event.draft for event in events)
 
@@ -45,7 +53,9 @@ def test_chat_raw_text_and_ids_are_one_prompt(demo):
     [example] = held_out(1)
     token_ids = demo.client.tokenize(user(example.prompt))
     raw = demo.client.detokenize(token_ids, keep_control_tokens=True)
-    assert {demo.client.generate(prompt).text for prompt in (user(example.prompt), raw, token_ids)} == {example.answer}
+    assert {
+        demo.client.generate(prompt).text for prompt in (user(example.prompt), raw, token_ids)
+    } == {example.answer}
 
 
 def test_the_async_client_matches(demo):
@@ -59,7 +69,13 @@ def test_the_async_client_matches(demo):
 
 
 def test_drafts_show_the_block_filling_in(reference):
-    options = {"max_tokens": 20, "rule": "fixed", "steps": 16, "block_length": 16, "ignore_eos": True}
+    options = {
+        "max_tokens": 20,
+        "rule": "fixed",
+        "steps": 16,
+        "block_length": 16,
+        "ignore_eos": True,
+    }
     events = list(reference.client.stream(random_prompt(10), drafts=True, **options))
     answer = [token_id for event in events for token_id in event.token_ids]
     drafts = [event.draft for event in events if event.draft]
@@ -67,7 +83,9 @@ def test_drafts_show_the_block_filling_in(reference):
     assert {(draft.offset, len(draft.token_ids)) for draft in drafts} <= {(0, 6), (6, 14)}
     assert any(any(draft.masked) and not all(draft.masked) for draft in drafts)
     for draft in drafts:
-        for token_id, masked, final in zip(draft.token_ids, draft.masked, answer[draft.offset :], strict=False):
+        for token_id, masked, final in zip(
+            draft.token_ids, draft.masked, answer[draft.offset :], strict=False
+        ):
             assert token_id == (MASK if masked else final)
 
 
@@ -83,8 +101,13 @@ def test_nothing_follows_a_stop_id_unless_it_is_ignored(demo):
     unstopped = demo.client.generate(SUM, ignore_eos=True, max_tokens=150)
     assert not {0, 2} & set(reply.token_ids)
     assert (kept.token_ids, kept.text) == ([*reply.token_ids, 2], reply.text)
-    assert [len(each.token_ids) for each in (reply, kept)] == [each.usage.completion_tokens for each in (reply, kept)]
-    assert (len(unstopped.token_ids), unstopped.token_ids[: len(kept.token_ids)]) == (150, kept.token_ids)
+    assert [len(each.token_ids) for each in (reply, kept)] == [
+        each.usage.completion_tokens for each in (reply, kept)
+    ]
+    assert (len(unstopped.token_ids), unstopped.token_ids[: len(kept.token_ids)]) == (
+        150,
+        kept.token_ids,
+    )
 
 
 def test_a_callers_stop_id_adds_to_the_models(demo):
@@ -96,7 +119,9 @@ def test_a_callers_stop_id_adds_to_the_models(demo):
 def test_the_masks_spelling_at_the_end_of_a_prompt_is_text(demo):
     token_ids = demo.client.tokenize("Sort 3, 1, <|mask|>")
     assert 1 not in token_ids
-    replies = [demo.client.generate(prompt, max_tokens=16) for prompt in ("Sort 3, 1, <|mask|>", token_ids)]
+    replies = [
+        demo.client.generate(prompt, max_tokens=16) for prompt in ("Sort 3, 1, <|mask|>", token_ids)
+    ]
     assert replies[0].token_ids == replies[1].token_ids
     assert replies[0].usage.prompt_tokens == len(token_ids)
 
@@ -112,7 +137,12 @@ def test_an_unseeded_answer_reports_a_seed_that_repeats_it(reference):
 
 
 def test_zero_is_a_value(reference):
-    assert reference.client.generate(random_prompt(32), max_tokens=64, threshold=0, ignore_eos=True).stats.steps == 2
+    assert (
+        reference.client.generate(
+            random_prompt(32), max_tokens=64, threshold=0, ignore_eos=True
+        ).stats.steps
+        == 2
+    )
 
 
 def test_an_operators_defaults_apply_until_a_request_overrides_them():
@@ -153,10 +183,16 @@ def test_logprobs_go_to_those_who_ask_and_belong_to_their_tokens(reference, rule
     for reply, expected in zip(reference.generate_all(requests), alone, strict=True):
         assert reply.logprobs == pytest.approx(expected.logprobs, abs=1e-2)
         assert reply.fixed_at == expected.fixed_at
-    assert [len(reply.logprobs) for reply in alone] == [len(reply.fixed_at) for reply in alone] == [7, 0, 7]
+    assert (
+        [len(reply.logprobs) for reply in alone]
+        == [len(reply.fixed_at) for reply in alone]
+        == [7, 0, 7]
+    )
 
 
 def test_logprobs_are_cut_with_their_tokens(demo):
     events = list(demo.client.stream(SUM, stop="Step 4", logprobs=True))
-    assert all(len(event.logprobs) == len(event.fixed_at) == len(event.token_ids) for event in events)
+    assert all(
+        len(event.logprobs) == len(event.fixed_at) == len(event.token_ids) for event in events
+    )
     assert all(-1 < logprob <= 0 for event in events for logprob in event.logprobs)

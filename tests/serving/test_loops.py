@@ -19,7 +19,11 @@ CHATS = [
     user("Translate to German: The weather is lovely today."),
     user("Give me JSON for a user named Ada, aged 36."),
     [{"role": "system", "content": "You are a pirate."}, *user("Say hello.")],
-    [*user("My name is Sam."), {"role": "assistant", "content": "Hello, Sam!"}, *user("What is my name?")],
+    [
+        *user("My name is Sam."),
+        {"role": "assistant", "content": "Hello, Sam!"},
+        *user("What is my name?"),
+    ],
 ]
 
 
@@ -57,26 +61,42 @@ def test_full_attention_decodes_every_block_when_early_stop_is_off(full_attentio
     options = {"max_tokens": 24, "block_length": 8, "rule": "fixed", "steps": 2}
     stop_id = full_attention.client.generate([1, 2], **options).token_ids[0]
     for early_stop, steps in ((True, 2), (False, 6)):
-        reply = full_attention.client.generate([1, 2], stop_token_ids=[stop_id], early_stop=early_stop, **options)
+        reply = full_attention.client.generate(
+            [1, 2], stop_token_ids=[stop_id], early_stop=early_stop, **options
+        )
         assert (reply.token_ids, reply.finish_reason, reply.stats.steps) == ([], "stop", steps)
 
 
 @pytest.mark.parametrize("options", [{"rule": "threshold"}, {"threshold": 0.5}, {"cache": "dual"}])
 def test_jacobi_takes_no_rule(smollm, options):
-    with pytest.raises(DemaskError, match=f"INVALID_ARGUMENT: {next(iter(options))} does not apply.*jacobi loop"):
+    with pytest.raises(
+        DemaskError, match=f"INVALID_ARGUMENT: {next(iter(options))} does not apply.*jacobi loop"
+    ):
         smollm.client.generate("x", **options)
 
 
 def test_smollm2_answers_exactly_as_transformers_does(smollm):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    replies = smollm.generate_all([(chat, {"max_tokens": 40, "include_stop": True}) for chat in CHATS])
+    replies = smollm.generate_all(
+        [(chat, {"max_tokens": 40, "include_stop": True}) for chat in CHATS]
+    )
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM, padding_side="left")
-    inputs = tokenizer.apply_chat_template(CHATS, add_generation_prompt=True, padding=True, return_tensors="pt")
+    inputs = tokenizer.apply_chat_template(
+        CHATS, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
     model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    outputs = model.generate(**inputs, max_new_tokens=40, do_sample=False)[:, inputs["input_ids"].shape[1] :].tolist()
+    outputs = model.generate(**inputs, max_new_tokens=40, do_sample=False)[
+        :, inputs["input_ids"].shape[1] :
+    ].tolist()
     for reply, output in zip(replies, outputs, strict=True):
-        expected = output[: output.index(tokenizer.eos_token_id) + 1] if tokenizer.eos_token_id in output else output
+        expected = (
+            output[: output.index(tokenizer.eos_token_id) + 1]
+            if tokenizer.eos_token_id in output
+            else output
+        )
         assert reply.token_ids == expected
         assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
-    assert sum(reply.stats.steps for reply in replies) < sum(len(reply.token_ids) for reply in replies)
+    assert sum(reply.stats.steps for reply in replies) < sum(
+        len(reply.token_ids) for reply in replies
+    )

@@ -17,7 +17,9 @@ ENDLESS = {"max_tokens": 1900, "ignore_eos": True, "rule": "fixed", "steps": 32}
 
 @pytest.fixture(scope="module")
 def stack():
-    with Stack(1, {"http_port": 0, "max_requests": 8, "max_connection_age": 1, "metrics_port": 0}) as stack:
+    with Stack(
+        1, {"http_port": 0, "max_requests": 8, "max_connection_age": 1, "metrics_port": 0}
+    ) as stack:
         yield stack
 
 
@@ -51,18 +53,30 @@ def test_a_chat_equals_the_answer_over_grpc(api, stack, expected):
     type(reply).model_validate(reply.to_dict())
     wait_until(lambda: reply.id in stack.router.log)
     [choice] = reply.choices
-    assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", expected.text, "stop")
+    assert (choice.message.role, choice.message.content, choice.finish_reason) == (
+        "assistant",
+        expected.text,
+        "stop",
+    )
     assert "".join(entry.token for entry in choice.logprobs.content) == expected.text
-    assert [entry.top_logprobs[0].logprob for entry in choice.logprobs.content] == pytest.approx(expected.logprobs)
+    assert [entry.top_logprobs[0].logprob for entry in choice.logprobs.content] == pytest.approx(
+        expected.logprobs
+    )
     assert reply.usage.total_tokens == expected.usage.prompt_tokens + len(expected.token_ids)
 
 
 def test_a_streamed_chat_comes_in_blocks_and_ends_with_usage(api, expected):
-    stream = api.chat.completions.create(model=MODEL, messages=SUM, stream=True, stream_options={"include_usage": True})
+    stream = api.chat.completions.create(
+        model=MODEL, messages=SUM, stream=True, stream_options={"include_usage": True}
+    )
     *chunks, last = stream
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
-    assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant"] + [None] * (len(chunks) - 1)
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
+    assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant"] + [None] * (
+        len(chunks) - 1
+    )
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [
+        "stop"
+    ]
     assert len(chunks) > 3
     assert (last.choices, last.usage.completion_tokens) == ([], len(expected.token_ids))
 
@@ -73,16 +87,28 @@ def test_completions_take_text_ids_and_lists_of_them(api, stack, expected):
     raw = stack.client.detokenize(token_ids, keep_control_tokens=True)
     for prompt, count in ((raw, 1), (token_ids, 1), ([raw, raw], 2), ([token_ids] * 3, 3)):
         reply = api.completions.create(model=MODEL, prompt=prompt, max_tokens=128)
-        assert [(choice.index, choice.text) for choice in reply.choices] == [(n, expected.text) for n in range(count)]
+        assert [(choice.index, choice.text) for choice in reply.choices] == [
+            (n, expected.text) for n in range(count)
+        ]
         assert reply.usage.prompt_tokens == count * len(token_ids)
-    chunks = [chunk.choices[0] for chunk in api.completions.create(model=MODEL, prompt=raw, stream=True, logprobs=0)]
+    chunks = [
+        chunk.choices[0]
+        for chunk in api.completions.create(model=MODEL, prompt=raw, stream=True, logprobs=0)
+    ]
     assert "".join(chunk.text for chunk in chunks) == expected.text
     for chunk in chunks:
         assert all(map(expected.text.startswith, chunk.logprobs.tokens, chunk.logprobs.text_offset))
 
 
 def test_seeded_choices_differ_from_each_other_and_repeat_when_streamed(api, expected):
-    arguments = {"model": MODEL, "messages": SUM, "n": 3, "seed": 7, "temperature": 8, "max_completion_tokens": 12}
+    arguments = {
+        "model": MODEL,
+        "messages": SUM,
+        "n": 3,
+        "seed": 7,
+        "temperature": 8,
+        "max_completion_tokens": 12,
+    }
     reply, streamed = api.chat.completions.create(**arguments), ["", "", ""]
     for chunk in api.chat.completions.create(stream=True, **arguments):
         streamed[chunk.choices[0].index] += chunk.choices[0].delta.content
@@ -102,7 +128,11 @@ def test_parts_stops_neutral_values_and_diffusion_settings(api):
         "tools": None,
     }
     reply = api.chat.completions.create(
-        model=MODEL, messages=user(parts), stop="\n", extra_body={"rule": "fixed", "steps": 32}, **neutral
+        model=MODEL,
+        messages=user(parts),
+        stop="\n",
+        extra_body={"rule": "fixed", "steps": 32},
+        **neutral,
     )
     assert reply.choices[0].message.content == "Step 1: 17 + 8 = 25"
 
@@ -135,7 +165,9 @@ def test_parts_stops_neutral_values_and_diffusion_settings(api):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(api, stream, field, value):
     with pytest.raises(openai.BadRequestError) as raised:
-        api.chat.completions.create(model=MODEL, messages=SUM, stream=stream, extra_body={field: value})
+        api.chat.completions.create(
+            model=MODEL, messages=SUM, stream=stream, extra_body={field: value}
+        )
     assert (raised.value.param, raised.value.type) == (field, "invalid_request_error")
     assert field in raised.value.body["message"]
 
@@ -156,7 +188,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(api, stream, field, value):
 def test_every_error_has_openais_shape(connection, method, path, body, status):
     connection.request(method, path, body)
     response = connection.getresponse()
-    assert (response.status, set(json.load(response)["error"])) == (status, {"message", "type", "param", "code"})
+    assert (response.status, set(json.load(response)["error"])) == (
+        status,
+        {"message", "type", "param", "code"},
+    )
 
 
 def test_a_full_router_answers_429_and_keeps_none_of_the_calls_choices(api, stack):
@@ -175,7 +210,9 @@ def test_a_hang_up_cancels_the_work(stack, connection, stream):
 
     before = cancelled()
     connection.request(
-        "POST", "/v1/chat/completions", json.dumps({"messages": SUM, "stream": stream, "n": 2, **ENDLESS})
+        "POST",
+        "/v1/chat/completions",
+        json.dumps({"messages": SUM, "stream": stream, "n": 2, **ENDLESS}),
     )
     wait_until(lambda: stack.shard.load().running == 2)
     connection.close()

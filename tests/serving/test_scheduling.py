@@ -53,13 +53,17 @@ def test_equal_prompts_that_arrive_together_are_read_once(tiny):
     requests = [(prompt, {"max_tokens": 8, "temperature": 1.0, "seed": seed}) for seed in range(8)]
     replies = arriving_together(tiny, requests)
     assert [reply.usage.cached_tokens for reply in replies] == [0] + [512] * 7
-    apart = [tiny.client.generate(prompt, cache_salt=str(options), **options) for _, options in requests]
+    apart = [
+        tiny.client.generate(prompt, cache_salt=str(options), **options) for _, options in requests
+    ]
     assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in apart]
 
 
 def test_prefixes_are_shared_only_under_one_salt(tiny):
     prompt, salts = random_prompt(100), ["a", "b", "", "a", "", "b"]
-    replies = arriving_together(tiny, [(prompt, {"max_tokens": 4, "cache_salt": salt}) for salt in salts])
+    replies = arriving_together(
+        tiny, [(prompt, {"max_tokens": 4, "cache_salt": salt}) for salt in salts]
+    )
     assert [reply.usage.cached_tokens for reply in replies] == [0, 0, 0, 96, 96, 96]
     assert tiny.client.generate(prompt, max_tokens=4, cache_salt="c").usage.cached_tokens == 0
 
@@ -75,7 +79,9 @@ def test_an_urgent_chat_is_answered_on_a_full_shard_and_the_batch_loses_nothing(
     with Stack(**reference_flags("llada2", **limits)) as stack, ExitStack() as streams:
         batch = [
             streams.enter_context(
-                closing(stack.client.stream(prompt, max_tokens=6000, drafts=True, **ONE_TOKEN_A_STEP))
+                closing(
+                    stack.client.stream(prompt, max_tokens=6000, drafts=True, **ONE_TOKEN_A_STEP)
+                )
             )
             for prompt in prompts
         ]
@@ -92,12 +98,19 @@ def test_an_urgent_chat_is_answered_on_a_full_shard_and_the_batch_loses_nothing(
             token_ids += next(batch[-1]).token_ids
         streams.close()
         stack.shard.wait_idle()
-        assert token_ids == stack.client.generate(prompts[-1], max_tokens=len(token_ids), **ONE_TOKEN_A_STEP).token_ids
+        assert (
+            token_ids
+            == stack.client.generate(
+                prompts[-1], max_tokens=len(token_ids), **ONE_TOKEN_A_STEP
+            ).token_ids
+        )
 
 
 def test_answers_that_outgrow_the_cache_together_take_turns_and_lose_nothing():
     options = {"max_tokens": 160, "logprobs": True, "ignore_eos": True, "rule": "fixed", "steps": 4}
-    requests = [(random_prompt(40, seed), options | {"temperature": 1.0, "seed": seed}) for seed in range(5)]
+    requests = [
+        (random_prompt(40, seed), options | {"temperature": 1.0, "seed": seed}) for seed in range(5)
+    ]
     with Stack(**reference_flags("llada2", kv_tokens=384)) as stack:
         undisturbed = [stack.client.generate(prompt, **options) for prompt, options in requests]
         replies = arriving_together(stack, requests)

@@ -21,8 +21,13 @@ def answer():
 @pytest.fixture(scope="module")
 def stack(answer, tmp_path_factory):
     """Its tokenizer spells id n as "(n)", except that the two ids at the block boundary are the bytes of "é"."""
-    spellings = {token_id: f"({token_id})" for token_id in range(512)} | {answer[BLOCK - 1]: "Ã", answer[BLOCK]: "©"}
-    tokenizer = Tokenizer(models.BPE({spelling: token_id for token_id, spelling in spellings.items()}, []))
+    spellings = {token_id: f"({token_id})" for token_id in range(512)} | {
+        answer[BLOCK - 1]: "Ã",
+        answer[BLOCK]: "©",
+    }
+    tokenizer = Tokenizer(
+        models.BPE({spelling: token_id for token_id, spelling in spellings.items()}, [])
+    )
     tokenizer.decoder = decoders.ByteLevel()
     folder = copy_checkpoint("llada2", tmp_path_factory.mktemp("bytes"))
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -43,10 +48,23 @@ def test_a_split_character_arrives_whole(stack, answer):
 @pytest.mark.parametrize("include_stop", [False, True])
 def test_a_split_stop_ends_the_answer_and_the_work(stack, answer, include_stop):
     stop = f"({answer[BLOCK - 2]})é({answer[BLOCK + 1]})"
-    options = {"max_tokens": 30_000, "ignore_eos": True, "stop": stop, "include_stop": include_stop, **OPTIONS}
+    options = {
+        "max_tokens": 30_000,
+        "ignore_eos": True,
+        "stop": stop,
+        "include_stop": include_stop,
+        **OPTIONS,
+    }
     before = stack.shard.load().forwards
-    events, reply = list(stack.client.stream(PROMPT, **options)), stack.client.generate(PROMPT, **options)
-    assert "".join(event.text for event in events) == reply.text == spelled(answer[: BLOCK - 2]) + stop * include_stop
+    events, reply = (
+        list(stack.client.stream(PROMPT, **options)),
+        stack.client.generate(PROMPT, **options),
+    )
+    assert (
+        "".join(event.text for event in events)
+        == reply.text
+        == spelled(answer[: BLOCK - 2]) + stop * include_stop
+    )
     assert reply.token_ids == answer[: BLOCK + 2 if include_stop else BLOCK - 2]
     assert (reply.finish_reason, reply.usage.completion_tokens) == ("stop", len(reply.token_ids))
     stack.shard.wait_idle()

@@ -43,12 +43,16 @@ ANSWER = {"max_tokens": 70, "ignore_eos": True}
 def model(tmp_path_factory):
     folder, generator = tmp_path_factory.mktemp("tiny"), torch.Generator().manual_seed(0)
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    (folder / "configuration.py").write_text(f"open({str(folder / 'code-ran')!r}, 'w')\nraise SystemExit(9)\n")
+    (folder / "configuration.py").write_text(
+        f"open({str(folder / 'code-ran')!r}, 'w')\nraise SystemExit(9)\n"
+    )
     checkpoint = Checkpoint(str(folder))
     tensors = {}
     for name, shape in checkpoint.family.layout(checkpoint.config, ()).shapes().items():
         values = torch.randn(shape, generator=generator)
-        scale = 2.0 if name == "lm_head.weight" else 0.2  # a sharp head, so that some positions are confident
+        scale = (
+            2.0 if name == "lm_head.weight" else 0.2
+        )  # a sharp head, so that some positions are confident
         tensors[name] = (1 + 0.1 * values if "norm" in name else scale * values).bfloat16()
     tensors["lm_head.weight"][156895] = 0
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -67,7 +71,13 @@ def sglang_shard(model, scratch, **flags):
         "HF_MODULES_CACHE": str(scratch / "modules"),
         "TORCHDYNAMO_DISABLE": "1",
     }
-    options = {"engine": "sglang", "kv_tokens": 4096, "max_running": 4, "step_timeout": 120, **flags}
+    options = {
+        "engine": "sglang",
+        "kv_tokens": 4096,
+        "max_running": 4,
+        "step_timeout": 120,
+        **flags,
+    }
     return Server("shard", environment, PYTHON, model=model, **options)
 
 
@@ -88,7 +98,9 @@ def connect():
     with ExitStack() as stack:
 
         def connect(*shards, **flags):
-            router = stack.enter_context(Server("router", shard=tuple(shard.address for shard in shards), **flags))
+            router = stack.enter_context(
+                Server("router", shard=tuple(shard.address for shard in shards), **flags)
+            )
             client = stack.enter_context(Client(router.address))
             wait_until(lambda: all(shard.ready for shard in client.shards()))
             return client
@@ -109,7 +121,10 @@ def test_it_streams_the_native_engines_tokens_in_blocks(sglang, native, connect)
         assert len(set(expected.token_ids)) > 3
         assert (len(events[0].token_ids), events[-1].finish_reason) == (32 - length % 32, "length")
     stop = {"stop_token_ids": [expected.token_ids[40]], "max_tokens": 70}
-    replies = [client.generate(random_prompt(64), shard=shard.address, **stop) for shard in (sglang, native)]
+    replies = [
+        client.generate(random_prompt(64), shard=shard.address, **stop)
+        for shard in (sglang, native)
+    ]
     assert replies[0].token_ids == replies[1].token_ids
     assert replies[0].finish_reason == "stop"
 
@@ -133,14 +148,16 @@ def test_what_it_would_ignore_is_refused_by_name(sglang, connect):
     for name, value in ignored.items():
         with pytest.raises(DemaskError, match=f"INVALID_ARGUMENT: {name} .*sglang engine"):
             next(client.stream([1], **{name: value}))
-    assert len(client.generate([1], max_tokens=3, temperature=0, threshold=0.9, seed=1).token_ids) == 3
+    assert (
+        len(client.generate([1], max_tokens=3, temperature=0, threshold=0.9, seed=1).token_ids) == 3
+    )
 
 
 def test_in_a_mixed_pool_what_it_cannot_do_goes_to_a_native_shard(sglang, native, connect):
     client = connect(sglang, native, balance="round-robin")
-    assert {client.generate([1], max_tokens=2, temperature=1, block_length=4).shard for _ in range(4)} == {
-        native.address
-    }
+    assert {
+        client.generate([1], max_tokens=2, temperature=1, block_length=4).shard for _ in range(4)
+    } == {native.address}
     with pytest.raises(DemaskError, match="INVALID_ARGUMENT: temperature"):
         client.generate([1], temperature=1, shard=sglang.address)
 
@@ -190,7 +207,10 @@ def test_the_joint_rule_matches_too_and_sigterm_drains(model, native, connect, t
         events = connect(shard).stream(random_prompt(40), **ANSWER)
         first, processes = next(events), shard.descendants()
         shard.process.send_signal(signal.SIGTERM)
-        assert tokens_of([first, *events]) == connect(native).generate(random_prompt(40), **ANSWER, **joint).token_ids
+        assert (
+            tokens_of([first, *events])
+            == connect(native).generate(random_prompt(40), **ANSWER, **joint).token_ids
+        )
         assert shard.process.wait(60) == 0
         wait_until(lambda: all_gone(processes))
 

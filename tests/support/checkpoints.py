@@ -12,7 +12,9 @@ PUBLISHED = ROOT.parent / "shared" / "published"
 MASK, EOS = 511, 510
 CHECKPOINTS = ["llada2", "llada2_merged", "llada", "llada_moe", "llada_moe_fused", "sdar"]
 
-needs_published = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the models' published files are not at hand")
+needs_published = pytest.mark.skipif(
+    not PUBLISHED.is_dir(), reason="the models' published files are not at hand"
+)
 
 
 def reference_flags(name, **flags):
@@ -35,7 +37,9 @@ def copy_checkpoint(name, parent, **config_changes):
 
 
 def edit_weights(folder, edit):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
     edit(tensors)
     save_file(tensors, folder / "model.safetensors")
 
@@ -43,13 +47,18 @@ def edit_weights(folder, edit):
 def poisoned_checkpoint(parent, token_id):
     """A llada2 checkpoint that computes NaN for any prompt that holds the token."""
     folder = copy_checkpoint("llada2_merged", parent)
-    edit_weights(folder, lambda tensors: tensors["model.word_embeddings.weight"][token_id].fill_(float("nan")))
+    edit_weights(
+        folder,
+        lambda tensors: tensors["model.word_embeddings.weight"][token_id].fill_(float("nan")),
+    )
     return folder
 
 
 def llama_checkpoint(parent):
     """The tiny sdar without its query and key norms, and with a tied head."""
-    folder = copy_checkpoint("sdar", parent, model_type="llama", tie_word_embeddings=True, auto_map=None)
+    folder = copy_checkpoint(
+        "sdar", parent, model_type="llama", tie_word_embeddings=True, auto_map=None
+    )
 
     def edit(tensors):
         tensors["model.embed_tokens.weight"] = tensors.pop("lm_head.weight")

@@ -23,7 +23,9 @@ class FakeDns:
         self._file, self._records = folder / "records.json", {}
         self._file.write_text("{}")
         (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
-        self.environment = {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+        self.environment = {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+        }
 
     def set(self, name, *addresses):
         self._records[name] = addresses

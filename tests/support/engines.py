@@ -57,12 +57,23 @@ class Driver:
 
 
 def make_engine(model="llada2", mask_id=MASK, **options):
-    options = EngineOptions(**{"device": "cpu", "dtype": "float32", "kv_tokens": 8192, "prefix_cache": False} | options)
+    options = EngineOptions(
+        **{"device": "cpu", "dtype": "float32", "kv_tokens": 8192, "prefix_cache": False} | options
+    )
     checkpoint = Checkpoint(str(DATA / model))
     return Driver(build_engine(checkpoint, load_model(checkpoint, mask_id, options).model, options))
 
 
-def request(prompt, max_tokens=32, stop_ids=(), drafts=False, logprobs=False, priority=0, cache_salt="", **settings):
+def request(
+    prompt,
+    max_tokens=32,
+    stop_ids=(),
+    drafts=False,
+    logprobs=False,
+    priority=0,
+    cache_salt="",
+    **settings,
+):
     return Request(
         key=next(_keys),
         prompt=prompt,
@@ -98,7 +109,12 @@ def join_updates(updates):
         whole.token_ids += update.token_ids
         whole.logprobs += update.logprobs
         whole.fixed_at += update.fixed_at
-        whole.key, whole.stats, whole.finish, whole.failure = update.key, update.stats, update.finish, update.failure
+        whole.key, whole.stats, whole.finish, whole.failure = (
+            update.key,
+            update.stats,
+            update.finish,
+            update.failure,
+        )
     return joined
 
 
@@ -109,7 +125,9 @@ def run(driver, requests, stagger=0):
 
 def segment(start, token_ids, pages, block_length=1, origin=0, lookback=UNLIMITED, **fields):
     visibility = Visibility(block_length, origin, lookback)
-    return Segment(start, np.array(token_ids, np.int32), PageTable(array("i", pages)), visibility, **fields)
+    return Segment(
+        start, np.array(token_ids, np.int32), PageTable(array("i", pages)), visibility, **fields
+    )
 
 
 def on_device(columns, device=None):
@@ -125,13 +143,17 @@ def states_of(model, segments, pages):
 def logits_of(model, token_ids, attention_block):
     """From one forward, on pages in reverse order."""
     pages = pages_for(len(token_ids))
-    states = states_of(model, [segment(0, token_ids, reversed(range(pages)), attention_block)], pages)
+    states = states_of(
+        model, [segment(0, token_ids, reversed(range(pages)), attention_block)], pages
+    )
     return model.backend.kernels.linear_float32(states, model.tables.head).cpu()
 
 
 def largest_logit_error(name, device):
     """Against every expected tensor of a reference checkpoint."""
-    model = load_model(Checkpoint(str(DATA / name)), MASK, EngineOptions(device=device, dtype="float32")).model
+    model = load_model(
+        Checkpoint(str(DATA / name)), MASK, EngineOptions(device=device, dtype="float32")
+    ).model
     expected = load_file(DATA / original_of(name) / "logits.safetensors")
     errors = []
     for key in (key for key in expected if key.startswith("logits")):

@@ -48,10 +48,21 @@ class Server(Child):
 
     def load(self):
         with grpc.insecure_channel(self.address) as channel:
-            return next(shard_pb2_grpc.ShardStub(channel).WatchLoad(shard_pb2.WatchLoadRequest(), timeout=10))
+            return next(
+                shard_pb2_grpc.ShardStub(channel).WatchLoad(
+                    shard_pb2.WatchLoadRequest(), timeout=10
+                )
+            )
 
     def wait_idle(self):
-        wait_until(lambda: (load := self.load()).running == load.waiting == load.total_pages - load.free_pages == 0)
+        wait_until(
+            lambda: (
+                (load := self.load()).running
+                == load.waiting
+                == load.total_pages - load.free_pages
+                == 0
+            )
+        )
 
     @contextmanager
     def engine_frozen(self):
@@ -68,7 +79,11 @@ class Server(Child):
         url = re.search(r"metrics on (http://[^\s\"]+)", self.log)[1]
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
             families = text_string_to_metric_families(page.read().decode())
-        return {" ".join([s.name, *s.labels.values()]): s.value for family in families for s in family.samples}
+        return {
+            " ".join([s.name, *s.labels.values()]): s.value
+            for family in families
+            for s in family.samples
+        }
 
     def __enter__(self):
         return self
@@ -85,17 +100,27 @@ class Stack(ExitStack):
     def __init__(self, shards=1, router_flags=None, **shard_flags):
         super().__init__()
         with ExitStack() as starting:
-            self.shards = [starting.enter_context(Server("shard", **shard_flags)) for _ in range(shards)]
+            self.shards = [
+                starting.enter_context(Server("shard", **shard_flags)) for _ in range(shards)
+            ]
             addresses = tuple(shard.address for shard in self.shards)
-            self.router = starting.enter_context(Server("router", shard=addresses, **(router_flags or {})))
+            self.router = starting.enter_context(
+                Server("router", shard=addresses, **(router_flags or {}))
+            )
             self.shard, self.address = self.shards[0], self.router.address
             wait_until(lambda: self.router.log.count("is ready") == shards)
             self.client = starting.enter_context(Client(self.address))
             self.push(starting.pop_all())
 
     def busy_shard(self):
-        wait_until(lambda: any(shard.process.poll() is None and shard.load().running for shard in self.shards))
-        return next(shard for shard in self.shards if shard.process.poll() is None and shard.load().running)
+        wait_until(
+            lambda: any(
+                shard.process.poll() is None and shard.load().running for shard in self.shards
+            )
+        )
+        return next(
+            shard for shard in self.shards if shard.process.poll() is None and shard.load().running
+        )
 
     def generate_all(self, requests):
         return generate_all(self.address, requests)
@@ -137,14 +162,18 @@ def generate_all(address, requests):
 
 def run_demask(command, *arguments, environment=None, stdin=None, **flags):
     line = [*DEMASK, command, *to_arguments(flags), *arguments]
-    return subprocess.run(line, env=os.environ | (environment or {}), input=stdin, capture_output=True, timeout=120)
+    return subprocess.run(
+        line, env=os.environ | (environment or {}), input=stdin, capture_output=True, timeout=120
+    )
 
 
 def is_serving(address, service=""):
     """None if nothing answers."""
     with grpc.insecure_channel(address) as channel:
         try:
-            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service), timeout=5)
+            reply = health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(service=service), timeout=5
+            )
         except grpc.RpcError:
             return None
     return reply.status == health_pb2.HealthCheckResponse.SERVING

@@ -16,7 +16,9 @@ class Audit:
     blocks: int = 0
     steps: int = 0  # summed over blocks
     routed_outside_graphs: bool = False
-    experts_touched: list[int] = field(default_factory=list)  # one count for each layer in each step
+    experts_touched: list[int] = field(
+        default_factory=list
+    )  # one count for each layer in each step
 
 
 class Auditor:
@@ -48,7 +50,9 @@ class Auditor:
             return
         self._audit.steps += finished.count(False)
         size = min(size for size in self._choices if size >= tokens)
-        self._audit.experts_touched += [len(experts[:tokens].unique()) for experts in self._choices[size]]
+        self._audit.experts_touched += [
+            len(experts[:tokens].unique()) for experts in self._choices[size]
+        ]
 
     def _after_routing(self, module: nn.Module, inputs: object, output: Any) -> None:
         """A replayed graph calls no hook."""

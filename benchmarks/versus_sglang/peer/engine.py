@@ -29,7 +29,12 @@ OPTIONS = {
 
 # SGLang ships no tiles for this shape on this card. By tokens in a step: M, N, K and warps.
 TUNED_CARD = "NVIDIA H100 80GB HBM3"
-TILES = {32: (16, 64, 128, 4), 256: (16, 128, 128, 8), 1024: (64, 128, 64, 4), 2048: (64, 128, 64, 4)}
+TILES = {
+    32: (16, 64, 128, 4),
+    256: (16, 128, 128, 8),
+    1024: (64, 128, 64, 4),
+    2048: (64, 128, 64, 4),
+}
 
 
 def start_engine(plan: Plan, folder: Path) -> Engine:
@@ -45,7 +50,15 @@ def start_engine(plan: Plan, folder: Path) -> Engine:
 
 def _write_tiles(folder: Path) -> None:
     names = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_warps")
-    tiles = {n: dict(zip(names, tile, strict=True), GROUP_SIZE_M=1, num_stages=3) for n, tile in TILES.items()}
-    path = folder / "configs" / "triton_3_6_0" / f"E=256,N=512,device_name={TUNED_CARD.replace(' ', '_')}.json"
+    tiles = {
+        n: dict(zip(names, tile, strict=True), GROUP_SIZE_M=1, num_stages=3)
+        for n, tile in TILES.items()
+    }
+    path = (
+        folder
+        / "configs"
+        / "triton_3_6_0"
+        / f"E=256,N=512,device_name={TUNED_CARD.replace(' ', '_')}.json"
+    )
     path.parent.mkdir(parents=True)
     path.write_text(json.dumps(tiles))

@@ -19,11 +19,15 @@ class Environment:
     def __init__(self, python: str | None, path: str | None) -> None:
         self._python = python or sys.executable
         folders = [path, *SOURCES, os.environ.get("PYTHONPATH")]
-        self._variables = os.environ | {"PYTHONPATH": os.pathsep.join(str(folder) for folder in folders if folder)}
+        self._variables = os.environ | {
+            "PYTHONPATH": os.pathsep.join(str(folder) for folder in folders if folder)
+        }
 
     def versions(self) -> dict[str, str]:
         script = f"from importlib.metadata import version; print(*map(version, {PACKAGES}))"
-        return dict(zip(PACKAGES, self._run("-c", script, stdout=subprocess.PIPE).split(), strict=True))
+        return dict(
+            zip(PACKAGES, self._run("-c", script, stdout=subprocess.PIPE).split(), strict=True)
+        )
 
     def measure(self, plan: Plan) -> list[Timing]:
         with tempfile.TemporaryDirectory() as name:
@@ -35,7 +39,15 @@ class Environment:
 
     def _run(self, *arguments: str, stdout: int | None = None) -> str:
         try:
-            done = subprocess.run([self._python, *arguments], env=self._variables, stdout=stdout, text=True, check=True)
+            done = subprocess.run(
+                [self._python, *arguments],
+                env=self._variables,
+                stdout=stdout,
+                text=True,
+                check=True,
+            )
         except (OSError, subprocess.CalledProcessError) as error:
-            raise SystemExit(f"SGLang did not run (see --sglang-python and --sglang-path): {error}") from None
+            raise SystemExit(
+                f"SGLang did not run (see --sglang-python and --sglang-path): {error}"
+            ) from None
         return done.stdout

@@ -35,7 +35,10 @@ def run_scheduler(plan: Plan, *arguments: Any, **keywords: Any) -> None:
 
     loader.initialize_dummy_weights = initialize
     LowConfidence.step = step
-    Scheduler.begin_audit, Scheduler.end_audit = auditor.begin, auditor.end  # for Engine.collective_rpc
+    Scheduler.begin_audit, Scheduler.end_audit = (
+        auditor.begin,
+        auditor.end,
+    )  # for Engine.collective_rpc
     run_scheduler_process(*arguments, **keywords)
 
 
@@ -44,11 +47,18 @@ def load_random_weights(model: Any, shape: Path) -> None:
     checkpoint = Checkpoint(str(shape))
     mask_id, _ = Vocabulary(checkpoint).control_ids(None, ())
     source = RandomSource(checkpoint, mask_id, next(model.parameters()).device)
-    model.load_weights((name, source.read(Stored.whole(name, *size))) for name, size in source.layout.shapes().items())
+    model.load_weights(
+        (name, source.read(Stored.whole(name, *size)))
+        for name, size in source.layout.shapes().items()
+    )
 
 
 def unmask_most_confident(blocks: Tensor, masked: Tensor, logits: Tensor, count: int) -> None:
     """In place. It costs what SGLang's own step does: a softmax and one more pass over the vocabulary."""
     confidence, predicted = logits.softmax(dim=-1).max(dim=-1)
-    chosen = torch.where(masked, confidence.view_as(blocks), -1).topk(count, dim=1, sorted=False).indices
-    blocks.scatter_(1, chosen, torch.where(masked, predicted.view_as(blocks), blocks).gather(1, chosen))
+    chosen = (
+        torch.where(masked, confidence.view_as(blocks), -1).topk(count, dim=1, sorted=False).indices
+    )
+    blocks.scatter_(
+        1, chosen, torch.where(masked, predicted.view_as(blocks), blocks).gather(1, chosen)
+    )

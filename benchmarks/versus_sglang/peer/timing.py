@@ -24,7 +24,9 @@ def time_load(engine: Engine, plan: Plan, load: Load, folder: Path) -> Timing:
     _check(audit, plan, load)
 
     engine.freeze_gc()  # as SGLang advises after a warm-up
-    timing = Timing([_run(engine, load) for _ in range(load.runs)], statistics.mean(audit.experts_touched))
+    timing = Timing(
+        [_run(engine, load) for _ in range(load.runs)], statistics.mean(audit.experts_touched)
+    )
     print(f"SGLang, {load}: {audit.steps} steps for {audit.blocks} blocks; {timing}", flush=True)
     return timing
 
@@ -38,7 +40,9 @@ def _run(engine: Engine, load: Load) -> float:
     seconds = time.perf_counter() - began
     for answer in (reply["output_ids"] for reply in replies):
         if len(answer) != load.max_tokens or MASK_ID in answer:
-            raise SystemExit(f"SGLang returned {len(answer)} tokens, of which {answer.count(MASK_ID)} are masks")
+            raise SystemExit(
+                f"SGLang returned {len(answer)} tokens, of which {answer.count(MASK_ID)} are masks"
+            )
     return load.requests * load.max_tokens / seconds
 
 

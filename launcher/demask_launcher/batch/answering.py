@@ -22,7 +22,9 @@ PROBE_SECONDS = 60  # above a router's default wait for its first shard
 
 
 class Answerer:
-    def __init__(self, client: AsyncClient, defaults: Defaults, json_lines: bool, concurrency: int) -> None:
+    def __init__(
+        self, client: AsyncClient, defaults: Defaults, json_lines: bool, concurrency: int
+    ) -> None:
         self._client = client
         self._defaults = defaults
         self._json_lines = json_lines
@@ -71,9 +73,13 @@ class Answerer:
         longest = FIRST_PAUSE
         while True:
             try:
-                return await self._client.generate(prompt, timeout=give_up_at - time.monotonic(), **options)
+                return await self._client.generate(
+                    prompt, timeout=give_up_at - time.monotonic(), **options
+                )
             except DemaskError as error:
-                pause = random.uniform(longest / 2, longest)  # so that refused requests do not return together
+                pause = random.uniform(
+                    longest / 2, longest
+                )  # so that refused requests do not return together
                 if not _is_full(error) or time.monotonic() + pause >= give_up_at:
                     raise
             await asyncio.sleep(pause)
@@ -84,7 +90,9 @@ class Answerer:
         if error.code != Code.UNAVAILABLE:
             return error.code == Code.UNAUTHENTICATED
         try:
-            return not any(shard.ready for shard in await self._client.shards(timeout=PROBE_SECONDS))
+            return not any(
+                shard.ready for shard in await self._client.shards(timeout=PROBE_SECONDS)
+            )
         except DemaskError:
             return True
 

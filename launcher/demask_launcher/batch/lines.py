@@ -48,7 +48,9 @@ def other_format(name: str, lines: list[Line]) -> str | None:
 
 def _decode(data: bytes) -> str:
     """Bad bytes become lone surrogates, so that they spoil only their own line."""
-    encoding = json.detect_encoding(data)  # by the byte-order mark, or else by where the zero bytes are
+    encoding = json.detect_encoding(
+        data
+    )  # by the byte-order mark, or else by where the zero bytes are
     if encoding.startswith("utf-8"):
         return data.decode(encoding, "surrogateescape")
     if len(data) % 2:  # The file ends in half a character.

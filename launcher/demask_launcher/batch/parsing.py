@@ -39,12 +39,18 @@ def fields_of(line: Line, json_lines: bool) -> dict[str, Any]:
     if not json_lines:
         return {"prompt": line.text}
     try:
-        fields = json.loads(line.text, object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite)
+        fields = json.loads(
+            line.text, object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite
+        )
     except json.JSONDecodeError as error:
         hint = "each line must be one whole object, or use --input-format text"
-        raise invalid(f"not JSON at column {error.colno} ({error.msg.removesuffix(' at')}); {hint}") from None
+        raise invalid(
+            f"not JSON at column {error.colno} ({error.msg.removesuffix(' at')}); {hint}"
+        ) from None
     except (ValueError, RecursionError):
-        raise invalid("its JSON is nested too deeply, or holds an integer that is too long") from None
+        raise invalid(
+            "its JSON is nested too deeply, or holds an integer that is too long"
+        ) from None
     if not isinstance(fields, dict):
         raise invalid('each line must be one JSON object, such as {"prompt": "Hi"}')
     return fields
@@ -77,12 +83,18 @@ def _prompt_of(fields: dict[str, Any], defaults: Defaults) -> Prompt:
     match present:
         case [("prompt", str(text))]:
             return defaults.prompt_for(text)
-        case [("messages", list(messages))] if messages and all(isinstance(each, dict) for each in messages):
+        case [("messages", list(messages))] if messages and all(
+            isinstance(each, dict) for each in messages
+        ):
             return defaults.chat(messages)
         case [("token_ids", list(token_ids))] if all(type(each) is int for each in token_ids):
             return token_ids
         case [(key, value)]:
-            kinds = {"prompt": "a string", "messages": "a list of one or more objects", "token_ids": "a list of ids"}
+            kinds = {
+                "prompt": "a string",
+                "messages": "a list of one or more objects",
+                "token_ids": "a list of ids",
+            }
             raise invalid(f"{key} must be {kinds[key]}, not {value!r:.40}")
     raise invalid(f"it needs exactly one of prompt, messages and token_ids, and has {len(present)}")
 

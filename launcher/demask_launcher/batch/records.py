@@ -16,7 +16,10 @@ def answer_fields(reply: Reply) -> Record:
     record: Record = {
         "text": reply.text,
         "finish_reason": reply.finish_reason,
-        "usage": {"prompt_tokens": reply.usage.prompt_tokens, "completion_tokens": reply.usage.completion_tokens},
+        "usage": {
+            "prompt_tokens": reply.usage.prompt_tokens,
+            "completion_tokens": reply.usage.completion_tokens,
+        },
         "steps": reply.stats.steps,
         "seed": reply.seed,
         "token_ids": reply.token_ids,
@@ -32,4 +35,6 @@ def error_fields(error: DemaskError) -> Record:
 
 
 def to_json(record: Record) -> str:
-    return ESCAPED.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(record, ensure_ascii=False))
+    return ESCAPED.sub(
+        lambda match: f"\\u{ord(match[0]):04x}", json.dumps(record, ensure_ascii=False)
+    )

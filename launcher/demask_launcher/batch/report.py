@@ -4,7 +4,13 @@ import sys
 from typing import IO, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
 from demask_launcher.batch.records import Record, to_json
 from demask_launcher.display import CONTROL_CHARACTERS
@@ -17,7 +23,9 @@ class Report:
         # Records that scroll past are progress enough, and a bar would be drawn over them.
         self._shows_bar = sys.stderr.isatty() and not output.isatty()
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
-        self._bar = Progress(*columns, console=Console(stderr=True, soft_wrap=True), redirect_stdout=False)
+        self._bar = Progress(
+            *columns, console=Console(stderr=True, soft_wrap=True), redirect_stdout=False
+        )
         self._task = self._bar.add_task("", total=total)
 
     def write(self, record: Record) -> None:

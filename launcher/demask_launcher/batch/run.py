@@ -22,7 +22,9 @@ from demask_launcher.connection import Connection
 INTERRUPTED = 130  # the shells' status for Ctrl-C
 
 
-def run_batch(source: str, options: BatchOptions, defaults: Defaults, connection: Connection) -> None:
+def run_batch(
+    source: str, options: BatchOptions, defaults: Defaults, connection: Connection
+) -> None:
     lines = _read(source, options.output)
     if not lines:
         click.echo(f"Warning: --input {source} holds no requests", err=True)
@@ -49,7 +51,9 @@ def run_batch(source: str, options: BatchOptions, defaults: Defaults, connection
                 with report:
                     asyncio.run(answer(report))
             except KeyboardInterrupt:
-                click.echo(f"Interrupted with {report.written} of {len(lines)} lines written", err=True)
+                click.echo(
+                    f"Interrupted with {report.written} of {len(lines)} lines written", err=True
+                )
                 sys.exit(INTERRUPTED)
             except DemaskError as error:
                 message = f"stopped with {report.written} of {len(lines)} lines written: {error}"
@@ -57,7 +61,9 @@ def run_batch(source: str, options: BatchOptions, defaults: Defaults, connection
     except OSError as error:
         if error.errno == errno.EPIPE:
             raise  # as under `| head`; click exits quietly
-        raise click.ClickException(f"cannot write --output {options.output}: {error.strerror}") from None
+        raise click.ClickException(
+            f"cannot write --output {options.output}: {error.strerror}"
+        ) from None
     if report.failed:
         raise click.ClickException(f"{report.failed} of {len(lines)} lines failed")
 

@@ -33,7 +33,9 @@ def _table(result: dict[str, Any]) -> str:
 
     rows = {
         "model": result["model"],
-        "workload": "{requests} requests of {prompt_tokens} + {max_tokens} tokens, {runs} runs".format(**result),
+        "workload": "{requests} requests of {prompt_tokens} + {max_tokens} tokens, {runs} runs".format(
+            **result
+        ),
         "tokens/s": f"{result['tokens_per_second']:,.0f}",
         "first block, ms": spread("first_block_ms"),
         "latency, ms": spread("latency_ms"),

@@ -26,8 +26,16 @@ REQUEST_FLAGS = ("max_tokens", "stop", "priority", "cache_salt", "timeout")
 @flag("stop", multiple=True, help="A string that ends the answer; repeatable.")
 @flag("priority", type=PRIORITIES, help="A lower number goes first. The default is 0.")
 @flag("cache_salt", help="Share cached prefixes only with requests that have this salt.")
-@flag("timeout", type=click.FloatRange(0, min_open=True), help="Seconds after which to give up on a prompt.")
-@flag("input", metavar="FILE", help="Answer each line of a JSON Lines or text file, or of standard input if it is -.")
+@flag(
+    "timeout",
+    type=click.FloatRange(0, min_open=True),
+    help="Seconds after which to give up on a prompt.",
+)
+@flag(
+    "input",
+    metavar="FILE",
+    help="Answer each line of a JSON Lines or text file, or of standard input if it is -.",
+)
 @flags(BatchOptions, Connection)
 @flags(Settings, unset=True)
 def generate(prompt: str | None, system: str | None, raw: bool, **values: Any) -> None:
@@ -58,7 +66,10 @@ def generate(prompt: str | None, system: str | None, raw: bool, **values: Any) -
 def _refuse_batch_flags() -> None:
     """Their variables pass: DEMASK_CONCURRENCY may be set for `demask bench`."""
     for declared in fields(BatchOptions):
-        if click.get_current_context().get_parameter_source(declared.name) is ParameterSource.COMMANDLINE:
+        if (
+            click.get_current_context().get_parameter_source(declared.name)
+            is ParameterSource.COMMANDLINE
+        ):
             raise click.UsageError(f"--{declared.name.replace('_', '-')} needs --input")
 
 

@@ -14,12 +14,21 @@ from demask_launcher.flags import collect, flag, flags
 
 
 @click.command()
-@flag("seconds", type=click.FloatRange(0, 3600), default=2.0, show_default=True, help="How long to record.")
+@flag(
+    "seconds",
+    type=click.FloatRange(0, 3600),
+    default=2.0,
+    show_default=True,
+    help="How long to record.",
+)
 @flags(Connection, address="localhost:50052")
 def profile(seconds: float, **values: Any) -> None:
     """Record a PyTorch profile on a shard that has --profile-dir, and print the trace's path there."""
     connection = collect(Connection, values)
-    with open_channel(connection.address, connection.tls_settings()) as channel, translating_errors():
+    with (
+        open_channel(connection.address, connection.tls_settings()) as channel,
+        translating_errors(),
+    ):
         shard, metadata = ShardStub(channel), key_metadata(connection.api_key)
         shard.StartProfile(shard_pb2.StartProfileRequest(), metadata=metadata)
         try:

@@ -53,11 +53,15 @@ def shard(**values: Any) -> None:
     Decoding flags, from --temperature on, change the defaults for requests.
     """
     on_ready = _begin("shard", values)
-    config = ShardConfig(collect(ShardOptions, values), collect(LogOptions, values), given(Settings, values))
+    config = ShardConfig(
+        collect(ShardOptions, values), collect(LogOptions, values), given(Settings, values)
+    )
     uvloop.run(run_shard(collect(ListenOptions, values), config, on_ready))
 
 
-def _addresses(context: click.Context, parameter: click.Parameter, entries: tuple[str, ...]) -> list[str]:
+def _addresses(
+    context: click.Context, parameter: click.Parameter, entries: tuple[str, ...]
+) -> list[str]:
     addresses = []
     for entry in entries:
         # An entry with no address in it is kept, so that it is refused below.
@@ -70,8 +74,20 @@ def _addresses(context: click.Context, parameter: click.Parameter, entries: tupl
 
 
 @click.command()
-@flag("shard", multiple=True, metavar="HOST:PORT", callback=_addresses, help="A shard's address; repeatable.")
-@flag("shard_dns", multiple=True, metavar="NAME:PORT", callback=_addresses, help="A name whose addresses are shards.")
+@flag(
+    "shard",
+    multiple=True,
+    metavar="HOST:PORT",
+    callback=_addresses,
+    help="A shard's address; repeatable.",
+)
+@flag(
+    "shard_dns",
+    multiple=True,
+    metavar="NAME:PORT",
+    callback=_addresses,
+    help="A name whose addresses are shards.",
+)
 @flags(ListenOptions, RouterOptions, ShardAccess, LogOptions)
 def router(shard: list[str], shard_dns: list[str], **values: Any) -> None:
     """Run a router in front of shards."""
@@ -90,7 +106,9 @@ def _run_router(values: dict[str, Any], access: ShardAccess, membership: Members
 def _begin(role: str, values: dict[str, Any]) -> Callable[[str], None]:
     """Sets the process up, and returns what announces that it is ready."""
     for name in ("DEMASK_API_KEY", "DEMASK_API_KEY_FILE", "DEMASK_TLS_CLIENT_CA"):
-        if os.environ.get(name) == "":  # other empty variables count as unset, which here would open the door
+        if (
+            os.environ.get(name) == ""
+        ):  # other empty variables count as unset, which here would open the door
             raise StartupError(f"{name} is set but empty")
     configure_logging(role, collect(LogOptions, values))
     exit_with_parent()

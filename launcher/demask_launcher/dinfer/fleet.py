@@ -29,7 +29,9 @@ def in_dinfer_terms(message: str) -> str:
 class Worker(Child):
     """A server whose log is passed on, and whose last line is kept to explain its exit."""
 
-    def __init__(self, command: str, flags: dict[str, Any], environment: dict[str, str] | None) -> None:
+    def __init__(
+        self, command: str, flags: dict[str, Any], environment: dict[str, str] | None
+    ) -> None:
         super().__init__(command, flags, environment, stderr=subprocess.PIPE)
         self._role, self._last_line = command, ""
         self._reader = threading.Thread(target=self._pass_log_on, daemon=True)
@@ -38,7 +40,9 @@ class Worker(Child):
     def failure(self) -> str:
         status = self.process.wait()
         self._reader.join(1)
-        cause = self._last_line.removeprefix("Error") if self._last_line.startswith("Error: ") else ""
+        cause = (
+            self._last_line.removeprefix("Error") if self._last_line.startswith("Error: ") else ""
+        )
         return f"the {self._role} exited with status {status}{in_dinfer_terms(cause)}"
 
     def _pass_log_on(self) -> None:
@@ -55,7 +59,9 @@ class Fleet:
         self._taken: set[int] = set()
         self._workers: list[Worker] = []
 
-    def start(self, shard_flags: dict[str, Any], environments: list[dict[str, str]], port: int | None) -> str:
+    def start(
+        self, shard_flags: dict[str, Any], environments: list[dict[str, str]], port: int | None
+    ) -> str:
         """Returns the router's address once everything is ready."""
         self._taken.add(port or 0)
         starting = [self._launch("shard", shard_flags, environment) for environment in environments]
@@ -72,7 +78,11 @@ class Fleet:
             self._workers.pop().stop()
 
     def _launch(
-        self, command: str, flags: dict[str, Any], environment: dict[str, str] | None = None, attempt: int = 0
+        self,
+        command: str,
+        flags: dict[str, Any],
+        environment: dict[str, str] | None = None,
+        attempt: int = 0,
     ) -> Callable[[], str]:
         """Starts a worker, and returns what waits for its address."""
         port = flags.get("port")
@@ -101,4 +111,6 @@ class Fleet:
                     continue
                 self._taken.add(port)
                 return port
-        raise RuntimeError(f"no free port from start_port {self._ports.start} to end_port {self._ports.stop - 1}")
+        raise RuntimeError(
+            f"no free port from start_port {self._ports.start} to end_port {self._ports.stop - 1}"
+        )

@@ -47,17 +47,28 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self._validate()
-        hints = [name for name in BATCHING_HINTS if getattr(self, name) != getattr(SamplingParams, name)]
+        hints = [
+            name for name in BATCHING_HINTS if getattr(self, name) != getattr(SamplingParams, name)
+        ]
         if hints:
-            log.warning("%s: no effect, as demask batches all rows and prompts at every step", ", ".join(hints))
+            log.warning(
+                "%s: no effect, as demask batches all rows and prompts at every step",
+                ", ".join(hints),
+            )
 
     def options_for(self, model: pb.ModelInfo) -> dict[str, Any]:
         """Keywords for Client.generate. As in dInfer, settings of other rules and loops play no part."""
         self._validate()  # fields may have been assigned since
         if self.use_bd not in (None, model.loop == "block_diffusion"):
-            raise ValueError(f"use_bd={self.use_bd} does not fit {model.name}, which uses the {model.loop} loop")
-        if self.mask_id is not None and not (model.HasField("mask_id") and model.mask_id == self.mask_id):
-            raise ValueError(f"mask_id={self.mask_id} differs from the one that the model was started with")
+            raise ValueError(
+                f"use_bd={self.use_bd} does not fit {model.name}, which uses the {model.loop} loop"
+            )
+        if self.mask_id is not None and not (
+            model.HasField("mask_id") and model.mask_id == self.mask_id
+        ):
+            raise ValueError(
+                f"mask_id={self.mask_id} differs from the one that the model was started with"
+            )
         rule = self.parallel_decoding
         if self.use_credit and rule == "threshold":
             rule = "credit"
@@ -75,12 +86,16 @@ class SamplingParams:
 
     def _validate(self) -> None:
         if self.parallel_decoding not in RULES:
-            raise ValueError(f"parallel_decoding must be one of {', '.join(RULES)}, not {self.parallel_decoding!r}")
+            raise ValueError(
+                f"parallel_decoding must be one of {', '.join(RULES)}, not {self.parallel_decoding!r}"
+            )
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
             kinds = [NUMBERS.get(kind, kind) for kind in get_args(field.type) or [field.type]]
             if not isinstance(value, tuple(kinds)):
-                raise ValueError(f"{name} must be of type {getattr(field.type, '__name__', field.type)}, not {value!r}")
+                raise ValueError(
+                    f"{name} must be of type {getattr(field.type, '__name__', field.type)}, not {value!r}"
+                )
             if name not in SPECS or value is None:
                 continue
             if violation := SPECS[name].violation(value):

@@ -74,7 +74,9 @@ class DiffusionLLMServing:
         self._fleet = Fleet(range(start_port, end_port + 1), max_retries)
         self._stop = weakref.finalize(self, self._fleet.stop)
         try:
-            self.address = self._fleet.start(flags, environments, server_port)  # the router's, for any Client
+            self.address = self._fleet.start(
+                flags, environments, server_port
+            )  # the router's, for any Client
             with Client(self.address) as client:
                 self._model = client.model_info()
             params.options_for(self._model)
@@ -109,14 +111,19 @@ class DiffusionLLMServing:
                 f"{longest} prompt tokens and gen_length {gen_length} exceed max_length {params.max_length}"
             )
 
-        options = params.options_for(self._model) | {"max_tokens": gen_length, "block_length": block_length}
+        options = params.options_for(self._model) | {
+            "max_tokens": gen_length,
+            "block_length": block_length,
+        }
         replies = self._answer_all(rows, options)
         self.num_forwards = max((reply.stats.forwards for reply in replies), default=0)
         texts = [row + reply.token_ids for row, reply in zip(rows, replies, strict=True)]
         width = max(map(len, texts), default=0)
         eos_id = self._model.stop_token_ids[0] if params.eos_id is None else params.eos_id
         padded = [text + [eos_id] * (width - len(text)) for text in texts]
-        return torch.tensor(padded, dtype=torch.long, device=prompts.device).reshape(len(rows), width)
+        return torch.tensor(padded, dtype=torch.long, device=prompts.device).reshape(
+            len(rows), width
+        )
 
     def stop_serving(self) -> None:
         """Ends every process, and waits for them."""
@@ -137,9 +144,14 @@ class DiffusionLLMServing:
         deadline = float("inf") if self._timeout is None else time.monotonic() + self._timeout
         seed = options.pop("seed", None)
         # The client closes first, which cancels whatever is still running when an error is raised.
-        with ThreadPoolExecutor(ROWS_PER_SHARD * self._shards) as threads, Client(self.address) as client:
+        with (
+            ThreadPoolExecutor(ROWS_PER_SHARD * self._shards) as threads,
+            Client(self.address) as client,
+        ):
             calls = [
-                threads.submit(client.generate, row, seed=None if seed is None else seed + index, **options)
+                threads.submit(
+                    client.generate, row, seed=None if seed is None else seed + index, **options
+                )
                 for index, row in enumerate(rows)
             ]
             while True:
@@ -149,8 +161,14 @@ class DiffusionLLMServing:
                 for call in done:
                     error = call.exception()
                     if isinstance(error, DemaskError):
-                        kind = ValueError if error.code == grpc.StatusCode.INVALID_ARGUMENT else RuntimeError
-                        raise kind(f"row {calls.index(call)}: {in_dinfer_terms(error.message)}") from error
+                        kind = (
+                            ValueError
+                            if error.code == grpc.StatusCode.INVALID_ARGUMENT
+                            else RuntimeError
+                        )
+                        raise kind(
+                            f"row {calls.index(call)}: {in_dinfer_terms(error.message)}"
+                        ) from error
                 if not running:
                     return [call.result() for call in calls]
                 if time.monotonic() >= deadline:

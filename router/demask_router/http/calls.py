@@ -15,8 +15,15 @@ T = TypeVar("T")
 
 MAX_CHOICES = 128
 OPTIONS = Options.__annotations__.keys() - {"drafts", "logprobs"}
-LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # they ask nothing of the answer
-NEUTRAL: dict[str, tuple[Any, ...]] = {  # fields that we cannot honour, with the values at which they ask for nothing
+LABELS = (
+    "user",
+    "metadata",
+    "safety_identifier",
+    "prompt_cache_key",
+)  # they ask nothing of the answer
+NEUTRAL: dict[
+    str, tuple[Any, ...]
+] = {  # fields that we cannot honour, with the values at which they ask for nothing
     "top_p": (1,),
     "top_k": (0, -1),
     "min_p": (0,),
@@ -76,9 +83,13 @@ def read_call(body: dict[str, Any], chat: bool, model: Model, max_requests: int)
     for prompt in prompts:
         for index in range(n):
             requests.append(_nth_choice(generate_request(prompt, options), index))
-    if top_logprobs and not _picks_the_likeliest(resolve_decoding(requests[0].decoding, model.info)):
+    if top_logprobs and not _picks_the_likeliest(
+        resolve_decoding(requests[0].decoding, model.info)
+    ):
         name = "top_logprobs" if chat else "logprobs"
-        raise ApiError(f"{name} of 1 needs temperature 0, without credit or a penalty; 0 always works", name)
+        raise ApiError(
+            f"{name} of 1 needs temperature 0, without credit or a penalty; 0 always works", name
+        )
     return Call(
         chat=chat,
         requests=requests,
@@ -130,16 +141,22 @@ def _text_of(content: Any, index: int) -> str:
         return content
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         return "".join(part["text"] for part in content)
-    raise ApiError(f"messages[{index}].content must be text, or a list of parts of type 'text'", "messages")
+    raise ApiError(
+        f"messages[{index}].content must be text, or a list of parts of type 'text'", "messages"
+    )
 
 
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    return (
+        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    )
 
 
 def _prompts(prompt: Any) -> list[Prompt]:
     def is_one(value: Any) -> bool:
-        return isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value))
+        return isinstance(value, str) or (
+            isinstance(value, list) and all(type(item) is int for item in value)
+        )
 
     if is_one(prompt):
         return [prompt]

@@ -33,7 +33,8 @@ class Completion:
 
     def whole(self) -> Json:
         choices = [
-            self._choice(index, commits, offset=0, chat_key="message") for index, commits in enumerate(self._commits)
+            self._choice(index, commits, offset=0, chat_key="message")
+            for index, commits in enumerate(self._commits)
         ]
         kind = "chat.completion" if self._call.chat else "text_completion"
         return {**self._header, "object": kind, "choices": choices, "usage": self._usage()}
@@ -73,7 +74,11 @@ class Completion:
 
     def _logprobs(self, commits: list[pb.Commit], offset: int) -> Json:
         """Where the likeliest token is asked for, `read_call` has made sure that it is the chosen one."""
-        pieces = [self._tokenizer.token_bytes(token_id) for commit in commits for token_id in commit.token_ids]
+        pieces = [
+            self._tokenizer.token_bytes(token_id)
+            for commit in commits
+            for token_id in commit.token_ids
+        ]
         tokens = [piece.decode(errors="backslashreplace") for piece in pieces]
         logprobs = [logprob for commit in commits for logprob in commit.logprobs]
         if self._call.chat:
@@ -88,7 +93,12 @@ class Completion:
             offsets.append(offset)
             offset += sum(byte & 0xC0 != 0x80 for byte in piece)  # the characters that start in it
         top = [{token: logprob} for token, logprob in zip(tokens, logprobs, strict=True)]
-        return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": top, "text_offset": offsets}
+        return {
+            "tokens": tokens,
+            "token_logprobs": logprobs,
+            "top_logprobs": top,
+            "text_offset": offsets,
+        }
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""

@@ -17,7 +17,11 @@ from demask_router.http.replies import Completion, Json
 from demask_router.router import Router
 
 IndexedEvent = tuple[int, pb.GenerateStreamResponse]
-STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
 
 
 class Routes:
@@ -39,9 +43,16 @@ class Routes:
 
     async def _models(self, request: web.Request) -> web.Response:
         model = await self._router.model(None)
-        entry = {"id": model.info.name, "object": "model", "created": self._started, "owned_by": "demask"}
+        entry = {
+            "id": model.info.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "demask",
+        }
         check_model(request.match_info.get("name", ""), model)
-        return web.json_response(entry if request.match_info else {"object": "list", "data": [entry]})
+        return web.json_response(
+            entry if request.match_info else {"object": "list", "data": [entry]}
+        )
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body: dict[str, Any] = {}
@@ -82,7 +93,10 @@ class Routes:
             except Exception as error:
                 await queue.put(error)
 
-        tasks = [asyncio.create_task(generate(index, request)) for index, request in enumerate(call.requests)]
+        tasks = [
+            asyncio.create_task(generate(index, request))
+            for index, request in enumerate(call.requests)
+        ]
         try:
             unfinished = len(tasks)
             while unfinished:
@@ -99,7 +113,10 @@ class Routes:
 
 
 async def _stream(
-    request: web.Request, call: Call, completion: Completion, events: AsyncGenerator[IndexedEvent, None]
+    request: web.Request,
+    call: Call,
+    completion: Completion,
+    events: AsyncGenerator[IndexedEvent, None],
 ) -> web.StreamResponse:
     first = await anext(events)  # until the headers go out, a refusal can still have its own status
     response = web.StreamResponse(headers=STREAM_HEADERS)

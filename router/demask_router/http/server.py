@@ -25,9 +25,13 @@ class HttpFront:
         application = web.Application(middlewares=[self._guard], client_max_size=MAX_MESSAGE_BYTES)
         application.add_routes(Routes(router).table())
         application.on_response_prepare.append(self._close_if_old)
-        logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)  # it quotes malformed requests, keys and all
+        logging.getLogger("aiohttp.server").setLevel(
+            logging.CRITICAL
+        )  # it quotes malformed requests, keys and all
         # With handler_cancellation, a caller that hangs up cancels its handler, and so its work.
-        self._runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=0.3)
+        self._runner = web.AppRunner(
+            application, handler_cancellation=True, access_log=None, shutdown_timeout=0.3
+        )
 
     async def start(self, port: int) -> None:
         host = self._listen.host
@@ -35,9 +39,13 @@ class HttpFront:
         await self._runner.setup()
         tls = self._listen.tls_context()
         try:
-            await web.TCPSite(self._runner, host.strip("[]"), port, ssl_context=tls, backlog=4096).start()
+            await web.TCPSite(
+                self._runner, host.strip("[]"), port, ssl_context=tls, backlog=4096
+            ).start()
         except OSError as error:
-            raise StartupError(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
+            raise StartupError(
+                f"cannot listen on {join_address(host, port)}: {error.strerror}"
+            ) from None
         scheme = "https" if tls else "http"
         bound_port = self._runner.addresses[0][1]
         log.info("OpenAI API on %s://%s/v1", scheme, join_address(host, bound_port))

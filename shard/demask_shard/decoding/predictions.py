@@ -15,7 +15,9 @@ class Predictions(NamedTuple):
     """The model's view of some positions. The first three arrays are [N, B] for N blocks."""
 
     candidate: Ids
-    confidence: Floats  # the candidate's probability after the row's biases, without noise or temperature
+    confidence: (
+        Floats  # the candidate's probability after the row's biases, without noise or temperature
+    )
     logprob: Floats  # the candidate's log-probability before the biases
     # `summary` reads these two: the summaries of all rows, and which row each position has.
     summaries: Summaries
@@ -24,7 +26,9 @@ class Predictions(NamedTuple):
     @classmethod
     def gather(cls, summaries: Summaries, row_of_position: NDArray[np.intp]) -> Self:
         row: Summary[NDArray[np.float32]] = Summary._make(summaries.T)
-        log_confidence = np.subtract(row.candidate_biased_logit, row.biased_log_norm, dtype=np.float64)
+        log_confidence = np.subtract(
+            row.candidate_biased_logit, row.biased_log_norm, dtype=np.float64
+        )
         logprob = np.subtract(row.candidate_logit, row.log_norm, dtype=np.float64)
         return cls(
             candidate=row.candidate_id.astype(np.int32).take(row_of_position),

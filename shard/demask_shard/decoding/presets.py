@@ -12,11 +12,15 @@ class Preset:
     name: str
     family: str
     settings: Settings
-    model_names: str | None = None  # a pattern; the first preset of the family that matches is its default
+    model_names: str | None = (
+        None  # a pattern; the first preset of the family that matches is its default
+    )
 
 
 ANY_NAME = ""
-LLADA_MOE = Settings(block_length=64, cache="dual", prefix_look=16, after_look=16, warmup_steps=4, cont_weight=0.3)
+LLADA_MOE = Settings(
+    block_length=64, cache="dual", prefix_look=16, after_look=16, warmup_steps=4, cont_weight=0.3
+)
 PRESETS = [
     Preset("dmax-math", "llada2", Settings(rule="soft", threshold=0.5), r"\bdmax.*math"),
     Preset("dmax-coder", "llada2", Settings(rule="soft", threshold=0.65), r"\bdmax.*code"),
@@ -32,7 +36,9 @@ PRESETS = [
     Preset("llada-moe", "llada_moe", replace(LLADA_MOE, threshold=0.8), ANY_NAME),
     Preset("llada-moe-credit", "llada_moe", replace(LLADA_MOE, rule="credit", threshold=0.8)),
     Preset(
-        "llada-moe-hierarchy", "llada_moe", replace(LLADA_MOE, rule="hierarchy", threshold=0.92, low_threshold=0.62)
+        "llada-moe-hierarchy",
+        "llada_moe",
+        replace(LLADA_MOE, rule="hierarchy", threshold=0.92, low_threshold=0.62),
     ),
     Preset("llada", "llada", Settings(threshold=0.9, cache="prefix"), ANY_NAME),
     Preset("sdar", "sdar", Settings(threshold=0.9, block_length=4), ANY_NAME),
@@ -45,7 +51,11 @@ def choose_preset(name: str | None, family: str, model_name: str) -> Preset:
     presets = [preset for preset in PRESETS if preset.family == family]
     model_name = model_name.rpartition("/")[2].replace("_", "-")
     for preset in presets:
-        suggested = preset.model_names is not None and re.search(preset.model_names, model_name, re.IGNORECASE)
+        suggested = preset.model_names is not None and re.search(
+            preset.model_names, model_name, re.IGNORECASE
+        )
         if preset.name == name or (name is None and suggested):
             return preset
-    raise StartupError(f"--preset must be one of {', '.join(p.name for p in presets)} for this model, not {name!r}")
+    raise StartupError(
+        f"--preset must be one of {', '.join(p.name for p in presets)} for this model, not {name!r}"
+    )

@@ -39,11 +39,15 @@ class Engine:
     launch. All work that can wait is therefore done after that launch.
     """
 
-    def __init__(self, runner: Runner, loop: type[Loop], *, mask_id: int, limits: Limits, prefix_cache: bool) -> None:
+    def __init__(
+        self, runner: Runner, loop: type[Loop], *, mask_id: int, limits: Limits, prefix_cache: bool
+    ) -> None:
         self.runner = runner
         self.limits = limits
         self.scheduler = Scheduler(limits)
-        self.share: Callable[[object], None] = lambda _: None  # Hands what is launched to the other ranks.
+        self.share: Callable[[object], None] = lambda _: (
+            None
+        )  # Hands what is launched to the other ranks.
         self._loop = loop
         self._mask_id = mask_id
         self._prefix_cache = prefix_cache
@@ -113,7 +117,9 @@ class Engine:
     def _receive(self, front: Front, wait: bool) -> None:
         for message in front.receive(wait):
             if isinstance(message, Request):
-                loop = self._loop(message.prompt, message.max_tokens, message.settings, self._mask_id)
+                loop = self._loop(
+                    message.prompt, message.max_tokens, message.settings, self._mask_id
+                )
                 self.scheduler.add(Job(message, loop, next(self._arrivals), self._prefix_cache))
             elif message.key in self.scheduler.jobs:
                 self._abandon(self.scheduler.jobs[message.key])
@@ -134,7 +140,11 @@ class Engine:
         for job, _ in ended.schedule.chunks:
             job.progress.stats.forwards += 1
         self._publish_prefixes(ended.schedule.decoding)
-        updates = [job.progress.report_step(ended.stats) for job in ended.schedule.decoding if not job.is_abandoned]
+        updates = [
+            job.progress.report_step(ended.stats)
+            for job in ended.schedule.decoding
+            if not job.is_abandoned
+        ]
         return [update for update in updates if update]
 
     def _publish_prefixes(self, jobs: Iterable[Job]) -> None:

@@ -13,7 +13,12 @@ from demask_shard.kernels import kernels_for
 from demask_shard.kernels.weights import WeightFormat
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.loading.checkpoint import Checkpoint
-from demask_shard.models.loading.sources import RandomSource, SafetensorsSource, WeightSource, digest
+from demask_shard.models.loading.sources import (
+    RandomSource,
+    SafetensorsSource,
+    WeightSource,
+    digest,
+)
 from demask_shard.models.loading.weights import bytes_held, load_weights
 from demask_shard.models.transformer import Transformer
 from demask_shard.parallel.group import Group
@@ -29,7 +34,11 @@ class LoadedModel(NamedTuple):
 
 
 def load_model(
-    checkpoint: Checkpoint, mask_id: int | None, options: EngineOptions, rank: int = 0, rendezvous: str = ""
+    checkpoint: Checkpoint,
+    mask_id: int | None,
+    options: EngineOptions,
+    rank: int = 0,
+    rendezvous: str = "",
 ) -> LoadedModel:
     """All ranks of a shard must call this together."""
     config = checkpoint.config
@@ -44,7 +53,13 @@ def load_model(
         model = Transformer(config, checkpoint.family.describe_layers(config), mask_id, backend)
         backend.group.connect(rendezvous, backend.device)
         precision = str(backend.dtype).removeprefix("torch.") + quantized
-        log.info("loading %s (%s) on %s in %s", checkpoint.name, checkpoint.family.name, backend.device.type, precision)
+        log.info(
+            "loading %s (%s) on %s in %s",
+            checkpoint.name,
+            checkpoint.family.name,
+            backend.device.type,
+            precision,
+        )
         source: WeightSource
         if options.load_format == "random":
             source = RandomSource(checkpoint, mask_id, backend.device)

@@ -21,7 +21,9 @@ from demask_shard.step.pages import PAGE_SIZE, pages_for
 log = logging.getLogger(__name__)
 
 DEFAULT_TOKEN_BUDGETS = {"cuda": 8192, "cpu": 1024}
-SEGMENTS_PER_REQUEST = 2  # that graphs have room for, on average; a step with more runs without a graph
+SEGMENTS_PER_REQUEST = (
+    2  # that graphs have room for, on average; a step with more runs without a graph
+)
 
 
 def build_engine(checkpoint: Checkpoint, model: Transformer, options: EngineOptions) -> Engine:
@@ -32,10 +34,14 @@ def build_engine(checkpoint: Checkpoint, model: Transformer, options: EngineOpti
         runner = _make_runner(model, loop, limits, options)
         for tokens in _warm_up_sizes(model, loop, limits, options):
             warm_up(runner, tokens)
-    return Engine(runner, loop, mask_id=model.tables.mask_id, limits=limits, prefix_cache=options.prefix_cache)
+    return Engine(
+        runner, loop, mask_id=model.tables.mask_id, limits=limits, prefix_cache=options.prefix_cache
+    )
 
 
-def _make_runner(model: Transformer, loop: type[Loop], limits: Limits, options: EngineOptions) -> Runner:
+def _make_runner(
+    model: Transformer, loop: type[Loop], limits: Limits, options: EngineOptions
+) -> Runner:
     cache = model.new_cache(limits.total_pages * PAGE_SIZE, loop.smooths)
     if model.backend.device.type != "cuda":
         return Runner(model, cache)
@@ -51,8 +57,12 @@ def _make_runner(model: Transformer, loop: type[Loop], limits: Limits, options: 
     )
 
 
-def _warm_up_sizes(model: Transformer, loop: type[Loop], limits: Limits, options: EngineOptions) -> list[int]:
-    if model.backend.device.type != "cuda":  # A CPU has nothing to compile, and would take long over more.
+def _warm_up_sizes(
+    model: Transformer, loop: type[Loop], limits: Limits, options: EngineOptions
+) -> list[int]:
+    if (
+        model.backend.device.type != "cuda"
+    ):  # A CPU has nothing to compile, and would take long over more.
         return [PAGE_SIZE]
     # The largest step proves that everything fits. The others compile the tiles that no graph has needed.
     largest = _largest_step(loop, limits.context_length, limits.token_budget)
@@ -71,7 +81,9 @@ def _fit_limits(model: Transformer, loop: type[Loop], options: EngineOptions) ->
     budget = options.step_tokens or DEFAULT_TOKEN_BUDGETS[model.backend.device.type]
     largest_step = _largest_step(loop, context_length, budget)
     page_bytes = model.cache_bytes_per_slot(loop.smooths) * PAGE_SIZE
-    affordable = max(0, spare_bytes(model, largest_step, loop.smooths, options.gpu_memory_fraction) // page_bytes)
+    affordable = max(
+        0, spare_bytes(model, largest_step, loop.smooths, options.gpu_memory_fraction) // page_bytes
+    )
 
     if options.kv_tokens:
         pages = pages_for(options.kv_tokens)
@@ -86,8 +98,14 @@ def _fit_limits(model: Transformer, loop: type[Loop], options: EngineOptions) ->
     positions = pages * PAGE_SIZE
     if positions < context_length:
         if options.context_length:
-            raise StartupError(f"--context-length {context_length} exceeds the KV cache's {positions} positions")
-        log.warning("the KV cache limits requests to %d of the model's %d positions", positions, context_length)
+            raise StartupError(
+                f"--context-length {context_length} exceeds the KV cache's {positions} positions"
+            )
+        log.warning(
+            "the KV cache limits requests to %d of the model's %d positions",
+            positions,
+            context_length,
+        )
     log.info("KV cache: %d positions in %.2f GiB", positions, pages * page_bytes / 2**30)
     return Limits(
         context_length=min(context_length, positions),

@@ -55,7 +55,9 @@ class Wave:
         outcome = Outcome(finished=[], not_finite=[])
         if not np.isfinite(summaries).all():
             is_finite = np.isfinite(summaries).all(axis=1, keepdims=True)
-            outcome.not_finite.extend({self._job_of(token) for token in self.rows.tokens[~is_finite.ravel()]})
+            outcome.not_finite.extend(
+                {self._job_of(token) for token in self.rows.tokens[~is_finite.ravel()]}
+            )
             summaries = np.where(is_finite, summaries, np.float32(0))
 
         first_row = 0
@@ -74,7 +76,9 @@ class Wave:
             cohort.settle()
 
     def _job_of(self, token: int) -> Job:
-        return self._members[bisect_right(self._members, token, key=lambda member: member.end_token)].job
+        return self._members[
+            bisect_right(self._members, token, key=lambda member: member.end_token)
+        ].job
 
 
 def form_waves(schedule: Schedule) -> list[Wave]:

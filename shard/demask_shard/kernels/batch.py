@@ -12,7 +12,9 @@ class TokenBatch(NamedTuple):
 
     inputs: StepInputs[Tensor]
     positions: Tensor
-    slots: Tensor  # Where the token's KV goes. Padding has NO_SLOT, and touches no page and no expert.
+    slots: (
+        Tensor  # Where the token's KV goes. Padding has NO_SLOT, and touches no page and no expert.
+    )
     kinds: Tensor  # the Pass of its segment
     visible_from: Tensor  # the first position that it attends to
     visible_to: Tensor  # the position after the last

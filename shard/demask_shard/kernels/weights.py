@@ -21,7 +21,9 @@ class Weight(NamedTuple):
     scales: Tensor | None = None  # [..., outputs]: what each row of FP8 values is multiplied by
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...], format: WeightFormat, dtype: torch.dtype, device: torch.device) -> Self:
+    def empty(
+        cls, shape: tuple[int, ...], format: WeightFormat, dtype: torch.dtype, device: torch.device
+    ) -> Self:
         if format is WeightFormat.PLAIN:
             return cls(torch.empty(shape, dtype=dtype, device=device))
         values = torch.empty(shape, dtype=FP8, device=device)

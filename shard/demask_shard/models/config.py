@@ -24,12 +24,18 @@ class MoeConfig:
 
     def __post_init__(self) -> None:
         group_size, remainder = divmod(self.num_experts, self.groups)
-        if remainder or self.top_groups > self.groups or (self.top_groups < self.groups and group_size < 2):
+        if (
+            remainder
+            or self.top_groups > self.groups
+            or (self.top_groups < self.groups and group_size < 2)
+        ):
             raise StartupError(
                 f"config.json: cannot choose {self.top_groups} of {self.groups} groups of {self.num_experts} experts"
             )
         if self.top_k > self.top_groups * group_size:
-            raise StartupError(f"config.json: cannot choose {self.top_k} of {self.top_groups * group_size} experts")
+            raise StartupError(
+                f"config.json: cannot choose {self.top_k} of {self.top_groups * group_size} experts"
+            )
 
 
 @dataclass(frozen=True)
@@ -51,11 +57,17 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
-            raise StartupError(f"config.json: {self.num_heads} heads cannot share {self.num_kv_heads} key/value heads")
+            raise StartupError(
+                f"config.json: {self.num_heads} heads cannot share {self.num_kv_heads} key/value heads"
+            )
         if self.rope_theta <= 0 or self.norm_eps < 0:
-            raise StartupError("config.json: rope_theta must be positive, and rms_norm_eps not negative")
+            raise StartupError(
+                "config.json: rope_theta must be positive, and rms_norm_eps not negative"
+            )
         if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
-            raise StartupError(f"config.json: cannot rotate {self.rotary_dim} of a head's {self.head_dim} channels")
+            raise StartupError(
+                f"config.json: cannot rotate {self.rotary_dim} of a head's {self.head_dim} channels"
+            )
 
     def moe_of(self, layer: int) -> MoeConfig | None:
         return self.moe if self.moe and layer >= self.moe.first_layer else None

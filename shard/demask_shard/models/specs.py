@@ -39,7 +39,11 @@ def uniform_layers(config: ModelConfig) -> list[LayerSpec]:
         kv_heads=config.num_kv_heads,
         head_dim=config.head_dim,
         qk_norm=config.qk_norm,
-        rotary=RotarySpec(channels=config.rotary_dim, theta=config.rope_theta, max_positions=config.max_positions),
+        rotary=RotarySpec(
+            channels=config.rotary_dim, theta=config.rope_theta, max_positions=config.max_positions
+        ),
     )
     dense = FeedForwardSpec(config.ffn_size)
-    return [LayerSpec(attention, config.moe_of(layer) or dense) for layer in range(config.num_layers)]
+    return [
+        LayerSpec(attention, config.moe_of(layer) or dense) for layer in range(config.num_layers)
+    ]

@@ -43,7 +43,9 @@ class Layer:
 class Transformer:
     """It starts with empty weights, which `loads` says how to fill."""
 
-    def __init__(self, config: ModelConfig, specs: Sequence[LayerSpec], mask_id: int | None, backend: Backend) -> None:
+    def __init__(
+        self, config: ModelConfig, specs: Sequence[LayerSpec], mask_id: int | None, backend: Backend
+    ) -> None:
         self.config = config
         self.backend = backend
         rotary_specs = {spec.attention.rotary for spec in specs}
@@ -57,7 +59,9 @@ class Transformer:
             raise StartupError(f"--ep {backend.split.expert_groups} needs a model with experts")
         # [layers, held experts] How many tokens each expert took in the last forward.
         most_experts = max((experts.count for experts in self.expert_layers), default=0)
-        self.expert_load = torch.zeros(len(specs), most_experts, dtype=torch.int32, device=backend.device)
+        self.expert_load = torch.zeros(
+            len(specs), most_experts, dtype=torch.int32, device=backend.device
+        )
 
     def forward(self, inputs: StepInputs[Tensor], cache: Cache) -> Tensor:
         """Writes the step's KV to the cache, and returns its normalised final states, [T, D]."""
@@ -75,7 +79,9 @@ class Transformer:
         # Each tensor takes the name of the last, which frees that one before the next is allocated.
         for layer, kv, expert_load in zip(self.layers, cache.kv, self.expert_load, strict=True):
             update = kernels.add_rms_norm(update, residual, layer.attention_norm, eps)
-            update = self._all_reduce(layer.attention(update, kv, batch, work[layer.attention.spec]))
+            update = self._all_reduce(
+                layer.attention(update, kv, batch, work[layer.attention.spec])
+            )
             update = kernels.add_rms_norm(update, residual, layer.mlp_norm, eps)
             update = self._all_reduce(_run_mlp(layer.mlp, update, batch, expert_load))
         return kernels.add_rms_norm(update, residual, self.final_norm, eps)
@@ -121,5 +127,7 @@ class Transformer:
         return self.backend.group.all_reduce(partial)
 
 
-def _run_mlp(mlp: FeedForward | Experts, x: Tensor, batch: TokenBatch, expert_load: Tensor) -> Tensor | ExpertOutputs:
+def _run_mlp(
+    mlp: FeedForward | Experts, x: Tensor, batch: TokenBatch, expert_load: Tensor
+) -> Tensor | ExpertOutputs:
     return mlp(x, batch, expert_load) if isinstance(mlp, Experts) else mlp(x, batch)

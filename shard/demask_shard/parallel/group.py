@@ -21,7 +21,9 @@ class Group:
         """Meets the other ranks, through a file that they all name."""
         if self.size > 1:
             backend = "nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, f"file://{rendezvous}", rank=self.rank, world_size=self.size)
+            dist.init_process_group(
+                backend, f"file://{rendezvous}", rank=self.rank, world_size=self.size
+            )
 
     def all_reduce(self, partial: Tensor) -> Tensor:
         """Adds a tensor up over all ranks, in place.

@@ -28,7 +28,9 @@ class Split:
     def kv_heads(self, count: int) -> range:
         """Ranks that outnumber the key/value heads hold copies."""
         if count % self.ranks and self.ranks % count:
-            raise StartupError(f"--tp {self.ranks} must divide or be a multiple of the {count} key/value heads")
+            raise StartupError(
+                f"--tp {self.ranks} must divide or be a multiple of the {count} key/value heads"
+            )
         shares = min(self.ranks, count)
         return _nth_share(count, self.rank * shares // self.ranks, shares)
 

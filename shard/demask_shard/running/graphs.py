@@ -13,9 +13,17 @@ from demask_shard.running.staging import Column, StagedColumns
 from demask_shard.step.pages import pages_for
 from demask_shard.step.segments import GEOMETRY_WIDTH, NO_MIX, StepInputs
 
-PAGES_PER_TOKEN = 4  # page numbers that a graph uploads itself: for blocks of 32, enough for contexts of 4,096
+PAGES_PER_TOKEN = (
+    4  # page numbers that a graph uploads itself: for blocks of 32, enough for contexts of 4,096
+)
 # Each entry is the first size of a range, its end, and the distance between its captured sizes.
-SIZE_RANGES = [(32, 128, 32), (128, 512, 64), (512, 1536, 128), (1536, 3072, 256), (3072, 1 << 20, 512)]
+SIZE_RANGES = [
+    (32, 128, 32),
+    (128, 512, 64),
+    (512, 1536, 128),
+    (1536, 3072, 256),
+    (3072, 1 << 20, 512),
+]
 
 
 class Graph(NamedTuple):
@@ -24,7 +32,11 @@ class Graph(NamedTuple):
 
 
 def graph_sizes(largest: int) -> list[int]:
-    sizes = [size for first, end, stride in SIZE_RANGES for size in range(first, min(end, largest), stride)]
+    sizes = [
+        size
+        for first, end, stride in SIZE_RANGES
+        for size in range(first, min(end, largest), stride)
+    ]
     return [*sizes, largest]
 
 
@@ -34,7 +46,15 @@ class GraphRunner(CudaRunner):
     The head needs no graph: its few kernels are queued while the layers run, for exactly the rows that there are.
     """
 
-    def __init__(self, model: Transformer, cache: Cache, *, most_tokens: int, most_segments: int, context: int) -> None:
+    def __init__(
+        self,
+        model: Transformer,
+        cache: Cache,
+        *,
+        most_tokens: int,
+        most_segments: int,
+        context: int,
+    ) -> None:
         super().__init__(model, cache)
         self._most_tokens = most_tokens
         self._most_segments = most_segments
@@ -75,7 +95,9 @@ class GraphRunner(CudaRunner):
         staged.clear()
         staged.send()
         inputs: StepInputs[Tensor] = StepInputs._make(staged.tensors)
-        self.model.forward(inputs, self.cache)  # This compiles the kernels, which a capture cannot do.
+        self.model.forward(
+            inputs, self.cache
+        )  # This compiles the kernels, which a capture cannot do.
 
         captured = torch.cuda.CUDAGraph()
         with torch.cuda.graph(captured, self._pool, capture_error_mode="thread_local"):

@@ -23,7 +23,9 @@ def spare_bytes(model: Transformer, largest_step: int, smoothing: bool, gpu_frac
     return int(backend.group.all_gather(torch.tensor([spare], device=backend.device)).min())
 
 
-def _spare_gpu_bytes(model: Transformer, largest_step: int, smoothing: bool, fraction: float) -> int:
+def _spare_gpu_bytes(
+    model: Transformer, largest_step: int, smoothing: bool, fraction: float
+) -> int:
     runner = CudaRunner(model, model.new_cache(PAGE_SIZE, smoothing))
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

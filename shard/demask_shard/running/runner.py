@@ -63,7 +63,9 @@ class Runner:
         layers = self.model.expert_layers
         if layers:
             routed = len(layers[0].rule.held)
-            self.experts_touched = int(np.count_nonzero(expert_load.numpy()[:, :routed])) / len(layers)
+            self.experts_touched = int(np.count_nonzero(expert_load.numpy()[:, :routed])) / len(
+                layers
+            )
 
 
 class PendingCopy(NamedTuple):

@@ -30,7 +30,9 @@ class StagedColumns:
         sizes = [math.ceil(math.prod(column.shape) / ALIGNMENT) * ALIGNMENT for column in columns]
         self._last_begins = sum(sizes[:-1])
         self._always_sent = self._last_begins + usual
-        self._host = torch.empty(sum(sizes), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self._host = torch.empty(
+            sum(sizes), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
+        )
         self._device = torch.empty_like(self._host, device=device)
         self._host_views = [view.numpy() for view in self._views(self._host, sizes)]
         self.tensors = self._views(self._device, sizes)
@@ -66,7 +68,10 @@ class StagedColumns:
 
 def to_device(values: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
     """Copies int32 and float32 arrays."""
-    columns = [Column(value.shape, torch.float32 if value.dtype.kind == "f" else torch.int32) for value in values]
+    columns = [
+        Column(value.shape, torch.float32 if value.dtype.kind == "f" else torch.int32)
+        for value in values
+    ]
     staged = StagedColumns(columns, device, usual=values[-1].size)
     staged.fill(values)
     staged.send()

@@ -57,7 +57,9 @@ def group_by_need(rows: HostRows, vocab_size: int) -> GroupedRows:
     if chunks[0].need == chunks[-1].need:
         return GroupedRows(rows, chunks, places=None)
     order = np.argsort(needs, kind="stable")
-    return GroupedRows(Rows._make(column[order] for column in rows), chunks, places=np.argsort(order))
+    return GroupedRows(
+        Rows._make(column[order] for column in rows), chunks, places=np.argsort(order)
+    )
 
 
 def _chunk_size(rows: int, vocab_size: int) -> int:

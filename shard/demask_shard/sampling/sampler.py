@@ -25,10 +25,14 @@ class Sampler:
         rows: Rows[Tensor] = Rows._make(column[chunk.rows] for column in all_rows)
         states = states.index_select(0, rows.tokens)
         if chunk.need is Need.GREEDY:
-            return self._merge_ranks(kernels.summarize_greedily(states, tables.head, first_id, tables.mask_id))
+            return self._merge_ranks(
+                kernels.summarize_greedily(states, tables.head, first_id, tables.mask_id)
+            )
 
         logits = kernels.linear_float32(states, tables.head)
-        summaries = self._merge_ranks(kernels.summarize_logits(logits, rows, first_id, tables.mask_id))
+        summaries = self._merge_ranks(
+            kernels.summarize_logits(logits, rows, first_id, tables.mask_id)
+        )
         if chunk.need is Need.EXPECTED_EMBEDDING:
             assert self._kept is not None
             probabilities = logits.sub_(summaries[:, COLUMN.log_norm, None]).exp_().to(states.dtype)

@@ -24,7 +24,9 @@ class Schedule:
     """The work of one step."""
 
     decoding: list[Job] = field(default_factory=list)  # Each runs its loop's offer.
-    chunks: list[tuple[Job, Segment]] = field(default_factory=list)  # Each only reads part of a prompt.
+    chunks: list[tuple[Job, Segment]] = field(
+        default_factory=list
+    )  # Each only reads part of a prompt.
     prompts: list[Job] = field(default_factory=list)  # those of both lists that were in prefill
     tokens: int = 0
 

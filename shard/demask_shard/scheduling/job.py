@@ -20,7 +20,9 @@ class Job:
         self.precedence = (request.priority, arrival)  # Lower goes first, and is preempted last.
         self.preemptible = loop.exact_cache
         self.is_running = False
-        self.is_abandoned = False  # It was cancelled or has failed, so its last step is not reported.
+        self.is_abandoned = (
+            False  # It was cancelled or has failed, so its last step is not reported.
+        )
         self.steps_left_out = 0  # in a row, because they were too full for all streams
         self.last_turn = 0  # Streams are numbered as they are let into such steps.
         self.steps_to_rest = 0  # before its next prefill chunk
@@ -100,7 +102,11 @@ class Job:
 
     def next_prefix_key(self) -> PageKey | None:
         """Names what its prefill computes next, if other requests could share that."""
-        return self._prefix.next_key(self.loop.cached, self.loop.prefill_end) if self._prefix else None
+        return (
+            self._prefix.next_key(self.loop.cached, self.loop.prefill_end) if self._prefix else None
+        )
 
     def _find_prefix(self, pool: PagePool) -> list[int]:
-        return self._prefix.find(pool, self.loop.cached, self.loop.prefill_end) if self._prefix else []
+        return (
+            self._prefix.find(pool, self.loop.cached, self.loop.prefill_end) if self._prefix else []
+        )

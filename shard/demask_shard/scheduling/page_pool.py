@@ -15,7 +15,9 @@ class PagePool:
         self._holders = [0] * total
         self._page_of_key: dict[Hashable, int] = {}
         self._key_of_page: dict[int, Hashable] = {}
-        self._unheld: OrderedDict[int, None] = OrderedDict()  # published pages, the least recently used first
+        self._unheld: OrderedDict[int, None] = (
+            OrderedDict()
+        )  # published pages, the least recently used first
 
     @property
     def free(self) -> int:

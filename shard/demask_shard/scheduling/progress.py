@@ -27,7 +27,9 @@ class Progress:
         self._loop = loop
         self._answer = Answer(request.max_tokens, request.stop_ids)
         self._phase_began = time.monotonic()  # of queueing, then of prefill, then of decoding
-        self._unreported: tuple[list[int], Commit] | None = None  # the answer's part of a commit, and the whole
+        self._unreported: tuple[list[int], Commit] | None = (
+            None  # the answer's part of a commit, and the whole
+        )
 
     def on_start(self) -> None:
         if not self.has_started:
@@ -50,7 +52,9 @@ class Progress:
         if not (token_ids or draft_ids or self.finish):
             return None
 
-        update = Update(self._request.key, token_ids, draft_ids, stats=copy(self.stats), finish=self.finish)
+        update = Update(
+            self._request.key, token_ids, draft_ids, stats=copy(self.stats), finish=self.finish
+        )
         if commit and self._request.logprobs:
             update.logprobs = commit.logprobs[: len(token_ids)].tolist()
             update.fixed_at = commit.fixed_at[: len(token_ids)].tolist()

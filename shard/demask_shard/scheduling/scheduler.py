@@ -65,10 +65,16 @@ class Scheduler:
         return queued[self._limits.max_waiting :]
 
     def _grow_running(self) -> None:
-        growing = [job for job in self.running if job.loop.positions_needed > len(job.loop.table.pages) * PAGE_SIZE]
+        growing = [
+            job
+            for job in self.running
+            if job.loop.positions_needed > len(job.loop.table.pages) * PAGE_SIZE
+        ]
         for job in growing:
             while job.is_running and self.pool.free < job.pages_lacking:
-                self._preempt(next(victim for victim in reversed(self.running) if victim.preemptible))
+                self._preempt(
+                    next(victim for victim in reversed(self.running) if victim.preemptible)
+                )
             if job.is_running:
                 job.grow(self.pool)
 
@@ -90,7 +96,11 @@ class Scheduler:
                 return True
 
             priority = job.request.priority
-            victims = [other for other in self.running if other.request.priority > priority and other.preemptible]
+            victims = [
+                other
+                for other in self.running
+                if other.request.priority > priority and other.preemptible
+            ]
             if not victims or sum(victim.pages_held for victim in victims) < pages_short:
                 return False
             self._preempt(victims[-1])

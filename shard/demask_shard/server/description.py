@@ -25,7 +25,11 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
     mask_id, stop_ids = vocabulary.control_ids(options.mask_id, options.stop_id)
     preset = choose_preset(options.preset, family.name, checkpoint.name)
     readable = {*loop.reads, *(setting for rule in loop.rules for setting in RULES[rule].reads)}
-    defaults = {name: value for name, value in asdict(preset.settings).items() if name in readable - {"seed"}}
+    defaults = {
+        name: value
+        for name, value in asdict(preset.settings).items()
+        if name in readable - {"seed"}
+    }
     model = pb.ModelInfo(
         name=checkpoint.name,
         family=family.name,
@@ -56,15 +60,25 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
 
 
 def log_description(model: pb.ModelInfo) -> None:
-    in_use = {*model.settings, *(name for r in model.rules if r.name == model.defaults.rule for name in r.settings)}
-    settings = [f"{field.name} {value!r}" for field, value in model.defaults.ListFields() if field.name in in_use]
+    in_use = {
+        *model.settings,
+        *(name for r in model.rules if r.name == model.defaults.rule for name in r.settings),
+    }
+    settings = [
+        f"{field.name} {value!r}"
+        for field, value in model.defaults.ListFields()
+        if field.name in in_use
+    ]
     log.info("preset %s; defaults: %s", model.preset, ", ".join(settings))
     if not model.has_tokenizer:
         log.warning("%s has no tokenizer: it serves token ids only", model.name)
 
 
 def fingerprint(
-    checkpoint: Checkpoint, weights_digest: str, model: pb.ModelInfo, tokenizer_files: dict[str, bytes]
+    checkpoint: Checkpoint,
+    weights_digest: str,
+    model: pb.ModelInfo,
+    tokenizer_files: dict[str, bytes],
 ) -> str:
     parts = (
         checkpoint.config,

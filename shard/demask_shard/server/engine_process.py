@@ -38,7 +38,9 @@ class EngineProcess:
 
     async def run(self) -> None:
         """Delivers updates. Raises FatalError as soon as a rank dies or a step hangs."""
-        await first_of(self._relay(), self._watch_steps(), *(rank.receive() for rank in self._followers))
+        await first_of(
+            self._relay(), self._watch_steps(), *(rank.receive() for rank in self._followers)
+        )
 
     async def generate(self, request: Request) -> AsyncGenerator[Update, None]:
         """Yields a request's updates. Closing the generator cancels it."""
@@ -60,7 +62,8 @@ class EngineProcess:
         """Returns the trace's path when it stops one."""
         if not self._options.profile_dir:
             raise DemaskError(
-                grpc.StatusCode.FAILED_PRECONDITION, "profiling is off; start the shard with --profile-dir"
+                grpc.StatusCode.FAILED_PRECONDITION,
+                "profiling is off; start the shard with --profile-dir",
             )
         call = asyncio.get_running_loop().create_future()
         self._profile_calls.append(call)
@@ -80,7 +83,9 @@ class EngineProcess:
         if excess < 0:
             return False
         # An urgent request may take the place of a running one, which then waits beside the full queue.
-        may_preempt = any(mailbox.priority > request.priority for mailbox in self._mailboxes.values())
+        may_preempt = any(
+            mailbox.priority > request.priority for mailbox in self._mailboxes.values()
+        )
         return excess >= max_running or not may_preempt
 
     async def _relay(self) -> None:
@@ -109,4 +114,6 @@ class EngineProcess:
         while self._silent_ticks * WATCHDOG_TICK <= timeout:
             await asyncio.sleep(WATCHDOG_TICK)
             self._silent_ticks += self._owes_report
-        raise FatalError(f"a step has hung for {timeout:g} s; if steps can take that long, raise --step-timeout")
+        raise FatalError(
+            f"a step has hung for {timeout:g} s; if steps can take that long, raise --step-timeout"
+        )

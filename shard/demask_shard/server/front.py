@@ -11,11 +11,15 @@ from demask_shard.server.options import ShardConfig
 from demask_shard.server.service import ShardService
 
 
-async def run_shard(listen: ListenOptions, config: ShardConfig, on_ready: Callable[[str], None]) -> None:
+async def run_shard(
+    listen: ListenOptions, config: ShardConfig, on_ready: Callable[[str], None]
+) -> None:
     """Listens at once, so that a busy port is found before the weights load and probes see a live process."""
     lifetime, metrics = Lifetime(), Metrics("shard")
     listener = Listener(listen, "demask.v1.Shard", metrics)
-    engine = EngineProcess(config, on_step=metrics.histogram("step_seconds", "Time per forward").observe)
+    engine = EngineProcess(
+        config, on_step=metrics.histogram("step_seconds", "Time per forward").observe
+    )
     service = ShardService(engine, metrics)
     add_ShardServicer_to_server(service, listener.server)
 

@@ -31,7 +31,13 @@ class Rank:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", ENGINES[setup.config.options.engine], str(theirs.fileno())],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    ENGINES[setup.config.options.engine],
+                    str(theirs.fileno()),
+                ],
                 env=_environment(setup),
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,
@@ -75,7 +81,9 @@ class RankGroup:
         links = [socket.socketpair() for _ in range(processes - 1)]
         peers_by_rank = [[leader.fileno() for leader, _ in links]]
         peers_by_rank += [[follower.fileno()] for _, follower in links]
-        self.ranks = [Rank(Setup(config, rank, scratch, peers)) for rank, peers in enumerate(peers_by_rank)]
+        self.ranks = [
+            Rank(Setup(config, rank, scratch, peers)) for rank, peers in enumerate(peers_by_rank)
+        ]
         for leader, follower in links:
             leader.close()
             follower.close()
@@ -99,7 +107,10 @@ def die_with_front() -> None:
 
 def _check_shared_memory() -> None:
     """Only a warning: NCCL needs little of it where the GPUs reach each other directly."""
-    if Path("/dev/shm").is_dir() and (size := shutil.disk_usage("/dev/shm").total) < SHARED_MEMORY_BYTES:
+    if (
+        Path("/dev/shm").is_dir()
+        and (size := shutil.disk_usage("/dev/shm").total) < SHARED_MEMORY_BYTES
+    ):
         log.warning(
             "/dev/shm holds only %d MiB, and NCCL may fail with less than %d. In Kubernetes, mount an emptyDir with "
             "'medium: Memory' at /dev/shm; in Docker, pass --shm-size=1g",

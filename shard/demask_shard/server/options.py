@@ -9,11 +9,19 @@ from demask_shard.engine.options import EngineOptions
 @dataclass(frozen=True, kw_only=True)
 class ShardOptions(EngineOptions):
     engine: str = option("native", "What runs the model.", choices=("native", "sglang"))
-    engine_option: tuple[str, ...] = option((), "KEY=VALUE, an argument of sglang.Engine; repeatable.")
+    engine_option: tuple[str, ...] = option(
+        (), "KEY=VALUE, an argument of sglang.Engine; repeatable."
+    )
     trust_remote_code: bool = option(False, "Let SGLang run code from the checkpoint.")
-    preset: str | None = option(None, "Recommended settings to start from. Default: by the model's name.")
-    default_max_tokens: int | None = option(None, "The answer's limit when a request gives none.", low=1, high=2**30)
-    step_timeout: float = option(30.0, "Seconds after which a step counts as hung, and the shard exits.", low=0.1)
+    preset: str | None = option(
+        None, "Recommended settings to start from. Default: by the model's name."
+    )
+    default_max_tokens: int | None = option(
+        None, "The answer's limit when a request gives none.", low=1, high=2**30
+    )
+    step_timeout: float = option(
+        30.0, "Seconds after which a step counts as hung, and the shard exits.", low=0.1
+    )
     profile_dir: str | None = option(None, "Allows `demask profile`, and is where traces go.")
 
 
@@ -23,4 +31,6 @@ class ShardConfig:
 
     options: ShardOptions
     logs: LogOptions = field(default_factory=LogOptions)
-    defaults: dict[str, Any] = field(default_factory=dict)  # the operator's changes to the preset's settings
+    defaults: dict[str, Any] = field(
+        default_factory=dict
+    )  # the operator's changes to the preset's settings

@@ -22,7 +22,9 @@ class Profiler:
     def switch(self, on: bool) -> ProfilingSet:
         self._tell_front(PAUSE)
         if on == (self._profile is not None):
-            return ProfilingSet(error="a profile is already running" if on else "no profile is running")
+            return ProfilingSet(
+                error="a profile is already running" if on else "no profile is running"
+            )
         if self._profile is None:
             self._profile, self._steps_left = torch.profiler.profile(), MAX_STEPS
             self._profile.start()
@@ -32,7 +34,10 @@ class Profiler:
         if self._steps_left:
             profile.stop()
         self._steps_left = 0
-        path = Path(self._folder).resolve() / f"demask-{time.time_ns() // 1_000_000}-{os.getpid()}.json"
+        path = (
+            Path(self._folder).resolve()
+            / f"demask-{time.time_ns() // 1_000_000}-{os.getpid()}.json"
+        )
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()

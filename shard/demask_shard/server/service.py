@@ -28,9 +28,18 @@ FINISH_REASONS = {
     Finish.LENGTH: inference_pb2.FINISH_REASON_LENGTH,
 }
 FAILURES = {
-    Failure.QUEUE_FULL: (grpc.StatusCode.RESOURCE_EXHAUSTED, "the shard's queue is full (--max-waiting); retry later"),
-    Failure.NOT_FINITE: (grpc.StatusCode.INTERNAL, "the model's logits for this request held NaN or infinity"),
-    Failure.ENGINE: (grpc.StatusCode.INTERNAL, "the engine failed this request; see the shard's log"),
+    Failure.QUEUE_FULL: (
+        grpc.StatusCode.RESOURCE_EXHAUSTED,
+        "the shard's queue is full (--max-waiting); retry later",
+    ),
+    Failure.NOT_FINITE: (
+        grpc.StatusCode.INTERNAL,
+        "the model's logits for this request held NaN or infinity",
+    ),
+    Failure.ENGINE: (
+        grpc.StatusCode.INTERNAL,
+        "the engine failed this request; see the shard's log",
+    ),
 }
 
 
@@ -41,10 +50,16 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self.work: dict[int, int] = {}  # what is left of each open request
         self._engine, self._metrics = engine, metrics
         self._keys = itertools.count()
-        metrics.gauge("running", "Requests that hold KV pages").set_function(lambda: engine.load.running)
+        metrics.gauge("running", "Requests that hold KV pages").set_function(
+            lambda: engine.load.running
+        )
         metrics.gauge("waiting", "Requests in the queue").set_function(lambda: engine.load.waiting)
         metrics.gauge("kv_use", "The share of KV pages in use").set_function(
-            lambda: 1 - engine.load.free_pages / engine.load.total_pages if engine.load.total_pages else 0
+            lambda: (
+                1 - engine.load.free_pages / engine.load.total_pages
+                if engine.load.total_pages
+                else 0
+            )
         )
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
@@ -57,31 +72,45 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         async with reporting_errors(context):
             for name, data in self._serving().tokenizer_files.items():
                 for start in range(0, len(data), FILE_PIECE_BYTES):
-                    yield pb.FetchTokenizerResponse(name=name, data=data[start : start + FILE_PIECE_BYTES])
+                    yield pb.FetchTokenizerResponse(
+                        name=name, data=data[start : start + FILE_PIECE_BYTES]
+                    )
 
-    async def WatchLoad(self, request: pb.WatchLoadRequest, context: Context) -> AsyncIterator[pb.WatchLoadResponse]:
+    async def WatchLoad(
+        self, request: pb.WatchLoadRequest, context: Context
+    ) -> AsyncIterator[pb.WatchLoadResponse]:
         while True:
             ready = bool(self.loaded) and not self.draining
-            yield pb.WatchLoadResponse(ready=ready, work=sum(self.work.values()), **vars(self._engine.load))
+            yield pb.WatchLoadResponse(
+                ready=ready, work=sum(self.work.values()), **vars(self._engine.load)
+            )
             await asyncio.sleep(LOAD_REPORT_SECONDS)
 
     async def Generate(self, request: pb.ShardGenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Writing to the context, where the others yield, makes sure that a cancellation runs the clean-up at once.
         async with reporting_errors(context):
-            with self._metrics.recording(request.request_id[:64], context.time_remaining()) as record:
+            with self._metrics.recording(
+                request.request_id[:64], context.time_remaining()
+            ) as record:
                 description = self._serving().description
                 if request.fingerprint not in ("", description.fingerprint):
-                    raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, "the shard serves another model")
+                    raise DemaskError(
+                        grpc.StatusCode.FAILED_PRECONDITION, "the shard serves another model"
+                    )
                 check_generation(request, description.model)
                 await self._generate(self._engine_request(request), context, record)
 
-    async def StartProfile(self, request: pb.StartProfileRequest, context: Context) -> pb.StartProfileResponse:
+    async def StartProfile(
+        self, request: pb.StartProfileRequest, context: Context
+    ) -> pb.StartProfileResponse:
         async with reporting_errors(context):
             self._serving()
             await self._engine.set_profiling(True)
             return pb.StartProfileResponse()
 
-    async def StopProfile(self, request: pb.StopProfileRequest, context: Context) -> pb.StopProfileResponse:
+    async def StopProfile(
+        self, request: pb.StopProfileRequest, context: Context
+    ) -> pb.StopProfileResponse:
         async with reporting_errors(context):
             self._serving()
             return pb.StopProfileResponse(path=await self._engine.set_profiling(False))

@@ -87,11 +87,15 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
     info.context_length = engine.limits.context_length
     block_length = info.defaults.block_length
     if room_for_answer(0, block_length, info) < 1:
-        raise StartupError(f"the context length of {info.context_length} holds no block of {block_length}")
+        raise StartupError(
+            f"the context length of {info.context_length} holds no block of {block_length}"
+        )
     log_description(info)
     files = vocabulary.files()
     identity = fingerprint(checkpoint, loaded.digest, info, files)
-    return engine, Ready(shard_pb2.DescribeResponse(model=info, fingerprint=identity), files, engine.load)
+    return engine, Ready(
+        shard_pb2.DescribeResponse(model=info, fingerprint=identity), files, engine.load
+    )
 
 
 def lead(engine: Engine, front: LinkedFront, followers: list[BlockingLink]) -> NoReturn:

@@ -20,7 +20,9 @@ def restrict(model: pb.ModelInfo, checkpoint: SglangCheckpoint) -> None:
     """Narrows a description to what SGLang does: greedy decoding, with one set of settings for all requests."""
     defaults, mask = model.defaults, checkpoint.family.mask
     if defaults.rule not in ALGORITHMS:
-        raise StartupError(f"--engine sglang has the rules {' and '.join(ALGORITHMS)}, not {defaults.rule!r}")
+        raise StartupError(
+            f"--engine sglang has the rules {' and '.join(ALGORITHMS)}, not {defaults.rule!r}"
+        )
     if defaults.temperature or not defaults.early_stop:
         raise StartupError("--engine sglang supports neither --temperature nor --no-early-stop")
     if mask and model.mask_id != mask.published_id:
@@ -44,13 +46,16 @@ def engine_arguments(
     """Also records in `model` whether these arguments leave SGLang's prefix cache on."""
     for name in NATIVE_ONLY:
         if getattr(options, name) != getattr(ShardOptions, name):
-            raise StartupError(f"--{name.replace('_', '-')} does not apply to --engine sglang; see --engine-option")
+            raise StartupError(
+                f"--{name.replace('_', '-')} does not apply to --engine sglang; see --engine-option"
+            )
     if not options.trust_remote_code:
         stage_folder(checkpoint, scratch, with_weights=options.load_format != "random")
     settings = {name: getattr(model.defaults, name) for name in model.rules[0].settings}
     algorithm_file = scratch / "algorithm.yaml"
     lines = [
-        f"{name}: {value:.17f}" if isinstance(value, float) else f"{name}: {value}" for name, value in settings.items()
+        f"{name}: {value:.17f}" if isinstance(value, float) else f"{name}: {value}"
+        for name, value in settings.items()
     ]
     algorithm_file.write_text("\n".join([f"block_size: {model.defaults.block_length}", *lines]))
 
@@ -64,7 +69,9 @@ def engine_arguments(
     }
     extra = _parse(options.engine_option)
     if reserved := sorted(extra.keys() & required.keys()):
-        raise StartupError(f"--engine-option cannot set {reserved[0]}, which demask sets from its own flags")
+        raise StartupError(
+            f"--engine-option cannot set {reserved[0]}, which demask sets from its own flags"
+        )
     arguments = _from_flags(options) | extra | required
     # SGLang is not told of salts, so it honours one only when it shares no prefix at all.
     model.has_prefix_cache = not arguments.get("disable_radix_cache")
@@ -100,7 +107,9 @@ def _parse(entries: tuple[str, ...]) -> dict[str, Any]:
         if not (name and equals):
             raise StartupError(f"--engine-option takes KEY=VALUE, not {entry!r}")
         try:
-            arguments[name.replace("-", "_")] = json.loads({"True": "true", "False": "false"}.get(value, value))
+            arguments[name.replace("-", "_")] = json.loads(
+                {"True": "true", "False": "false"}.get(value, value)
+            )
         except ValueError:
             arguments[name.replace("-", "_")] = value
     return arguments

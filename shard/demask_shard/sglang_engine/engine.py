@@ -43,4 +43,6 @@ class Sglang:
     async def kv_positions(self) -> tuple[int, int]:
         """How many are in use, and how many there are."""
         loads = await self._manager.get_loads()
-        return sum(load.num_used_tokens for load in loads), sum(load.max_total_num_tokens for load in loads)
+        return sum(load.num_used_tokens for load in loads), sum(
+            load.max_total_num_tokens for load in loads
+        )

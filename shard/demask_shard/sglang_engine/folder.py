@@ -24,7 +24,13 @@ KINDS = {  # by model_type
     "sdar": Kind("SDARForCausalLM", sdar.FAMILY),
     "sdar_moe": Kind("SDARMoeForCausalLM", sdar.FAMILY),
 }
-OUTLINE = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+OUTLINE = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "max_position_embeddings",
+)
 CONFIG_CLASS = """from transformers import PretrainedConfig
 
 
@@ -40,14 +46,18 @@ class SglangCheckpoint(Checkpoint):
 
     def _recognize(self, reader: ConfigReader) -> None:
         if (model_type := reader.get("model_type", str)) not in KINDS:
-            raise StartupError(f"--engine sglang runs the model types {', '.join(KINDS)}, not {model_type!r}")
+            raise StartupError(
+                f"--engine sglang runs the model types {', '.join(KINDS)}, not {model_type!r}"
+            )
         with suppress(StartupError):
             super()._recognize(reader)
             self.native = True
             return
         self.family = KINDS[model_type].family
         outline = {key: reader.count(key) for key in OUTLINE}
-        self.config = llama.read_config(ConfigReader({**outline, "intermediate_size": 1, "head_dim": 2}))
+        self.config = llama.read_config(
+            ConfigReader({**outline, "intermediate_size": 1, "head_dim": 2})
+        )
 
 
 def stage_folder(checkpoint: Checkpoint, folder: Path, with_weights: bool) -> None:
@@ -56,11 +66,18 @@ def stage_folder(checkpoint: Checkpoint, folder: Path, with_weights: bool) -> No
     kind = KINDS[values["model_type"]]
     if getattr(checkpoint, "native", True):
         values |= _spelled_out(checkpoint.config)
-    values |= {"architectures": [kind.architecture], "auto_map": {"AutoConfig": "demask_config.Config"}}
+    values |= {
+        "architectures": [kind.architecture],
+        "auto_map": {"AutoConfig": "demask_config.Config"},
+    }
     (folder / "config.json").write_text(json.dumps(values))
     (folder / "demask_config.py").write_text(CONFIG_CLASS.format(model_type=values["model_type"]))
     if with_weights:
-        extras = [checkpoint.folder / name for name in (INDEX, "hf_quant_config.json") if checkpoint.has(name)]
+        extras = [
+            checkpoint.folder / name
+            for name in (INDEX, "hf_quant_config.json")
+            if checkpoint.has(name)
+        ]
         for path in (*checkpoint.weight_files(), *extras):
             (folder / path.name).symlink_to(path.resolve())
 

@@ -77,7 +77,9 @@ class Worker:
         except QueueFullError:
             await self._report(Update(request.key, failure=Failure.QUEUE_FULL))
         except Exception as error:
-            log.error("SGLang failed a request: %s", type(error).__name__)  # its message may quote the prompt
+            log.error(
+                "SGLang failed a request: %s", type(error).__name__
+            )  # its message may quote the prompt
             await self._report(Update(request.key, failure=Failure.ENGINE))
 
     async def _relay(self, request: Request, stats: Stats) -> None:
@@ -86,7 +88,9 @@ class Worker:
             async for token_ids in chunks:
                 kept = answer.extend(token_ids)
                 timed = replace(stats, decode_seconds=time.monotonic() - began)  # prefill included
-                await self._report(*[Update(request.key, kept, stats=timed, finish=answer.finish)] if kept else [])
+                await self._report(
+                    *[Update(request.key, kept, stats=timed, finish=answer.finish)] if kept else []
+                )
                 if answer.finish:
                     return
         raise EOFError
@@ -136,11 +140,18 @@ async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Read
 def _digest(checkpoint: SglangCheckpoint) -> str:
     """The native engine's wherever it could serve the checkpoint, so that streams can move between the two."""
     if not checkpoint.native:
-        return repr((checkpoint.read_json("config.json"), [path.stat().st_size for path in checkpoint.weight_files()]))
+        return repr(
+            (
+                checkpoint.read_json("config.json"),
+                [path.stat().st_size for path in checkpoint.weight_files()],
+            )
+        )
     source = SafetensorsSource(checkpoint)
     mlp = source.layout.layers[-1].mlp
     if isinstance(mlp, MoeLayout) and len(mlp.experts[0].gate.full_shape) == 3:
-        raise StartupError("--engine sglang needs the published layout, not one with merged experts")
+        raise StartupError(
+            "--engine sglang needs the published layout, not one with merged experts"
+        )
     return digest(source)
 
 

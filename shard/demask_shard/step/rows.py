@@ -71,7 +71,10 @@ def join_rows(groups: Sequence[HostRows]) -> HostRows:
         return groups[0]
     width = max(rows.bias_ids.shape[1] for rows in groups)
     widened = [
-        rows._replace(bias_ids=widen(rows.bias_ids, width, NO_BIAS), bias_amounts=widen(rows.bias_amounts, width, 0))
+        rows._replace(
+            bias_ids=widen(rows.bias_ids, width, NO_BIAS),
+            bias_amounts=widen(rows.bias_amounts, width, 0),
+        )
         for rows in groups
     ]
     return Rows._make(np.concatenate(columns) for columns in zip(*widened, strict=True))

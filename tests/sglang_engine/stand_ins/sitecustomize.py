@@ -26,8 +26,14 @@ class AbsentModule(types.ModuleType):
 
 class Importer:
     def find_spec(self, name, path, target=None):
-        only_asking = sys._getframe(2).f_code.co_name == "find_spec"  # whether it is installed; it is not
-        return ModuleSpec(name, self, is_package=True) if f"{name}.".startswith(ABSENT) and not only_asking else None
+        only_asking = (
+            sys._getframe(2).f_code.co_name == "find_spec"
+        )  # whether it is installed; it is not
+        return (
+            ModuleSpec(name, self, is_package=True)
+            if f"{name}.".startswith(ABSENT) and not only_asking
+            else None
+        )
 
     def create_module(self, spec):
         return AbsentModule(spec.name)

@@ -5,4 +5,8 @@ from demask_shard.decoding.loops.full_attention import FullAttention
 from demask_shard.decoding.loops.jacobi import Jacobi
 from demask_shard.decoding.loops.loop import Loop
 
-LOOPS: dict[str, type[Loop]] = {"block_diffusion": BlockDiffusion, "full_attention": FullAttention, "jacobi": Jacobi}
+LOOPS: dict[str, type[Loop]] = {
+    "block_diffusion": BlockDiffusion,
+    "full_attention": FullAttention,
+    "jacobi": Jacobi,
+}

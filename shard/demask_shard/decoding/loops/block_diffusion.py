@@ -18,7 +18,9 @@ class BlockDiffusion(MaskedLoop):
     whole_blocks = True
     exact_cache = True
 
-    def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
+    def __init__(
+        self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int
+    ) -> None:
         super().__init__(prompt, max_tokens, settings, mask_id)
         self.visibility = Visibility(settings.block_length)
 

@@ -16,16 +16,33 @@ class FullAttention(MaskedLoop):
     other steps forward only a window around the block, against that KV.
     """
 
-    reads = ("temperature", "seed", "block_length", "rule", "early_stop", "cache", "cont_weight", *CACHE_SETTINGS)
+    reads = (
+        "temperature",
+        "seed",
+        "block_length",
+        "rule",
+        "early_stop",
+        "cache",
+        "cont_weight",
+        *CACHE_SETTINGS,
+    )
     rules = tuple(name for name, rule in RULES.items() if not rule.revises)
-    default_max_tokens = 256  # Every step pays for the whole canvas, and its length affects the answer.
+    default_max_tokens = (
+        256  # Every step pays for the whole canvas, and its length affects the answer.
+    )
     smooths = True
 
-    def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
+    def __init__(
+        self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int
+    ) -> None:
         super().__init__(prompt, max_tokens, settings, mask_id)
         self.visibility = Visibility(self.length)
-        self._refreshed_for: int | None = None  # the start of the block whose refresh the pages hold
-        self._smoothing = Smoothing(settings, self.length, mask_id) if settings.cont_weight else None
+        self._refreshed_for: int | None = (
+            None  # the start of the block whose refresh the pages hold
+        )
+        self._smoothing = (
+            Smoothing(settings, self.length, mask_id) if settings.cont_weight else None
+        )
 
     @staticmethod
     def largest_offer(context_length: int, max_block_length: int) -> int:

@@ -26,11 +26,15 @@ class Jacobi(Loop):
     default_max_tokens = 1024
     exact_cache = True
 
-    def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
+    def __init__(
+        self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int
+    ) -> None:
         super().__init__(prompt, max_tokens, settings, mask_id)
         self.visibility = Visibility(block_length=1)
         self._text = list(prompt)  # the prompt and the accepted tokens
-        self._after_pair: dict[tuple[int, int], int] = {}  # where the text last went on after a pair of tokens
+        self._after_pair: dict[
+            tuple[int, int], int
+        ] = {}  # where the text last went on after a pair of tokens
         self._indexed = 2  # The positions below this are in `_after_pair`.
         self._guess(unaccepted=[])
 
@@ -65,7 +69,9 @@ class Jacobi(Loop):
         count = 1
         while count <= len(self._guesses) and self._guesses[count - 1] == candidates[count - 1]:
             count += 1
-        commit = Commit(candidates[:count], logprobs[:count], fixed_at=np.full(count, self.steps, np.int32))
+        commit = Commit(
+            candidates[:count], logprobs[:count], fixed_at=np.full(count, self.steps, np.int32)
+        )
         self.steps += 1
 
         self.canvas[len(self._text) : len(self._text) + count] = commit.token_ids
@@ -78,7 +84,9 @@ class Jacobi(Loop):
         return [self._segment(self.cached, self.positions_needed)]
 
     def _final_length(self) -> int:
-        return len(self._text) - 1  # The last token's row predicts the next, so a decoding step reads it.
+        return (
+            len(self._text) - 1
+        )  # The last token's row predicts the next, so a decoding step reads it.
 
     def _guess(self, unaccepted: list[int]) -> None:
         """Copies what followed the last two tokens earlier in the text, or else reuses unaccepted predictions."""
@@ -99,7 +107,9 @@ class Jacobi(Loop):
 class JacobiCohort(Cohort):
     def __init__(self, loops: Sequence[Jacobi], first_tokens: Sequence[int]) -> None:
         self._loops = loops
-        groups = [loop.rows(first_token) for loop, first_token in zip(loops, first_tokens, strict=True)]
+        groups = [
+            loop.rows(first_token) for loop, first_token in zip(loops, first_tokens, strict=True)
+        ]
         self._bounds = [0, *accumulate(len(rows.tokens) for rows in groups)]
         self.rows = join_rows(groups)
 

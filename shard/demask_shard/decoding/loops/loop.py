@@ -27,7 +27,9 @@ class Loop(ABC):
     reads: ClassVar[tuple[str, ...]]  # the settings that matter under any rule
     rules: ClassVar[tuple[str, ...]]
     default_max_tokens: ClassVar[int]
-    whole_blocks: ClassVar[bool] = False  # whether the canvas is rounded up to a multiple of the block length
+    whole_blocks: ClassVar[bool] = (
+        False  # whether the canvas is rounded up to a multiple of the block length
+    )
     # Whether a position's KV is independent of later blocks. Only such KV can be shared or rebuilt.
     exact_cache: ClassVar[bool] = False
     smooths: ClassVar[bool] = False  # whether its rows may keep expected embeddings
@@ -36,7 +38,9 @@ class Loop(ABC):
     positions_needed: int  # how far its next step's KV reaches
     scratch_pages = 0  # how many its segments use in one step
 
-    def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
+    def __init__(
+        self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int
+    ) -> None:
         self.settings = settings
         self.mask_id = mask_id
         self.prompt_length = len(prompt)

@@ -28,10 +28,14 @@ class MaskedLoop(Loop):
     _answer_columns: slice  # the block's positions that belong to the answer
     _steps_before_block: int
 
-    def __init__(self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int) -> None:
+    def __init__(
+        self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int
+    ) -> None:
         super().__init__(prompt, max_tokens, settings, mask_id)
         self.rule = RULES[settings.rule]
-        self._mix: NDArray[np.float32] | None = None  # by position, once the rule has blended an input
+        self._mix: NDArray[np.float32] | None = (
+            None  # by position, once the rule has blended an input
+        )
         prompt_tail = len(prompt) % settings.block_length if self.whole_blocks else 0
         self._open_block(len(prompt) - prompt_tail)
 
@@ -57,7 +61,9 @@ class MaskedLoop(Loop):
             tokens = self.block_inputs[None].copy()
             writable = np.zeros(tokens.shape, np.bool_)
             writable[0, self._answer_columns] = True
-            self.block_state = Blocks.opened(tokens, writable, self.rule.new_memory(self.settings.block_length))
+            self.block_state = Blocks.opened(
+                tokens, writable, self.rule.new_memory(self.settings.block_length)
+            )
         return self.block_state
 
     def rule_settings(self) -> Settings:
@@ -73,7 +79,9 @@ class MaskedLoop(Loop):
             self._mix = np.full(len(self.canvas), NO_MIX, np.float32)
             self._drop_offer()
         self.block_inputs[:] = blend.token_ids[index]
-        self._mix[self.block_start : self.block_start + len(self.block_inputs)] = blend.shares[index]
+        self._mix[self.block_start : self.block_start + len(self.block_inputs)] = blend.shares[
+            index
+        ]
 
     def finish_block(self, blocks: Blocks, index: int) -> Commit:
         """Commits the open block, which is one of `blocks`, and opens the next."""
@@ -117,7 +125,10 @@ class DenoisingCohort(Cohort):
         self._blocks = join_blocks([loop.block() for loop in loops])
         self._inputs = [loop.block_inputs for loop in loops]
         settings = [loop.rule_settings() for loop in loops]
-        self._settings = {name: np.array([[getattr(each, name)] for each in settings]) for name in self._rule.reads}
+        self._settings = {
+            name: np.array([[getattr(each, name)] for each in settings])
+            for name in self._rule.reads
+        }
 
         wanted = self._rule.rows(self._blocks)
         self._members, self._columns = np.nonzero(wanted)

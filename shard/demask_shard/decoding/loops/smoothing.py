@@ -32,11 +32,15 @@ class Smoothing:
         return replace(self._settings, threshold=max(self._settings.threshold, 1 - RAMP * step))
 
     def apply(self, segment: Segment) -> None:
-        segment.smoothing = self._weights[segment.start : segment.end] * (segment.token_ids == self._mask_id)
+        segment.smoothing = self._weights[segment.start : segment.end] * (
+            segment.token_ids == self._mask_id
+        )
 
     def record(self, segment: Segment, step: int) -> None:
         """That step keeps a new embedding for every mask in the segment."""
-        self._weights[segment.start : segment.end] = min(self._settings.cont_weight, FIRST_WEIGHT + RAMP * step)
+        self._weights[segment.start : segment.end] = min(
+            self._settings.cont_weight, FIRST_WEIGHT + RAMP * step
+        )
 
 
 class SmoothingCohort(DenoisingCohort):

@@ -34,13 +34,17 @@ class Credit(Threshold):
         token_ids, credits, entry = _find_entries(blocks.memory, favourites)
         old_credit = credits[entry].reshape(favourites.shape)
         new_credit = old_credit + np.exp(summary.greedy_logit - summary.log_norm) ** GAIN_EXPONENT
-        after = super().step(blocks, _with_gain(predictions, summary, old_credit, new_credit), settings)
+        after = super().step(
+            blocks, _with_gain(predictions, summary, old_credit, new_credit), settings
+        )
 
         token_ids[entry] = favourites.ravel()
         credits[entry] = new_credit.ravel()
         credits *= DECAY * after.masked[..., None]
         width = credits.shape[-1] if credits[..., -1].any() else credits.shape[-1] - 1
-        return after._replace(memory={"token_ids": token_ids[..., :width], "credits": credits[..., :width]})
+        return after._replace(
+            memory={"token_ids": token_ids[..., :width], "credits": credits[..., :width]}
+        )
 
 
 def _find_entries(memory: Memory, favourites: Ids) -> tuple[Ids, Floats, Mask]:
@@ -65,11 +69,18 @@ def _with_gain(
     new_norm = old_norm + np.log1p(np.exp(new_logit - old_norm) - np.exp(old_logit - old_norm))
 
     new_score = summary.greedy_score + (new_logit - old_logit)
-    favourite_wins = (summary.greedy_id == summary.candidate_id) | (new_score > summary.candidate_score)
+    favourite_wins = (summary.greedy_id == summary.candidate_id) | (
+        new_score > summary.candidate_score
+    )
     return predictions._replace(
-        candidate=np.where(favourite_wins, summary.greedy_id, summary.candidate_id).astype(np.int32),
-        confidence=np.exp(np.where(favourite_wins, new_logit, summary.candidate_biased_logit) - new_norm),
-        logprob=np.where(favourite_wins, summary.greedy_logit, summary.candidate_logit) - summary.log_norm,
+        candidate=np.where(favourite_wins, summary.greedy_id, summary.candidate_id).astype(
+            np.int32
+        ),
+        confidence=np.exp(
+            np.where(favourite_wins, new_logit, summary.candidate_biased_logit) - new_norm
+        ),
+        logprob=np.where(favourite_wins, summary.greedy_logit, summary.candidate_logit)
+        - summary.log_norm,
     )
 
 

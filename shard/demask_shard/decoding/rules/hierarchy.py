@@ -2,7 +2,12 @@ import numpy as np
 
 from demask_shard.decoding.blocks import Blocks, Mask
 from demask_shard.decoding.predictions import Floats, Predictions
-from demask_shard.decoding.rules.rule import Rule, SettingColumns, confidence_of_masks, most_confident_mask
+from demask_shard.decoding.rules.rule import (
+    Rule,
+    SettingColumns,
+    confidence_of_masks,
+    most_confident_mask,
+)
 
 
 class Hierarchy(Rule):
@@ -13,7 +18,9 @@ class Hierarchy(Rule):
     def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
         confidence = confidence_of_masks(blocks, predictions)
         selected = confidence > settings["threshold"]
-        selected |= _best_of_each_run(blocks.masked, confidence) & (confidence > settings["low_threshold"])
+        selected |= _best_of_each_run(blocks.masked, confidence) & (
+            confidence > settings["low_threshold"]
+        )
         selected |= most_confident_mask(blocks, confidence)
         return blocks.write(selected, predictions)
 

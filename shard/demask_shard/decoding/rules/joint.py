@@ -2,7 +2,13 @@ import numpy as np
 
 from demask_shard.decoding.blocks import Blocks, Memory
 from demask_shard.decoding.predictions import Predictions
-from demask_shard.decoding.rules.rule import Biases, Rule, SettingColumns, confidence_of_masks, most_confident_mask
+from demask_shard.decoding.rules.rule import (
+    Biases,
+    Rule,
+    SettingColumns,
+    confidence_of_masks,
+    most_confident_mask,
+)
 from demask_shard.step.rows import NO_BIAS
 
 
@@ -13,7 +19,9 @@ class Joint(Rule):
     revises = True
 
     def new_memory(self, block_length: int) -> Memory:
-        return {"post_edit_steps": np.zeros((1, 1), np.int32)}  # the steps that began without a mask
+        return {
+            "post_edit_steps": np.zeros((1, 1), np.int32)
+        }  # the steps that began without a mask
 
     def biases(self, blocks: Blocks, settings: SettingColumns) -> Biases | None:
         """Penalises the token to each position's left."""
@@ -31,7 +39,9 @@ class Joint(Rule):
         edited = blocks.filled & (predictions.confidence > settings["edit_threshold"])
         after = blocks.write(unmasked | edited, predictions)
 
-        post_edit_steps = blocks.memory["post_edit_steps"] + ~blocks.masked.any(axis=1, keepdims=True)
+        post_edit_steps = blocks.memory["post_edit_steps"] + ~blocks.masked.any(
+            axis=1, keepdims=True
+        )
         out_of_steps = (post_edit_steps >= settings["max_post_edit_steps"])[:, 0]
         unchanged = (after.tokens == blocks.tokens).all(axis=1)
         finished = after.finished & (unchanged | out_of_steps)

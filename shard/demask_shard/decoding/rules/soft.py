@@ -19,7 +19,10 @@ class Soft(Rule):
     revises = True
 
     def new_memory(self, block_length: int) -> Memory:
-        return {"favourites": np.zeros((1, block_length), np.int32), "probabilities": np.zeros((1, block_length))}
+        return {
+            "favourites": np.zeros((1, block_length), np.int32),
+            "probabilities": np.zeros((1, block_length)),
+        }
 
     def blend(self, blocks: Blocks) -> Blend:
         filled = blocks.filled
@@ -42,5 +45,8 @@ class Soft(Rule):
         out_of_steps = after.step[:, 0] >= blocks.tokens.shape[1]
         return after._replace(
             finished=after.finished & (settled | unchanged | out_of_steps),
-            memory={"favourites": summary.greedy_id.astype(np.int32), "probabilities": probabilities},
+            memory={
+                "favourites": summary.greedy_id.astype(np.int32),
+                "probabilities": probabilities,
+            },
         )

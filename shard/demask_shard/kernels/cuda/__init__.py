@@ -11,7 +11,12 @@ from demask_shard.kernels.cuda.experts import run_experts
 from demask_shard.kernels.cuda.head import summarize_greedily
 from demask_shard.kernels.cuda.placement import place_tokens
 from demask_shard.kernels.cuda.pointwise import add_rms_norm, blend_inputs, gated_silu, sum_experts
-from demask_shard.kernels.cuda.products import fix_cublas_summation_order, linear, linear_float32, mix_embeddings
+from demask_shard.kernels.cuda.products import (
+    fix_cublas_summation_order,
+    linear,
+    linear_float32,
+    mix_embeddings,
+)
 from demask_shard.kernels.cuda.rotary import rotate_and_store
 from demask_shard.kernels.cuda.router import route
 from demask_shard.kernels.cuda.sampling import summarize_logits

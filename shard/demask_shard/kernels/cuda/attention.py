@@ -66,7 +66,13 @@ def attend(queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWor
         launch_pdl=USE_PDL,
     )  # fmt: skip
     _merge_splits[(rows // MERGED_ROWS, kv_heads, len(work.merges))](
-        work.merges, partial_sums, partial_norms, output, **shape, MERGED_ROWS=MERGED_ROWS, launch_pdl=USE_PDL
+        work.merges,
+        partial_sums,
+        partial_norms,
+        output,
+        **shape,
+        MERGED_ROWS=MERGED_ROWS,
+        launch_pdl=USE_PDL,
     )
     return output
 
@@ -101,7 +107,9 @@ def _attend(
 
         key_tile = _first_key_tile(split, begin, end)
         end_tile = tl.cdiv(end, KEY_TILE)
-        rounds = tl.where(partial < 0, count_key_tiles(begin, end), tl.cdiv(end_tile - key_tile, KV_SPLITS))
+        rounds = tl.where(
+            partial < 0, count_key_tiles(begin, end), tl.cdiv(end_tile - key_tile, KV_SPLITS)
+        )
 
         # This is an online softmax in base 2. One loop runs over all splits, so that its pipeline stays full.
         peak, total, summed = _no_keys(ROWS, PADDED_DIM)
@@ -118,7 +126,9 @@ def _attend(
             value = tl.load(values + at, in_head, 0.0)
 
             if split_ended:
-                all_peak, all_total, all_summed = _merge(all_peak, all_total, all_summed, peak, total, summed)
+                all_peak, all_total, all_summed = _merge(
+                    all_peak, all_total, all_summed, peak, total, summed
+                )
                 peak = tl.full([ROWS], NO_PEAK, tl.float32)
 
             score = tl.dot(query, tl.trans(key), input_precision="ieee")
@@ -129,15 +139,21 @@ def _attend(
             weight = tl.exp2(tl.fma(score, scale, -new_peak[:, None]))
             decay = tl.where(split_ended, 0.0, tl.exp2(peak - new_peak))
             total = tl.fma(total, decay, tl.sum(weight, 1))
-            summed = tl.dot(weight.to(value.dtype), value, summed * decay[:, None], input_precision="ieee")
+            summed = tl.dot(
+                weight.to(value.dtype), value, summed * decay[:, None], input_precision="ieee"
+            )
             peak = new_peak
 
             split_ended = key_tile + KV_SPLITS >= end_tile
             split += split_ended.to(tl.int32)
-            key_tile = tl.where(split_ended, _first_key_tile(split, begin, end), key_tile + KV_SPLITS)
+            key_tile = tl.where(
+                split_ended, _first_key_tile(split, begin, end), key_tile + KV_SPLITS
+            )
 
         if partial < 0:
-            all_peak, all_total, all_summed = _merge(all_peak, all_total, all_summed, peak, total, summed)
+            all_peak, all_total, all_summed = _merge(
+                all_peak, all_total, all_summed, peak, total, summed
+            )
             attended = _normalize(all_total, all_summed)
             tl.store(output + head[:, None] * HEAD_DIM + channel, attended, real[:, None] & in_head)
         else:
@@ -172,12 +188,18 @@ def _merge_splits(
     for split in tl.static_range(KV_SPLITS):
         partial_row = ((first_partial + split) * KV_HEADS + kv_head) * ROWS + row
         used = split < splits_of_row
-        summed = tl.load(partial_sums + partial_row[:, None] * PADDED_DIM + channel, used[:, None], 0.0)
+        summed = tl.load(
+            partial_sums + partial_row[:, None] * PADDED_DIM + channel, used[:, None], 0.0
+        )
         peak = tl.load(partial_norms + 2 * partial_row, used, NO_PEAK)
         total = tl.load(partial_norms + 2 * partial_row + 1, used, 0.0)
-        all_peak, all_total, all_summed = _merge(all_peak, all_total, all_summed, peak, total, summed)
+        all_peak, all_total, all_summed = _merge(
+            all_peak, all_total, all_summed, peak, total, summed
+        )
     attended = _normalize(all_total, all_summed)
-    tl.store(output + head[:, None] * HEAD_DIM + channel, attended, real[:, None] & (channel < HEAD_DIM))
+    tl.store(
+        output + head[:, None] * HEAD_DIM + channel, attended, real[:, None] & (channel < HEAD_DIM)
+    )
 
 
 @triton.jit
@@ -194,7 +216,11 @@ def _first_key_tile(split: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.te
 @triton.jit
 def _no_keys(ROWS: tl.constexpr, PADDED_DIM: tl.constexpr) -> tl.tuple:
     """The peak score, the total weight and the weighted sum of values, before any key."""
-    return tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, PADDED_DIM], tl.float32)
+    return (
+        tl.full([ROWS], NO_PEAK, tl.float32),
+        tl.zeros([ROWS], tl.float32),
+        tl.zeros([ROWS, PADDED_DIM], tl.float32),
+    )
 
 
 @triton.jit

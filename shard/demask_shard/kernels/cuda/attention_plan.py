@@ -19,12 +19,16 @@ from demask_shard.kernels.cuda.tiles import device_info
 KEY_TILE = tl.constexpr(64)
 KV_SPLITS = tl.constexpr(16)
 
-QUERY_ROWS = 64  # (token, query head) pairs in a query tile; the heads of a group share each load of keys
+QUERY_ROWS = (
+    64  # (token, query head) pairs in a query tile; the heads of a group share each load of keys
+)
 MERGE_COST = 2  # Merging a query tile's splits takes about as long as this many key tiles.
 
 # Query tiles, tasks and merges are rows that begin with a query tile's first token and its token count.
 TILE_WIDTH = tl.constexpr(5)  # then its page table, and the two ends of the range that it sees
-TASK_WIDTH = tl.constexpr(7)  # then those three, its split in merging order, and its partial result or -1
+TASK_WIDTH = tl.constexpr(
+    7
+)  # then those three, its split in merging order, and its partial result or -1
 MERGE_WIDTH = tl.constexpr(4)  # then its first partial result, and how many it has
 
 
@@ -49,7 +53,16 @@ def plan_attention(batch: TokenBatch, heads: int, kv_heads: int) -> AttentionWor
     _list_query_tiles[(len(segments),)](
         segments, batch.visible_from, batch.visible_to, tiles, TILE_TOKENS=tile_tokens, ROUND=128
     )
-    _list_tasks[(1,)](tiles, tasks, merges, most_tiles, SHARES=shares, MERGE_COST=MERGE_COST, ROUND=256, num_warps=8)
+    _list_tasks[(1,)](
+        tiles,
+        tasks,
+        merges,
+        most_tiles,
+        SHARES=shares,
+        MERGE_COST=MERGE_COST,
+        ROUND=256,
+        num_warps=8,
+    )
     return AttentionWork(tasks, merges)
 
 
@@ -71,7 +84,9 @@ def _list_query_tiles(
         count = tl.minimum(length - tile * TILE_TOKENS, TILE_TOKENS)
         begin = tl.load(visible_from + first, count > 0, 0)
         end = tl.load(visible_to + first + count - 1, count > 0, 0)
-        _store_rows(tiles + (first_row + tile) * TILE_WIDTH, (first, count, table, begin, end), count > 0)
+        _store_rows(
+            tiles + (first_row + tile) * TILE_WIDTH, (first, count, table, begin, end), count > 0
+        )
 
 
 @triton.jit(do_not_specialize=["tile_count"])
@@ -95,7 +110,9 @@ def _list_tasks(
         first_partial, partials_used = _allot(tl.where(is_split, task_count, 0), partials_used)
         merge, merges_used = _allot(is_split.to(tl.int32), merges_used)
 
-        _store_rows(merges + merge * MERGE_WIDTH, (first, count, first_partial, task_count), is_split)
+        _store_rows(
+            merges + merge * MERGE_WIDTH, (first, count, first_partial, task_count), is_split
+        )
         for split in range(tl.max(task_count)):
             partial = tl.where(is_split, first_partial + split, -1)
             task = tasks + (first_task + split) * TASK_WIDTH
@@ -108,7 +125,9 @@ def count_key_tiles(begin: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_query_tiles(tiles: tl.tensor, start: tl.tensor, tile_count: int, ROUND: tl.constexpr) -> tl.tuple:
+def _load_query_tiles(
+    tiles: tl.tensor, start: tl.tensor, tile_count: int, ROUND: tl.constexpr
+) -> tl.tuple:
     index = start + tl.arange(0, ROUND)
     tile = tiles + index * TILE_WIDTH
     real = index < tile_count

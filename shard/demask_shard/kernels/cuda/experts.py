@@ -44,10 +44,16 @@ def run_experts(x: Tensor, gate_up: Weight, down: Weight, routing: Routing) -> E
 def _choose_tiles(tokens_per_expert: float, x: Tensor, matrices: Weight) -> tuple[Tile, Tile]:
     if x.dtype == torch.float32:
         return FLOAT32_TILE, FLOAT32_TILE
-    return next((up, down) for limit, up, down in TILES[matrices.values.itemsize] if tokens_per_expert <= limit)
+    return next(
+        (up, down)
+        for limit, up, down in TILES[matrices.values.itemsize]
+        if tokens_per_expert <= limit
+    )
 
 
-def grouped_product(x: Tensor, matrices: Weight, routing: Routing, tile: Tile, gated: bool) -> Tensor:
+def grouped_product(
+    x: Tensor, matrices: Weight, routing: Routing, tile: Tile, gated: bool
+) -> Tensor:
     """One output row per pair. A gated product reads x by token and applies the activation; the other reads by pair."""
     tokens, choices = routing.weights.shape
     experts, rows, inputs = matrices.values.shape
@@ -77,7 +83,9 @@ def _expert_product(
     if GATED:
         await_inputs()
     output_tiles: tl.constexpr = (OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE
-    expert, first, count = _find_tile(counts, tl.program_id(0) // output_tiles, EXPERTS, PADDED_EXPERTS, TOKEN_TILE)
+    expert, first, count = _find_tile(
+        counts, tl.program_id(0) // output_tiles, EXPERTS, PADDED_EXPERTS, TOKEN_TILE
+    )
     if not GATED:  # This product follows the gated one, so the routing was ready all along.
         await_inputs()
     if count <= 0:
@@ -88,16 +96,26 @@ def _expert_product(
     work = (x, pairs + expert * tokens + first, count, weight_row, output, row)
     # Experts' loads differ widely, and a tile's empty columns cost as much arithmetic as the full ones.
     if TOKEN_TILE >= 64 and count <= TOKEN_TILE // 4:
-        _multiply_tile(work, weights, scales, INPUTS, OUTPUTS, CHOICES, GATED, TOKEN_TILE // 4, INPUT_TILE)
+        _multiply_tile(
+            work, weights, scales, INPUTS, OUTPUTS, CHOICES, GATED, TOKEN_TILE // 4, INPUT_TILE
+        )
     elif TOKEN_TILE >= 32 and count <= TOKEN_TILE // 2:
-        _multiply_tile(work, weights, scales, INPUTS, OUTPUTS, CHOICES, GATED, TOKEN_TILE // 2, INPUT_TILE)
+        _multiply_tile(
+            work, weights, scales, INPUTS, OUTPUTS, CHOICES, GATED, TOKEN_TILE // 2, INPUT_TILE
+        )
     else:
-        _multiply_tile(work, weights, scales, INPUTS, OUTPUTS, CHOICES, GATED, TOKEN_TILE, INPUT_TILE)
+        _multiply_tile(
+            work, weights, scales, INPUTS, OUTPUTS, CHOICES, GATED, TOKEN_TILE, INPUT_TILE
+        )
 
 
 @triton.jit
 def _find_tile(
-    counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, TOKEN_TILE: tl.constexpr
+    counts: tl.tensor,
+    tile: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    TOKEN_TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The expert that owns a tile, the tile's start in that expert's list, and how many pairs there are from there.
 
@@ -147,6 +165,8 @@ def _multiply_tile(
 
 
 @triton.jit
-def _accumulate(weight_at: tl.tensor, inside: tl.tensor, x: tl.tensor, total: tl.tensor) -> tl.tensor:
+def _accumulate(
+    weight_at: tl.tensor, inside: tl.tensor, x: tl.tensor, total: tl.tensor
+) -> tl.tensor:
     weight = widen_weights(tl.load(weight_at, inside, 0.0), x.dtype)
     return tl.dot(weight, x, total, input_precision="ieee")

@@ -24,14 +24,20 @@ FLOAT32_TILE = Tile(tokens=16, outputs=128, inputs=16, warps=4, stages=1)
 def summarize_greedily(states: Tensor, head: Weight, first_id: int, mask_id: int) -> Tensor:
     rows, width = states.shape
     # Descriptors need TMA, and rows that are aligned to 16 bytes.
-    if not device_info(states.device).has_tma or width * states.itemsize % 16 or head.scales is not None:
+    if (
+        not device_info(states.device).has_tma
+        or width * states.itemsize % 16
+        or head.scales is not None
+    ):
         return _summarize_stored_logits(states, head, first_id, mask_id)
 
     tile = _choose_tile(states)
     ids = len(head.values)
     slices = triton.cdiv(ids, tile.outputs)
     stage_bytes = (tile.tokens + tile.outputs) * tile.inputs * states.itemsize
-    log_norms, top_logits, top_ids = (states.new_empty(rows, slices, dtype=torch.float32) for _ in range(3))
+    log_norms, top_logits, top_ids = (
+        states.new_empty(rows, slices, dtype=torch.float32) for _ in range(3)
+    )
     _reduce_slice[(triton.cdiv(rows, tile.tokens), slices)](
         TensorDescriptor.from_tensor(states, [tile.tokens, tile.inputs]),
         TensorDescriptor.from_tensor(head.values, [tile.outputs, tile.inputs]),
@@ -106,6 +112,12 @@ def _merge_greedy_slices(
     at = row * SLICES + vocab_slice
     real = vocab_slice < SLICES
     log_norm = logsumexp(tl.load(log_norms + at, real, -float("inf")))
-    top, top_id = best(tl.load(top_logits + at, real, -float("inf")), tl.load(top_ids + at, real, 0).to(tl.int32))
+    top, top_id = best(
+        tl.load(top_logits + at, real, -float("inf")), tl.load(top_ids + at, real, 0).to(tl.int32)
+    )
     # Without noise or biases, the candidate is the greedy token and every score is its logit.
-    store_summary(summaries + row * SUMMARY_WIDTH, (log_norm, top_id, top, top), (log_norm, top_id, top, top, top))
+    store_summary(
+        summaries + row * SUMMARY_WIDTH,
+        (log_norm, top_id, top, top),
+        (log_norm, top_id, top, top, top),
+    )

@@ -12,7 +12,9 @@ from demask_shard.step.segments import StepInputs
 PAGE_SIZE = tl.constexpr(pages.PAGE_SIZE)
 NO_SLOT = tl.constexpr(pages.NO_SLOT)
 GEOMETRY_WIDTH = tl.constexpr(segments.GEOMETRY_WIDTH)
-FIRST_TOKEN, LENGTH, START, FIRST_PAGE, KIND, BLOCK_LENGTH, ORIGIN, LOOKBACK = map(tl.constexpr, segments.GEOMETRY)
+FIRST_TOKEN, LENGTH, START, FIRST_PAGE, KIND, BLOCK_LENGTH, ORIGIN, LOOKBACK = map(
+    tl.constexpr, segments.GEOMETRY
+)
 
 TOKENS_PER_PROGRAM = 32
 SEGMENTS_PER_ROUND = 128
@@ -40,7 +42,9 @@ def _place_tokens(
     begun = tl.zeros([TOKENS], tl.int32)
     for first in range(0, segment_count, SEGMENTS):
         index = first + tl.arange(0, SEGMENTS)
-        first_token = tl.load(segments + index * GEOMETRY_WIDTH + FIRST_TOKEN, index < segment_count, 0)
+        first_token = tl.load(
+            segments + index * GEOMETRY_WIDTH + FIRST_TOKEN, index < segment_count, 0
+        )
         length = tl.load(segments + index * GEOMETRY_WIDTH + LENGTH, index < segment_count, 0)
         has_begun = (length[None, :] > 0) & (first_token[None, :] <= token[:, None])
         begun += tl.sum(has_begun.to(tl.int32), 1)
@@ -57,7 +61,9 @@ def _place_tokens(
 
     inside = token < token_count
     tl.store(positions + token, position, inside)
-    tl.store(slots + token, tl.where(real, page * PAGE_SIZE + position % PAGE_SIZE, NO_SLOT), inside)
+    tl.store(
+        slots + token, tl.where(real, page * PAGE_SIZE + position % PAGE_SIZE, NO_SLOT), inside
+    )
     tl.store(kinds + token, tl.load(segment + KIND, real, 0), inside)
     tl.store(visible_from + token, tl.maximum(block_start - tl.load(segment + LOOKBACK), 0), inside)
     tl.store(visible_to + token, tl.where(real, block_start + block_length, 0), inside)

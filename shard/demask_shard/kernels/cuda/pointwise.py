@@ -10,7 +10,9 @@ from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
 from demask_shard.kernels.experts import ExpertOutputs
 
 
-def blend_inputs(embedded: Tensor, mask_embedding: Tensor, kept: Tensor | None, batch: TokenBatch) -> Tensor:
+def blend_inputs(
+    embedded: Tensor, mask_embedding: Tensor, kept: Tensor | None, batch: TokenBatch
+) -> Tensor:
     tokens, width = embedded.shape
     inputs = torch.empty_like(embedded)
     _blend_inputs[(tokens,)](
@@ -43,7 +45,9 @@ def _blend_inputs(
     tl.store(inputs + token * WIDTH + channel, x, inside)
 
 
-def add_rms_norm(update: Tensor | ExpertOutputs, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_rms_norm(
+    update: Tensor | ExpertOutputs, residual: Tensor, weight: Tensor, eps: float
+) -> Tensor:
     tokens, width = residual.shape
     if isinstance(update, ExpertOutputs):
         results, shares = update.results, update.weights
@@ -73,7 +77,9 @@ def _add_rms_norm(
     if shares is None:
         total += tl.load(results + at, inside, 0.0).to(tl.float32)
     else:
-        total += _weighted_sum(results, shares, token, channel, WIDTH, CHOICES).to(dtype).to(tl.float32)
+        total += (
+            _weighted_sum(results, shares, token, channel, WIDTH, CHOICES).to(dtype).to(tl.float32)
+        )
     tl.store(residual + at, total, inside)
 
     # Values are rounded to the model's dtype wherever the models' own code rounds them.
@@ -86,7 +92,13 @@ def sum_experts(outputs: ExpertOutputs) -> Tensor:
     tokens, count, width = outputs.results.shape
     total = outputs.results.new_empty(tokens, width)
     _sum_experts[(tokens, triton.cdiv(width, 1024))](
-        outputs.results, outputs.weights, total, WIDTH=width, CHOICES=count, CHUNK=1024, launch_pdl=USE_PDL
+        outputs.results,
+        outputs.weights,
+        total,
+        WIDTH=width,
+        CHOICES=count,
+        CHUNK=1024,
+        launch_pdl=USE_PDL,
     )
     return total
 
@@ -119,7 +131,9 @@ def _weighted_sum(
 
 def gated_silu(gate_up: Tensor) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
-    _gated_silu[(tokens, triton.cdiv(width, 1024))](gate_up, WIDTH=width, CHUNK=1024, launch_pdl=USE_PDL)
+    _gated_silu[(tokens, triton.cdiv(width, 1024))](
+        gate_up, WIDTH=width, CHUNK=1024, launch_pdl=USE_PDL
+    )
     return gate_up[:, :width]
 
 

@@ -11,7 +11,9 @@ from demask_shard.kernels.weights import Weight
 TILE = Tile(tokens=64, outputs=64, inputs=64, warps=4, stages=4)
 FLOAT32_TILE = Tile(tokens=32, outputs=32, inputs=32, warps=4, stages=1)
 FEWEST_CUBLAS_ROWS = 32
-VOCAB_SLICES = 16  # that `mix_embeddings` sums apart, since its few outputs would leave the card idle
+VOCAB_SLICES = (
+    16  # that `mix_embeddings` sums apart, since its few outputs would leave the card idle
+)
 
 
 def fix_cublas_summation_order() -> None:
@@ -52,7 +54,9 @@ def _suits_cublas(x: Tensor, weight: Weight) -> bool:
     return x.itemsize == 2 and weight.scales is None and len(x) >= FEWEST_CUBLAS_ROWS and is_aligned
 
 
-def _multiply(x: Tensor, matrix: Tensor, scales: Tensor | None, dtype: torch.dtype, slices: int = 1) -> Tensor:
+def _multiply(
+    x: Tensor, matrix: Tensor, scales: Tensor | None, dtype: torch.dtype, slices: int = 1
+) -> Tensor:
     """Multiplies [T, inputs] by [inputs, outputs], and returns the product of each slice of the inputs."""
     tokens = len(x)
     inputs, outputs = matrix.shape
@@ -84,7 +88,9 @@ def _multiply_tile(
     for start in range(0, SLICE, INPUT_TILE):
         channel = input_slice * SLICE + start + tl.arange(0, INPUT_TILE)
         inside = channel < INPUTS
-        left = tl.load(x + token * TOKEN_STRIDE + channel[None, :], (token < tokens) & inside[None, :], 0.0)
+        left = tl.load(
+            x + token * TOKEN_STRIDE + channel[None, :], (token < tokens) & inside[None, :], 0.0
+        )
         right_at = matrix + channel[:, None] * INPUT_STRIDE + output * OUTPUT_STRIDE
         right = tl.load(right_at, inside[:, None] & (output < OUTPUTS), 0.0)
         product = tl.dot(left, widen_weights(right, left.dtype), product, input_precision="ieee")

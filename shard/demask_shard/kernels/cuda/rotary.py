@@ -11,7 +11,12 @@ HEADS_PER_PROGRAM = 8
 
 
 def rotate_and_store(
-    qkv: Tensor, qk_norm: Tensor | None, eps: float, rotary: Tensor, cache: Tensor, batch: TokenBatch
+    qkv: Tensor,
+    qk_norm: Tensor | None,
+    eps: float,
+    rotary: Tensor,
+    cache: Tensor,
+    batch: TokenBatch,
 ) -> Tensor:
     tokens, all_heads, head_dim = qkv.shape
     kv_heads = cache.shape[2]

@@ -9,7 +9,9 @@ from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
 from demask_shard.kernels.experts import Routing, RoutingRule
 
 
-def route(logits: Tensor, bias: Tensor, rule: RoutingRule, slots: Tensor, counts: Tensor) -> Routing:
+def route(
+    logits: Tensor, bias: Tensor, rule: RoutingRule, slots: Tensor, counts: Tensor
+) -> Routing:
     tokens, experts = logits.shape
     choices = rule.top_k + rule.num_shared
     group_size = experts // rule.groups
@@ -79,10 +81,14 @@ def _route(
 
 
 @triton.jit
-def _best_groups(biased_score: tl.tensor, group: tl.tensor, member: tl.tensor, TOP_GROUPS: tl.constexpr) -> tl.tensor:
+def _best_groups(
+    biased_score: tl.tensor, group: tl.tensor, member: tl.tensor, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
     """Marks, as [groups, 1], the groups whose two best experts add up to the most."""
     first, first_at = tl.max(biased_score, 1, return_indices=True, keep_dims=True)
-    score = first + tl.max(tl.where(member == first_at, -float("inf"), biased_score), 1, keep_dims=True)
+    score = first + tl.max(
+        tl.where(member == first_at, -float("inf"), biased_score), 1, keep_dims=True
+    )
     rival_score, rival = tl.trans(score), tl.trans(group)
     ahead = (rival_score > score) | ((rival_score == score) & (rival < group))
     return tl.sum(ahead.to(tl.int32), 1, keep_dims=True) < TOP_GROUPS

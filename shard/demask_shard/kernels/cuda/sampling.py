@@ -5,7 +5,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from demask_shard.kernels.cuda.summaries import SUMMARY_WIDTH, best, logsumexp, merge_summaries, store_summary
+from demask_shard.kernels.cuda.summaries import (
+    SUMMARY_WIDTH,
+    best,
+    logsumexp,
+    merge_summaries,
+    store_summary,
+)
 from demask_shard.step import noise
 from demask_shard.step.rows import Rows
 
@@ -27,7 +33,9 @@ def summarize_logits(logits: Tensor, rows: Rows[Tensor], first_id: int, mask_id:
 
 
 # The rows' columns are views that begin anywhere, and no alignment of theirs may cause a compilation.
-@triton.jit(do_not_specialize=["temperatures", "noise_keys", "bias_ids", "bias_amounts", "bias_width"])
+@triton.jit(
+    do_not_specialize=["temperatures", "noise_keys", "bias_ids", "bias_amounts", "bias_width"]
+)
 def _summarize_slice(
     logits: tl.tensor, temperatures: tl.tensor, noise_keys: tl.tensor, bias_ids: tl.tensor, bias_amounts: tl.tensor,
     slices: tl.tensor, bias_width: int, first_id: int, mask_id: int, IDS: tl.constexpr, SLICE_IDS: tl.constexpr,
@@ -48,14 +56,20 @@ def _summarize_slice(
     for entry in range(bias_width):
         biased_id = tl.load(bias_ids + row * bias_width + entry)
         if (biased_id >= slice_start) & (biased_id < slice_start + SLICE_IDS):
-            biased += tl.where(token_id == biased_id, tl.load(bias_amounts + row * bias_width + entry), 0.0)
+            biased += tl.where(
+                token_id == biased_id, tl.load(bias_amounts + row * bias_width + entry), 0.0
+            )
             has_bias = True
     biased_log_norm = log_norm
     if has_bias:
         biased_log_norm = logsumexp(biased)
 
     greedy_score, candidate_id = greedy_logit, greedy_id
-    candidate_logit, candidate_biased_logit, candidate_score = greedy_logit, greedy_logit, greedy_logit
+    candidate_logit, candidate_biased_logit, candidate_score = (
+        greedy_logit,
+        greedy_logit,
+        greedy_logit,
+    )
     temperature = tl.load(temperatures + row)
     if has_bias | (temperature > 0):
         score = tl.where(token_id == mask_id, -float("inf"), biased)

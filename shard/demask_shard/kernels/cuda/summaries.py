@@ -26,7 +26,11 @@ def merge_summaries(slices: Tensor) -> Tensor:
 
 @triton.jit
 def _merge_summaries(
-    slices: tl.tensor, merged: tl.tensor, SLICES: tl.constexpr, PADDED_SLICES: tl.constexpr, PADDED_WIDTH: tl.constexpr
+    slices: tl.tensor,
+    merged: tl.tensor,
+    SLICES: tl.constexpr,
+    PADDED_SLICES: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
 ) -> None:
     await_inputs()
     row = slices + tl.program_id(0) * SLICES * SUMMARY_WIDTH
@@ -40,7 +44,9 @@ def _merge_summaries(
 
     # The raw logits' columns come first, and the candidate's follow. A row of NaN has no best slice.
     column = tl.arange(0, PADDED_WIDTH)
-    source = tl.minimum(tl.where(column < BIASED_LOG_NORM, greedy_slice, candidate_slice), SLICES - 1)
+    source = tl.minimum(
+        tl.where(column < BIASED_LOG_NORM, greedy_slice, candidate_slice), SLICES - 1
+    )
     summary = tl.load(row + source * SUMMARY_WIDTH + column, column < SUMMARY_WIDTH)
     summary = tl.where(column == LOG_NORM, log_norm, summary)
     summary = tl.where(column == BIASED_LOG_NORM, biased_log_norm, summary)

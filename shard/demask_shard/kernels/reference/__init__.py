@@ -7,9 +7,18 @@ I feed-forward width, V token ids and R rows.
 from demask_shard.kernels.reference.attention import attend, plan_attention, rotate_and_store
 from demask_shard.kernels.reference.experts import route, run_experts
 from demask_shard.kernels.reference.placement import place_tokens
-from demask_shard.kernels.reference.pointwise import add_rms_norm, blend_inputs, gated_silu, sum_experts
+from demask_shard.kernels.reference.pointwise import (
+    add_rms_norm,
+    blend_inputs,
+    gated_silu,
+    sum_experts,
+)
 from demask_shard.kernels.reference.products import linear, linear_float32, mix_embeddings
-from demask_shard.kernels.reference.sampling import merge_summaries, summarize_greedily, summarize_logits
+from demask_shard.kernels.reference.sampling import (
+    merge_summaries,
+    summarize_greedily,
+    summarize_logits,
+)
 
 __all__ = [
     "add_rms_norm",

@@ -13,7 +13,12 @@ QUERY_TILE = 512  # tokens; it bounds the memory that the scores take
 
 
 def rotate_and_store(
-    qkv: Tensor, qk_norm: Tensor | None, eps: float, rotary: Tensor, cache: Tensor, batch: TokenBatch
+    qkv: Tensor,
+    qk_norm: Tensor | None,
+    eps: float,
+    rotary: Tensor,
+    cache: Tensor,
+    batch: TokenBatch,
 ) -> Tensor:
     """Normalises and rotates queries and keys, stores keys and values, and returns the [T, H, d] queries.
 
@@ -62,7 +67,9 @@ def attend(queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWor
 
         pages = batch.inputs.pages[first_page + positions // PAGE_SIZE]
         slots = pages * PAGE_SIZE + positions % PAGE_SIZE
-        keys, values = cache.index_select(1, slots).transpose(1, 2).split(1)  # each [1, K, positions, d]
+        keys, values = (
+            cache.index_select(1, slots).transpose(1, 2).split(1)
+        )  # each [1, K, positions, d]
         tile = queries[None, first:end].transpose(1, 2)
         attended = F.scaled_dot_product_attention(tile, keys, values, visible, enable_gqa=True)
         output[first:end] = attended[0].transpose(0, 1)

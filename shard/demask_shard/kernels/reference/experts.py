@@ -15,7 +15,9 @@ from demask_shard.step.pages import NO_SLOT
 ELSEWHERE = -1  # stands for an expert that this rank does not compute
 
 
-def route(logits: Tensor, bias: Tensor, rule: RoutingRule, slots: Tensor, counts: Tensor) -> Routing:
+def route(
+    logits: Tensor, bias: Tensor, rule: RoutingRule, slots: Tensor, counts: Tensor
+) -> Routing:
     """Chooses experts from [T, E] router logits, and fills the zeroed `counts`.
 
     The bias sways the choice, but not the weights.

@@ -9,7 +9,9 @@ from demask_shard.kernels.experts import ExpertOutputs
 from demask_shard.step.segments import NO_MIX
 
 
-def blend_inputs(embedded: Tensor, mask_embedding: Tensor, kept: Tensor | None, batch: TokenBatch) -> Tensor:
+def blend_inputs(
+    embedded: Tensor, mask_embedding: Tensor, kept: Tensor | None, batch: TokenBatch
+) -> Tensor:
     """Applies the step's `mix` and `smoothing` to [T, D] embeddings. `kept` is [slots, D]."""
     token = embedded.float()
     mask = mask_embedding.float()
@@ -28,7 +30,9 @@ def blend_inputs(embedded: Tensor, mask_embedding: Tensor, kept: Tensor | None, 
     return blended.to(embedded.dtype)
 
 
-def add_rms_norm(update: Tensor | ExpertOutputs, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_rms_norm(
+    update: Tensor | ExpertOutputs, residual: Tensor, weight: Tensor, eps: float
+) -> Tensor:
     """Adds the [T, D] update to `residual` in place, and returns the sum normalised."""
     residual += sum_experts(update) if isinstance(update, ExpertOutputs) else update
     return rms_norm(residual, weight, eps)

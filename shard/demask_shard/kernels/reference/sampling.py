@@ -41,8 +41,12 @@ def summarize_logits(logits: Tensor, rows: Rows[Tensor], first_id: int, mask_id:
     scores = _without_mask(biased, first_id, mask_id)
     sampled = rows.temperatures > 0
     if sampled.any():
-        noise = gumbel(rows.noise_keys[sampled].cpu().numpy(), np.arange(first_id, first_id + width))
-        scores[sampled] += rows.temperatures[sampled, None] * torch.from_numpy(noise).to(logits.device)
+        noise = gumbel(
+            rows.noise_keys[sampled].cpu().numpy(), np.arange(first_id, first_id + width)
+        )
+        scores[sampled] += rows.temperatures[sampled, None] * torch.from_numpy(noise).to(
+            logits.device
+        )
 
     row = torch.arange(len(logits), device=logits.device)
     greedy_logit, greedy = _without_mask(logits, first_id, mask_id).max(-1)

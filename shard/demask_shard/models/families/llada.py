@@ -24,7 +24,9 @@ def read_config(config: ConfigReader) -> ModelConfig:
         hidden_size=hidden_size,
         num_layers=config.count("n_layers"),
         num_heads=heads,
-        num_kv_heads=config.count("n_kv_heads", 1 if config.get("multi_query_attention", bool, False) else heads),
+        num_kv_heads=config.count(
+            "n_kv_heads", 1 if config.get("multi_query_attention", bool, False) else heads
+        ),
         head_dim=hidden_size // heads,
         rotary_dim=hidden_size // heads,
         rope_theta=config.get("rope_theta", float, 10000.0),
@@ -51,7 +53,9 @@ def layout(config: ModelConfig, names: Container[str]) -> Layout:
         )
         for prefix in (f"{root}.blocks.{layer}" for layer in range(config.num_layers))
     ]
-    return Layout.around(layers, config, f"{root}.wte.weight", f"{root}.ln_f.weight", head=f"{root}.ff_out.weight")
+    return Layout.around(
+        layers, config, f"{root}.wte.weight", f"{root}.ln_f.weight", head=f"{root}.ff_out.weight"
+    )
 
 
 FAMILY = Family(

@@ -5,7 +5,14 @@ from collections.abc import Container
 from demask_shard.models.config import ModelConfig, MoeConfig
 from demask_shard.models.families.family import Family, KnownToken
 from demask_shard.models.loading.config_reader import ConfigReader
-from demask_shard.models.loading.layout import AttentionLayout, FfnLayout, LayerLayout, Layout, MoeLayout, Stored
+from demask_shard.models.loading.layout import (
+    AttentionLayout,
+    FfnLayout,
+    LayerLayout,
+    Layout,
+    MoeLayout,
+    Stored,
+)
 
 
 def read_config(config: ConfigReader) -> ModelConfig:
@@ -60,7 +67,9 @@ def layout(config: ModelConfig, names: Container[str]) -> Layout:
                 else FfnLayout.under(f"{prefix}.mlp", config.hidden_size, config.ffn_size),
             )
         )
-    return Layout.around(layers, config, "model.word_embeddings.weight", "model.norm.weight", "lm_head.weight")
+    return Layout.around(
+        layers, config, "model.word_embeddings.weight", "model.norm.weight", "lm_head.weight"
+    )
 
 
 def _attention(prefix: str, config: ModelConfig) -> AttentionLayout:
@@ -72,7 +81,11 @@ def _attention(prefix: str, config: ModelConfig) -> AttentionLayout:
     )
     output = Stored.whole(f"{prefix}.dense.weight", config.hidden_size, queries)
     return AttentionLayout(
-        fused[:queries], fused[queries:-keys], fused[-keys:], output, norms if config.qk_norm else None
+        fused[:queries],
+        fused[queries:-keys],
+        fused[-keys:],
+        output,
+        norms if config.qk_norm else None,
     )
 
 
@@ -82,9 +95,14 @@ def _experts(prefix: str, hidden_size: int, moe: MoeConfig, names: Container[str
         gate = Stored.whole(f"{prefix}.experts.gate_proj", count, width, hidden_size)
         up = Stored.whole(f"{prefix}.experts.up_proj", count, width, hidden_size)
         down = Stored.whole(f"{prefix}.experts.down_proj", count, hidden_size, width)
-        experts = tuple(FfnLayout(gate[expert], up[expert], down[expert]) for expert in range(count))
+        experts = tuple(
+            FfnLayout(gate[expert], up[expert], down[expert]) for expert in range(count)
+        )
     else:
-        experts = tuple(FfnLayout.under(f"{prefix}.experts.{expert}", hidden_size, width) for expert in range(count))
+        experts = tuple(
+            FfnLayout.under(f"{prefix}.experts.{expert}", hidden_size, width)
+            for expert in range(count)
+        )
     shared = FfnLayout.under(f"{prefix}.shared_experts", hidden_size, width * moe.num_shared)
     return MoeLayout(
         Stored.whole(f"{prefix}.gate.weight", count, hidden_size),

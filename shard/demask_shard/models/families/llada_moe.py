@@ -19,7 +19,12 @@ def read_config(config: ConfigReader) -> ModelConfig:
     config.expect("moe_layer_freq", [1] * layers)
     config.expect("partial_rotary_factor", 1)
     config.expect("hidden_act", "silu")
-    config.refuse("shared_expert_intermediate_size", "moe_router_enable_expert_bias", "clip_qkv", "attention_bias")
+    config.refuse(
+        "shared_expert_intermediate_size",
+        "moe_router_enable_expert_bias",
+        "clip_qkv",
+        "attention_bias",
+    )
     return ModelConfig(
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden_size,
@@ -51,9 +56,13 @@ def layout(config: ModelConfig, names: Container[str]) -> Layout:
         if f"{prefix}.w1" in names:  # fused by dInfer
             gate_up = Stored.whole(f"{prefix}.w1", count, 2 * width, hidden_size)
             down = Stored.whole(f"{prefix}.w2", count, hidden_size, width)
-            experts = [FfnLayout(gate_up[e, :width], gate_up[e, width:], down[e]) for e in range(count)]
+            experts = [
+                FfnLayout(gate_up[e, :width], gate_up[e, width:], down[e]) for e in range(count)
+            ]
         else:
-            experts = [FfnLayout.under(f"{prefix}.experts.{e}", hidden_size, width) for e in range(count)]
+            experts = [
+                FfnLayout.under(f"{prefix}.experts.{e}", hidden_size, width) for e in range(count)
+            ]
         return MoeLayout(Stored.whole(f"{prefix}.gate.weight", count, hidden_size), tuple(experts))
 
     return layout_with(config, experts_under)
@@ -62,7 +71,9 @@ def layout(config: ModelConfig, names: Container[str]) -> Layout:
 FAMILY = replace(
     llada2.FAMILY,  # whose vocabulary it has
     name="llada_moe",
-    recognizes=lambda config: config.get("model_type", str) == "llada" and "expert_intermediate_size" in config,
+    recognizes=lambda config: (
+        config.get("model_type", str) == "llada" and "expert_intermediate_size" in config
+    ),
     read_config=read_config,
     layout=layout,
     loop="full_attention",

@@ -7,7 +7,10 @@ from demask_shard.models.loading.config_reader import ConfigReader
 
 
 def read_config(
-    config: ConfigReader, head_dim: int | None = None, max_positions: int = 2048, qk_norm: bool = False
+    config: ConfigReader,
+    head_dim: int | None = None,
+    max_positions: int = 2048,
+    qk_norm: bool = False,
 ) -> ModelConfig:
     """The arguments are the defaults in which related families differ."""
     config.refuse("attention_bias", "mlp_bias", "rope_interleaved", "use_sliding_window")

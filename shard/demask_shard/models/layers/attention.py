@@ -13,7 +13,9 @@ from demask_shard.parallel.split import as_slice
 class Attention:
     """This rank's heads. Its output is a partial sum, which the ranks must add up."""
 
-    def __init__(self, spec: AttentionSpec, hidden_size: int, eps: float, rotary: Tensor, backend: Backend) -> None:
+    def __init__(
+        self, spec: AttentionSpec, hidden_size: int, eps: float, rotary: Tensor, backend: Backend
+    ) -> None:
         self.spec = spec
         self._eps = eps
         self._rotary = rotary
@@ -23,7 +25,9 @@ class Attention:
 
         query_width = len(self._heads) * spec.head_dim
         kv_width = len(self._kv_heads) * spec.head_dim
-        self.qkv = Linear(backend.empty_weight(query_width + 2 * kv_width, hidden_size), backend.kernels)
+        self.qkv = Linear(
+            backend.empty_weight(query_width + 2 * kv_width, hidden_size), backend.kernels
+        )
         self.output = Linear(backend.empty_weight(hidden_size, query_width), backend.kernels)
         self.qk_norm = backend.empty(2, spec.head_dim) if spec.qk_norm else None
 
@@ -37,14 +41,18 @@ class Attention:
     def __call__(self, x: Tensor, kv: Tensor, batch: TokenBatch, work: AttentionWork) -> Tensor:
         # One name serves all three tensors, so that each is freed as soon as the next exists.
         heads = self.qkv(x, batch).unflatten(1, (-1, self.spec.head_dim))
-        heads = self._kernels.rotate_and_store(heads, self.qk_norm, self._eps, self._rotary, kv, batch)
+        heads = self._kernels.rotate_and_store(
+            heads, self.qk_norm, self._eps, self._rotary, kv, batch
+        )
         heads = self._kernels.attend(heads, kv, batch, work)
         return self.output(heads.flatten(1), batch)
 
     def loads(self, layout: AttentionLayout) -> list[Load]:
         heads = as_slice(self._heads, self.spec.head_dim)
         kv_heads = as_slice(self._kv_heads, self.spec.head_dim)
-        loads = stacked(self.qkv.weight, layout.query[heads], layout.key[kv_heads], layout.value[kv_heads])
+        loads = stacked(
+            self.qkv.weight, layout.query[heads], layout.key[kv_heads], layout.value[kv_heads]
+        )
         loads.append(Load(self.output.weight, layout.output[:, heads]))
         if self.qk_norm is not None and layout.qk_norm:
             loads += stacked(Weight(self.qk_norm.flatten()), *layout.qk_norm)

@@ -34,13 +34,19 @@ class Experts:
         width = len(self._channels)
         self.router = backend.empty_weight(spec.num_experts, hidden_size)
         self.bias = torch.zeros(spec.num_experts, dtype=torch.float32, device=backend.device)
-        self.gate_up = backend.empty_weight(self.count, 2 * width, hidden_size, format=backend.expert_format)
-        self.down = backend.empty_weight(self.count, hidden_size, width, format=backend.expert_format)
+        self.gate_up = backend.empty_weight(
+            self.count, 2 * width, hidden_size, format=backend.expert_format
+        )
+        self.down = backend.empty_weight(
+            self.count, hidden_size, width, format=backend.expert_format
+        )
 
     def __call__(self, x: Tensor, batch: TokenBatch, token_counts: Tensor) -> ExpertOutputs:
         """Counts each expert's tokens in the zeroed `token_counts`."""
         logits = self._kernels.linear_float32(x, self.router)
-        routing = self._kernels.route(logits, self.bias, self.rule, batch.slots, token_counts[: self.count])
+        routing = self._kernels.route(
+            logits, self.bias, self.rule, batch.slots, token_counts[: self.count]
+        )
         return self._kernels.run_experts(x, self.gate_up, self.down, routing)
 
     def loads(self, layout: FfnLayout | MoeLayout) -> list[Load]:

@@ -30,12 +30,16 @@ class Checkpoint:
         elif (folder := Path(model).expanduser()).is_dir():
             self.name, self.folder = _name_of(folder), folder
         elif folder.exists():
-            raise StartupError(f"{model} is a file; --model takes the checkpoint's folder or a hub id")
+            raise StartupError(
+                f"{model} is a file; --model takes the checkpoint's folder or a hub id"
+            )
         elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
             self.name = self._hub_id = model
             self.folder = _download(model, SMALL_FILES)
         else:
-            raise StartupError(f"there is no folder {model}, and it is not a hub id of the form owner/name")
+            raise StartupError(
+                f"there is no folder {model}, and it is not a hub id of the form owner/name"
+            )
 
         if not self.has("config.json"):
             raise StartupError(f"{model} has no config.json")
@@ -46,7 +50,9 @@ class Checkpoint:
         reader.refuse("quantization_config")
         reader.refuse_rotary_scaling()
         if self.has("hf_quant_config.json"):
-            raise StartupError(f"{self.name} is quantized (hf_quant_config.json), which is not supported")
+            raise StartupError(
+                f"{self.name} is quantized (hf_quant_config.json), which is not supported"
+            )
         self.config = self.family.read_config(reader)
 
     def has(self, name: str) -> bool:
@@ -77,10 +83,14 @@ class Checkpoint:
                 raise StartupError(f"{self.folder / INDEX} has no weight_map")
             names = sorted({str(name) for name in weight_map.values()})
         if self._hub_id:
-            _download(self._hub_id, names, revision=self.folder.name)  # the folder is named after its commit
+            _download(
+                self._hub_id, names, revision=self.folder.name
+            )  # the folder is named after its commit
         for name in names:
             if not self.has(name):
-                raise StartupError(f"the weights file {self.folder / name} is missing (only safetensors are read)")
+                raise StartupError(
+                    f"the weights file {self.folder / name} is missing (only safetensors are read)"
+                )
         return [self.folder / name for name in names]
 
 
@@ -89,7 +99,9 @@ def _name_of(folder: Path) -> str:
     cached = re.search(r"models--([^/]+?)--([^/]+)/snapshots/[^/]+$", folder.resolve().as_posix())
     if cached:
         return f"{cached[1]}/{cached[2]}"
-    return folder.name if folder.name not in ("", "..") else folder.resolve().name  # a link's own name counts
+    return (
+        folder.name if folder.name not in ("", "..") else folder.resolve().name
+    )  # a link's own name counts
 
 
 def _download(hub_id: str, names: list[str], revision: str | None = None) -> Path:
@@ -97,6 +109,10 @@ def _download(hub_id: str, names: list[str], revision: str | None = None) -> Pat
 
     try:
         return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names))
-    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and OSError
+    except (
+        Exception
+    ) as error:  # the hub's client raises its own errors, its HTTP library's and OSError
         cause = " ".join(str(error).split()) or type(error).__name__
-        raise StartupError(f"there is no folder {hub_id}, and fetching it from the hub failed: {cause}") from None
+        raise StartupError(
+            f"there is no folder {hub_id}, and fetching it from the hub failed: {cause}"
+        ) from None

@@ -26,7 +26,9 @@ class ConfigReader:
         if value is None:
             raise StartupError(f"config.json has no {key}")
         if type(value) is not kind and not (kind is float and type(value) is int):
-            raise StartupError(f"config.json: {key} must be of type {kind.__name__}, not {json.dumps(value)}")
+            raise StartupError(
+                f"config.json: {key} must be of type {kind.__name__}, not {json.dumps(value)}"
+            )
         if isinstance(value, float) and not math.isfinite(value):
             raise StartupError(f"config.json: {key} must be finite, not {value}")
         return kind(value)
@@ -50,11 +52,16 @@ class ConfigReader:
         """Refuses features that are switched on."""
         for key in keys:
             if self._values.get(key):
-                raise StartupError(f"config.json: {key} = {json.dumps(self._values[key])} is not supported")
+                raise StartupError(
+                    f"config.json: {key} = {json.dumps(self._values[key])} is not supported"
+                )
 
     def refuse_rotary_scaling(self) -> None:
         for key in ("rope_scaling", "rope_parameters"):
             value = self._values.get(key)
             unnamed = "default" if key == "rope_parameters" else None
-            if not isinstance(value, dict) or value.get("rope_type", value.get("type", unnamed)) != "default":
+            if (
+                not isinstance(value, dict)
+                or value.get("rope_type", value.get("type", unnamed)) != "default"
+            ):
                 self.refuse(key)

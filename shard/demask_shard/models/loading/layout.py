@@ -25,12 +25,17 @@ class Stored:
 
     @property
     def slices(self) -> tuple[int | slice, ...]:
-        return tuple(slice(axis.start, axis.stop) if isinstance(axis, range) else axis for axis in self.index)
+        return tuple(
+            slice(axis.start, axis.stop) if isinstance(axis, range) else axis for axis in self.index
+        )
 
     def __getitem__(self, key: int | slice | tuple[int | slice, ...]) -> "Stored":
         """Narrows it as a tensor would be."""
         keys = iter(key if isinstance(key, tuple) else (key,))
-        index = tuple(axis[next(keys, slice(None))] if isinstance(axis, range) else axis for axis in self.index)
+        index = tuple(
+            axis[next(keys, slice(None))] if isinstance(axis, range) else axis
+            for axis in self.index
+        )
         return replace(self, index=index)
 
 
@@ -82,7 +87,9 @@ class Layout(NamedTuple):
     head: Stored
 
     @classmethod
-    def around(cls, layers: list[LayerLayout], config: ModelConfig, embedding: str, norm: str, head: str) -> "Layout":
+    def around(
+        cls, layers: list[LayerLayout], config: ModelConfig, embedding: str, norm: str, head: str
+    ) -> "Layout":
         table = Stored.whole(embedding, config.vocab_size, config.hidden_size)
         head_table = table if config.tied_head else replace(table, name=head)
         return cls(table, tuple(layers), Stored.whole(norm, config.hidden_size), head_table)

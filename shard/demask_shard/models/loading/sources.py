@@ -44,9 +44,13 @@ class SafetensorsSource:
         for name, expected in self.layout.shapes().items():
             shape, dtype = self._tensors[name].get_shape(), self._tensors[name].get_dtype()
             if tuple(shape) != expected:
-                raise StartupError(f"tensor {name} has shape {shape}, but config.json implies {list(expected)}")
+                raise StartupError(
+                    f"tensor {name} has shape {shape}, but config.json implies {list(expected)}"
+                )
             if dtype not in ("BF16", "F16", "F32", "F64"):
-                raise StartupError(f"tensor {name} is stored as {dtype}; quantized checkpoints are not supported")
+                raise StartupError(
+                    f"tensor {name} is stored as {dtype}; quantized checkpoints are not supported"
+                )
 
     def read(self, stored: Stored) -> Tensor:
         tensor: Tensor = self._tensors[stored.name][stored.slices]
@@ -66,9 +70,15 @@ def check_names(layout: Layout, names: Collection[str]) -> None:
     if missing := sorted(expected - set(names)):
         raise StartupError(f"the checkpoint lacks {len(missing)} tensor(s), such as {missing[0]}")
     # Some exports also save the rotary frequencies, and a copy of a tied head.
-    unread = [name for name in set(names) - expected if not name.endswith(".inv_freq") and name != "lm_head.weight"]
+    unread = [
+        name
+        for name in set(names) - expected
+        if not name.endswith(".inv_freq") and name != "lm_head.weight"
+    ]
     if unread:
-        raise StartupError(f"the checkpoint has {len(unread)} tensor(s) that are not supported, such as {min(unread)}")
+        raise StartupError(
+            f"the checkpoint has {len(unread)} tensor(s) that are not supported, such as {min(unread)}"
+        )
 
 
 class RandomSource:
@@ -89,6 +99,9 @@ class RandomSource:
         self._generator.manual_seed(zlib.crc32(stored.name.encode()))
         is_embedding = stored.name == self.layout.embedding.name
         tensor.normal_(0, 1 if is_embedding else 0.02, generator=self._generator)
-        if self._mask_id is not None and stored.name in (self.layout.embedding.name, self.layout.head.name):
+        if self._mask_id is not None and stored.name in (
+            self.layout.embedding.name,
+            self.layout.head.name,
+        ):
             tensor[self._mask_id] *= 0.02 if is_embedding else 0
         return tensor[stored.slices]

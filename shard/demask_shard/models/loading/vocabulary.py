@@ -15,9 +15,13 @@ from demask_shard.models.loading.checkpoint import Checkpoint
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        settings = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
+        settings = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json(
+            "tokenizer_config.json"
+        )
         # Templates refer to tokens by these names, such as "eos_token".
-        spellings = {key: _spelling(value) for key, value in settings.items() if key.endswith("_token")}
+        spellings = {
+            key: _spelling(value) for key, value in settings.items() if key.endswith("_token")
+        }
         self.named_tokens = {key: spelling for key, spelling in spellings.items() if spelling}
         try:
             added = settings.get("added_tokens_decoder") or {}
@@ -25,11 +29,17 @@ class Vocabulary:
             self._tokenizer = self._load_tokenizer()
             self.chat_template = self._find_chat_template(settings.get("chat_template"))
             if self.chat_template is not None:
-                ChatTemplate(self.chat_template, self.named_tokens)  # compiled here, or only the router would fail
+                ChatTemplate(
+                    self.chat_template, self.named_tokens
+                )  # compiled here, or only the router would fail
         except TemplateError as error:
-            raise StartupError(f"the chat template in {checkpoint.folder} is not valid: {error}") from None
+            raise StartupError(
+                f"the chat template in {checkpoint.folder} is not valid: {error}"
+            ) from None
         except Exception as error:  # tokenizers raises plain Exception
-            raise StartupError(f"cannot load the tokenizer in {checkpoint.folder}: {error}") from None
+            raise StartupError(
+                f"cannot load the tokenizer in {checkpoint.folder}: {error}"
+            ) from None
         self.has_tokenizer = self._tokenizer is not None
 
     def files(self) -> dict[str, bytes]:
@@ -42,7 +52,9 @@ class Vocabulary:
             "tokenizer_config.json": json.dumps(settings, sort_keys=True).encode(),
         }
 
-    def control_ids(self, mask_id: int | None, stop_ids: Sequence[int]) -> tuple[int | None, list[int]]:
+    def control_ids(
+        self, mask_id: int | None, stop_ids: Sequence[int]
+    ) -> tuple[int | None, list[int]]:
         """The mask and stop ids: those given, or else what the checkpoint or its family tells."""
         family, name = self._checkpoint.family, self._checkpoint.name
         if family.mask is None and mask_id is not None:
@@ -57,11 +69,15 @@ class Vocabulary:
         if not stop_ids:
             unknown.append("--stop-id")
         if unknown:
-            raise StartupError(f"the files of {name} do not name its control tokens: pass {' and '.join(unknown)}")
+            raise StartupError(
+                f"the files of {name} do not name its control tokens: pass {' and '.join(unknown)}"
+            )
         size = self._checkpoint.config.vocab_size
         for role, token_id in [("mask", mask_id), *(("stop", stop_id) for stop_id in stop_ids)]:
             if token_id is not None and not 0 <= token_id < size:
-                raise StartupError(f"{role} id {token_id} is outside the vocabulary of {name}, 0 to {size - 1}")
+                raise StartupError(
+                    f"{role} id {token_id} is outside the vocabulary of {name}, 0 to {size - 1}"
+                )
         if mask_id in stop_ids:
             raise StartupError(f"id {mask_id} cannot be both the mask and a stop id")
         return mask_id, stop_ids
@@ -96,7 +112,9 @@ class Vocabulary:
             return None
         # tokenizer_config.json may add tokens that tokenizer.json lacks.
         added = [token for _, token in sorted(self._added.items())]
-        tokenizer.add_tokens([token for token in added if tokenizer.token_to_id(token.content) is None])
+        tokenizer.add_tokens(
+            [token for token in added if tokenizer.token_to_id(token.content) is None]
+        )
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
@@ -105,7 +123,9 @@ class Vocabulary:
         if self._checkpoint.has("chat_template.jinja"):
             return self._checkpoint.read_text("chat_template.jinja")
         if isinstance(configured, list):
-            return next((entry["template"] for entry in configured if entry["name"] == "default"), None)
+            return next(
+                (entry["template"] for entry in configured if entry["name"] == "default"), None
+            )
         return configured
 
 
@@ -116,8 +136,12 @@ def _convert(checkpoint: Checkpoint) -> Tokenizer:
     name = checkpoint.read_json("tokenizer_config.json").get("tokenizer_class")
     kind = getattr(transformers, str(name).removesuffix("Fast"), None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedTokenizerBase)):
-        raise ValueError(f"there is no tokenizer.json, and tokenizer_class {name!r} is not one that transformers has")
-    tokenizer: Tokenizer = kind.from_pretrained(checkpoint.folder, trust_remote_code=False).backend_tokenizer
+        raise ValueError(
+            f"there is no tokenizer.json, and tokenizer_class {name!r} is not one that transformers has"
+        )
+    tokenizer: Tokenizer = kind.from_pretrained(
+        checkpoint.folder, trust_remote_code=False
+    ).backend_tokenizer
     return tokenizer
 
 
