@@ -1,4 +1,7 @@
-"""Step time of LLaDA-8B and LLaDA-MoE at full shape, on random weights, with their recommended settings."""
+"""Step time of LLaDA-8B and LLaDA-MoE at full shape, with their recommended settings.
+
+The weights are random.
+"""
 
 import asyncio
 import math
@@ -19,13 +22,8 @@ def weight_read_ms(checkpoint: Checkpoint, experts_touched: float, smoothing: bo
     if not smoothing:  # which alone reads the whole embedding
         weights -= config.vocab_size * config.hidden_size
     if moe := config.moe:
-        weights -= (
-            (moe.num_experts - experts_touched)
-            * config.num_layers
-            * 3
-            * moe.expert_size
-            * config.hidden_size
-        )
+        unused_experts = (moe.num_experts - experts_touched) * config.num_layers
+        weights -= unused_experts * 3 * moe.expert_size * config.hidden_size
     return 1000 * 2 * weights / BYTES_PER_SECOND
 
 
@@ -43,7 +41,8 @@ async def report(checkpoint: Checkpoint, address: str) -> None:
 
 def main() -> None:
     print(
-        "| Shape | Requests | ms per step | Weight-read limit, ms | Experts per layer |\n|---|---|---|---|---|"
+        "| Shape | Requests | ms per step | Weight-read limit, ms | Experts per layer |\n"
+        "|---|---|---|---|---|"
     )
     for name in ("llada-8b", "llada-moe"):
         folder = Path(__file__).parent / "shapes" / name

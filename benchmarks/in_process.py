@@ -39,7 +39,10 @@ class Bench:
     def replace_requests(
         self, requests: int, prompt_tokens: int, settings: Settings = FIXED
     ) -> None:
-        """Leaves the engine with that many requests, all past their first block. The prompts are always the same."""
+        """Leaves the engine with that many requests, all past their first block.
+
+        The prompts are always the same.
+        """
         self._front.inbox += [Cancel(key) for key in self.engine.scheduler.jobs]
         self.step()
         prompts = random.Random(0)

@@ -1,4 +1,7 @@
-"""The workloads of `throughput` with 8-bit experts, against demask's own bfloat16 on the same prompts."""
+"""The workloads of `throughput` with 8-bit experts, against demask's own bfloat16.
+
+Both get the same prompts.
+"""
 
 from benchmarks.tables import table
 from benchmarks.throughput import measure_workloads

@@ -1,4 +1,7 @@
-"""What a router adds to a request, how much it can relay, and how servers behave when overloaded. Needs no GPU."""
+"""What a router adds to a request, how much it can relay, and how servers behave when overloaded.
+
+It needs no GPU.
+"""
 
 import asyncio
 import statistics
@@ -25,9 +28,8 @@ ROOM = 32  # of the overloaded shard: half of it running, half waiting
 
 @contextmanager
 def started(command: str, **flags: object) -> Iterator[tuple[str, psutil.Process]]:
-    child = Child(
-        command, {"port": 0, **flags}, stderr=subprocess.DEVNULL
-    )  # requests are logged, as by default
+    # Requests are logged, as they are by default.
+    child = Child(command, {"port": 0, **flags}, stderr=subprocess.DEVNULL)
     try:
         address = child.wait_ready()
         assert address, f"demask {command} did not start"
@@ -54,7 +56,8 @@ def report_latency(router: str, shard: str) -> None:
         direct = median_ms(lambda: list(stub.Generate(request)))
         routed = median_ms(lambda: client.generate(CHAT, max_tokens=32))
     print(
-        f"A one-block chat: {direct:.2f} ms direct, {routed:.2f} ms routed, {routed - direct:.2f} ms added"
+        f"A one-block chat: {direct:.2f} ms direct, {routed:.2f} ms routed, "
+        f"{routed - direct:.2f} ms added"
     )
 
 
@@ -69,7 +72,8 @@ async def report_relay(router: str, process: psutil.Process) -> None:
         tokens = sum(await asyncio.gather(*(read(client) for _ in range(STREAMS))))
         seconds, cpu = time.perf_counter() - began, sum(process.cpu_times()[:2]) - cpu
     print(
-        f"{STREAMS} streams: {tokens / seconds:,.0f} tokens/s, {1e6 * cpu / tokens:.1f} µs of router CPU per token"
+        f"{STREAMS} streams: {tokens / seconds:,.0f} tokens/s, "
+        f"{1e6 * cpu / tokens:.1f} µs of router CPU per token"
     )
 
 
@@ -103,13 +107,11 @@ async def report_overload(
             )
             await asyncio.sleep(0.25)
         await calls
-    speed = (
-        ", ".join(f"{name} {ms:.1f} ms" for name, ms in percentiles(refusals).items())
-        if refusals
-        else "-"
-    )
+    timings = percentiles(refusals) if refusals else {}
+    speed = ", ".join(f"{name} {ms:.1f} ms" for name, ms in timings.items()) or "-"
     print(
-        f"{callers} callers: {len(served)} served, {len(refusals)} refused ({speed}), peak {peak >> 20} MiB"
+        f"{callers} callers: {len(served)} served, {len(refusals)} refused ({speed}), "
+        f"peak {peak >> 20} MiB"
     )
 
 

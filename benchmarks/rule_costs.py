@@ -13,10 +13,8 @@ from demask_launcher.load import Workload, measure
 # On random weights each of these unmasks a token or two per step.
 VARIANTS: dict[str, dict[str, Any]] = {
     "Greedy threshold": {"rule": "threshold"},
-    "Temperature 0.001": {
-        "rule": "threshold",
-        "temperature": 0.001,
-    },  # the work of sampling, on greedy's tokens
+    # This variant does the work of sampling, on greedy's tokens.
+    "Temperature 0.001": {"rule": "threshold", "temperature": 0.001},
     "Temperature 1": {"rule": "threshold", "temperature": 1.0},
     **{
         rule.capitalize(): {"rule": rule}
@@ -30,7 +28,8 @@ RUNS = {1: 4, 64: 1}  # by requests; few requests differ most in the experts tha
 async def compare(address: str, requests: int) -> dict[str, str]:
     workload = Workload(requests=requests, max_tokens=64, runs=RUNS[requests], warmup_runs=0)
     async with AsyncClient(address) as client:
-        # All get the same prompts. This puts those in the prefix cache, so that no variant's steps include a prefill.
+        # All get the same prompts. This puts those in the prefix cache, so that no variant's steps
+        # include a prefill.
         await measure(client, replace(workload, max_tokens=32), SETTINGS, f"{requests}")
         results = {
             name: await measure(client, workload, settings, f"{requests}")
@@ -40,9 +39,8 @@ async def compare(address: str, requests: int) -> dict[str, str]:
     cells = {}
     for name, result in results.items():
         milliseconds = result["ms_per_step"]
-        cells[name] = (
-            f"{milliseconds:.2f} ({milliseconds / baseline - 1:+.0%}), {result['experts_touched']:.0f}"
-        )
+        change = milliseconds / baseline - 1
+        cells[name] = f"{milliseconds:.2f} ({change:+.0%}), {result['experts_touched']:.0f}"
     return cells
 
 

@@ -1,4 +1,7 @@
-"""A shard without a model, which answers at once with text in blocks of 32. It shows what a router alone can do."""
+"""A shard without a model, which answers at once with text in blocks of 32.
+
+It shows what a router alone can do.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -1,4 +1,7 @@
-"""Where the time of a step goes, on the workloads of `throughput`, and how much GPU memory the engine takes."""
+"""Where the time of a step goes, and how much GPU memory the engine takes.
+
+The workloads are those of `throughput`.
+"""
 
 import time
 from collections import defaultdict
@@ -47,7 +50,10 @@ def receive_slowly(front: LocalFront, wait: bool) -> list[Any]:
 
 
 def milliseconds_by_part(events: list[Any]) -> dict[str, float]:
-    """Kernels overlap, so each is charged from the end of the one before it, unless the GPU was idle between them."""
+    """Kernels overlap, so each is charged from the end of the one before it.
+
+    The exception is when the GPU was idle between them.
+    """
     costs: dict[str, float] = defaultdict(float)
     last_end = 0.0
     for event in sorted(events, key=lambda event: event.time_range.end):
@@ -84,12 +90,18 @@ def break_down(bench: Bench, workload: Workload, whole: float) -> dict[str, str]
 
 
 def memory_in_use(bench: Bench) -> str:
-    """Of the whole card, so that the CUDA context and the graphs count. torch keeps what it has once allocated."""
+    """Measures the whole card, so that the CUDA context and the graphs count.
+
+    torch keeps what it has once allocated.
+    """
     free, total = torch.cuda.mem_get_info()
     weights = bench.loaded.weight_bytes
     cache = sum(kv.nbytes for kv in bench.engine.runner.cache.kv)
     rest = total - free - weights - cache
-    return f"GPU memory, GB: weights {weights / 1e9:.2f}, KV pages {cache / 1e9:.2f}, all else {rest / 1e9:.2f}"
+    return (
+        f"GPU memory, GB: weights {weights / 1e9:.2f}, KV pages {cache / 1e9:.2f}, "
+        f"all else {rest / 1e9:.2f}"
+    )
 
 
 @click.command()

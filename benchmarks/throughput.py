@@ -1,4 +1,7 @@
-"""Tokens per second through the router, at LLaDA2.0-mini's shape on random weights. Needs a GPU of 48 GB or more."""
+"""Tokens per second through the router, at LLaDA2.0-mini's shape on random weights.
+
+It needs a GPU of 48 GB or more.
+"""
 
 import asyncio
 import time
@@ -21,7 +24,10 @@ SETTINGS: dict[str, Any] = {"rule": "fixed", "steps": STEPS, "block_length": BLO
 
 
 def measure_workloads(repeatable: bool = False, **flags: Any) -> list[dict[str, Any]]:
-    """Starts a server, and gives what `measure` finds for each workload. No two workloads share a prompt."""
+    """Starts a server, and gives what `measure` finds for each workload.
+
+    No two workloads share a prompt.
+    """
 
     async def load(address: str) -> list[dict[str, Any]]:
         async with AsyncClient(address) as client:

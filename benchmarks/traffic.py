@@ -1,4 +1,4 @@
-"""Requests that arrive at random, with mixed lengths, rules and temperatures, through the router."""
+"""Requests that arrive at the router at random, with mixed lengths, rules and temperatures."""
 
 import asyncio
 import math
@@ -15,7 +15,8 @@ from demask_launcher.load import Sample, summarize, time_request
 RATES = (2, 8, 32)  # requests per second
 SECONDS = 10  # of arrivals
 TOKEN_IDS = range(150_000)  # none is the mask
-# On random weights the other rules unmask only a token or two per step, so half of the requests use `fixed`.
+# On random weights the other rules unmask only a token or two per step, so half of the requests use
+# `fixed`.
 RULES: list[dict[str, Any]] = [
     *({"rule": "fixed", "steps": steps} for steps in (4, 8, 8, 8, 16)),
     *({"rule": rule} for rule in ("threshold", "credit", "hierarchy", "soft", "joint")),

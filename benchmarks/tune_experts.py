@@ -1,4 +1,7 @@
-"""Times tile shapes for the expert products on the routing of real steps. Its winners go into `experts.TILES`."""
+"""Times tile shapes for the expert products on the routing of real steps.
+
+The winners go into `experts.TILES`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +21,8 @@ from demask_shard.kernels.weights import Weight
 Call = tuple[Tensor, Weight, Weight, Routing]  # the arguments of run_experts
 
 CANDIDATES = {tile for rows in TILES.values() for _, *tiles in rows for tile in tiles} | {
-    Tile(16, 64, 64, 4, 4), Tile(32, 64, 128, 4, 3), Tile(32, 64, 64, 4, 4), Tile(64, 128, 64, 8, 4),
+    Tile(16, 64, 64, 4, 4), Tile(32, 64, 128, 4, 3),
+    Tile(32, 64, 64, 4, 4), Tile(64, 128, 64, 8, 4),
 }  # fmt: skip
 
 

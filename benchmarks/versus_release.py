@@ -1,4 +1,7 @@
-"""This checkout beside an earlier one: both are loaded on one GPU of 80 GB, and take turns at the same prompts."""
+"""This checkout beside an earlier one.
+
+Both are loaded on one GPU of 80 GB, and take turns at the same prompts.
+"""
 
 import asyncio
 import os
@@ -46,7 +49,10 @@ def serving_from(checkout: Path) -> Iterator[str]:
 
 
 async def compare_throughput(clients: list[AsyncClient], workload: Workload) -> dict[str, str]:
-    """A lone request's speed depends on the experts that its answer happens to touch, so it gets more runs."""
+    """A lone request gets more runs.
+
+    Its speed depends on the experts that its answer happens to touch.
+    """
     runs = 24 if workload.requests == 1 and workload.prompt_tokens < LONG_PROMPT else 5
     one_run = replace(workload, runs=1, warmup_runs=0)
     results = [
@@ -71,7 +77,10 @@ async def compare_throughput(clients: list[AsyncClient], workload: Workload) -> 
 
 
 async def gap_beside_a_long_prompt(client: AsyncClient, seed: int) -> tuple[float, float]:
-    """Returns a stream's longest gap between blocks, and the long prompt's wait for its first block, in ms."""
+    """Returns a stream's longest gap between blocks, and the long prompt's wait, in ms.
+
+    The wait is for that prompt's first block.
+    """
     prompts = random.Random(seed)
     short_prompt = prompts.choices(TOKEN_IDS, k=256)
     long_prompt = prompts.choices(TOKEN_IDS, k=LONG_PROMPT)

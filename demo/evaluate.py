@@ -28,10 +28,8 @@ async def score(address: str, **settings: Any) -> Score:
     right = sum(
         reply.text == example.answer for reply, example in zip(replies, examples, strict=True)
     )
-    tokens, steps = (
-        sum(len(reply.token_ids) for reply in replies),
-        sum(reply.stats.steps for reply in replies),
-    )
+    tokens = sum(len(reply.token_ids) for reply in replies)
+    steps = sum(reply.stats.steps for reply in replies)
     return Score(right / len(examples), tokens / steps)
 
 

@@ -1,4 +1,7 @@
-"""A small LLaDA2 mixture of experts, laid out for training, and its export as a published checkpoint."""
+"""A small LLaDA2 mixture of experts, laid out for training.
+
+It is exported in the form of a published checkpoint.
+"""
 
 import json
 from pathlib import Path
@@ -35,14 +38,14 @@ class Attention(nn.Module):
         self.query_layernorm = nn.RMSNorm(HEAD_DIM, NORM_EPS)
         self.key_layernorm = nn.RMSNorm(HEAD_DIM, NORM_EPS)
         self.dense = nn.Linear(HEADS * HEAD_DIM, HIDDEN_SIZE, bias=False)
-        # With unit gains, scores stay under sqrt(HEAD_DIM): too flat to single out one position among hundreds.
+        # With unit gains, scores stay under sqrt(HEAD_DIM): too flat to single out one position
+        # among hundreds.
         nn.init.constant_(self.query_layernorm.weight, 1.4)
         nn.init.constant_(self.key_layernorm.weight, 1.4)
 
     def forward(self, x: Tensor, angles: Tensor, visible: Tensor) -> Tensor:
-        heads = (
-            self.query_key_value(x).unflatten(-1, (-1, HEAD_DIM)).transpose(1, 2)
-        )  # [batch, head, length, dim]
+        # The heads are [batch, head, length, dim].
+        heads = self.query_key_value(x).unflatten(-1, (-1, HEAD_DIM)).transpose(1, 2)
         query, key, value = heads.split([HEADS, KV_HEADS, KV_HEADS], dim=1)
         query = _rotate(self.query_layernorm(query.float()), angles)
         key = _rotate(self.key_layernorm(key.float()), angles)
@@ -75,7 +78,8 @@ class FeedForward(nn.Module):
 class MixtureOfExperts(nn.Module):
     """The routed experts, then the shared one, side by side in one wide feed-forward.
 
-    At this size it is faster to run every expert and give the unchosen ones weight zero than to dispatch tokens.
+    At this size it is faster to run every expert and give the unchosen ones weight zero than to
+    dispatch tokens.
     """
 
     expert_bias: Tensor
@@ -149,7 +153,10 @@ class Network(nn.Module):
         nn.init.normal_(self.word_embeddings.weight, std=0.3)
 
     def forward(self, ids: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
-        """The input of `lm_head` for `ids` [batch, length]. Column i attends to column j where `visible[i, j]`."""
+        """The input of `lm_head` for `ids` [batch, length].
+
+        Column i attends to column j where `visible[i, j]`.
+        """
         frequencies = ROPE_THETA ** -(
             torch.arange(0, ROTARY_DIM, 2, device=ids.device) / ROTARY_DIM
         )
@@ -246,5 +253,8 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 
 def _is_top(values: Tensor, count: int) -> Tensor:
-    """Mark the `count` largest along the last axis. Unlike `topk`, comparing all pairs fuses when compiled."""
+    """Mark the `count` largest along the last axis.
+
+    Unlike `topk`, comparing all pairs fuses when compiled.
+    """
     return (values[..., None, :] > values[..., :, None]).sum(-1) < count

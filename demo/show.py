@@ -9,7 +9,10 @@ from demask_launcher.display import show_answer
 PROMPTS = [
     "Convert to JSON: Alice is 30 years old, lives in Paris and works as a doctor. "
     "Omar is an engineer from Cairo, aged 45. Mia, 27, is a pilot in Tokyo.",
-    "Sort these numbers: 42, 7, 93, 15, 68, 3, 77, 21, 56, 88, 34, 9, 61, 50, 12, 99, 28, 73, 45, 84, 19, 66, 31, 5",
+    (
+        "Sort these numbers: 42, 7, 93, 15, 68, 3, 77, 21, 56, 88, 34, 9, "
+        "61, 50, 12, 99, 28, 73, 45, 84, 19, 66, 31, 5"
+    ),
     "What is 17 + 8 - 5 + 19 - 12 + 20 + 6 - 14?",
 ]
 

@@ -11,16 +11,17 @@ NUMBERS = range(100)
 OPERANDS = range(1, 21)
 AGES = range(18, 100)
 NAMES = """
-    Ada Alan Alice Amir Anna Ben Bob Carla Carol Chen Dan Dave David Elena Emma Eve Frank Grace Hana Ivan Jack
-    James Jane John Kate Leo Lisa Lucy Maria Mary Max Mia Nina Noah Omar Paul Priya Sam Sara Tom
+    Ada Alan Alice Amir Anna Ben Bob Carla Carol Chen Dan Dave David Elena Emma Eve Frank Grace Hana
+    Ivan Jack James Jane John Kate Leo Lisa Lucy Maria Mary Max Mia Nina Noah Omar Paul Priya Sam
+    Sara Tom
 """.split()  # noqa: SIM905
 CITIES = """
-    Athens Berlin Boston Cairo Chicago Delhi Dublin Lagos Lima Lisbon London Madrid Nairobi Oslo Paris Prague Rome
-    Seoul Sydney Tokyo Toronto Vienna Warsaw Zurich
+    Athens Berlin Boston Cairo Chicago Delhi Dublin Lagos Lima Lisbon London Madrid Nairobi Oslo
+    Paris Prague Rome Seoul Sydney Tokyo Toronto Vienna Warsaw Zurich
 """.split()  # noqa: SIM905
 JOBS = """
-    actor artist baker chef dentist designer doctor driver engineer farmer judge lawyer nurse painter pilot
-    programmer scientist singer teacher writer
+    actor artist baker chef dentist designer doctor driver engineer farmer judge lawyer nurse
+    painter pilot programmer scientist singer teacher writer
 """.split()  # noqa: SIM905
 
 JSON_PROMPTS = (
@@ -61,7 +62,10 @@ class Example:
 
 
 def is_held_out(prompt: str) -> bool:
-    """Whether training skips this prompt. The text alone decides, so no seed can put a prompt on both sides."""
+    """Whether training skips this prompt.
+
+    The text alone decides, so no seed can put a prompt on both sides.
+    """
     return hashlib.sha256(prompt.encode()).digest()[0] < 16
 
 
@@ -133,7 +137,10 @@ def _size(rng: random.Random, short: range, long: range) -> int:
 
 
 def _phrase(rng: random.Random, templates: tuple[str, ...], subject: str) -> str:
-    """A prompt about `subject`, whose opening capital and closing punctuation vary as a typist's do."""
+    """A prompt about `subject`.
+
+    Its opening capital and closing punctuation vary as a typist's do.
+    """
     prompt = rng.choice(templates).format(subject)
     if rng.random() < 0.15:
         prompt = prompt[0].lower() + prompt[1:]

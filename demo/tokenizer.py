@@ -23,8 +23,8 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<role>ASSISTANT</role>{% endif %}"
 )
 
-# Text is cut into these pieces, and BPE runs until each piece of the tasks is one token. Names and numbers take no
-# leading space, so they are the same token in a prompt and in its answer.
+# Text is cut into these pieces, and BPE runs until each piece of the tasks is one token. Names and
+# numbers take no leading space, so they are the same token in a prompt and in its answer.
 _PIECES = (
     r"\p{Lu}\p{L}*",
     r" ?\p{Ll}+",

@@ -29,7 +29,10 @@ BLOCKS = 7  # Room for the longest prompt with its answer.
 CANVAS = BLOCKS * BLOCK
 
 Batch = tuple[Tensor, Tensor, Tensor]
-"""Clean ids, the same ids with masks, and each position's share of the loss; all [batch, CANVAS]."""
+"""Clean ids, the same ids with masks, and each position's share of the loss.
+
+All are [batch, CANVAS].
+"""
 
 
 class Batches(Dataset[Batch]):
@@ -46,7 +49,8 @@ class Batches(Dataset[Batch]):
             prompt = self.tokenizer.encode(chat_prompt(example.prompt)).ids
             ids = prompt + self.tokenizer.encode(example.answer + END_OF_TURN).ids
             clean[row, : len(ids)] = torch.tensor(ids)
-            # A decoder fills whole blocks, so the padding of the answer's last block is learned too.
+            # A decoder fills whole blocks, so the padding of the answer's last block is learned
+            # too.
             generated[row, len(prompt) : len(ids) + -len(ids) % BLOCK] = True
         masked = generated & draw_masks(self.size)
         # Averaging within each block stands for the objective's 1 / (mask rate) weight.
@@ -58,7 +62,8 @@ class Batches(Dataset[Batch]):
 def draw_masks(rows: int) -> Tensor:
     """Positions to mask, [rows, CANVAS], with a pattern of its own for every block.
 
-    Besides uniform noise, the patterns cover what a decoder meets: untouched blocks, and blocks filled from the left.
+    Besides uniform noise, the patterns cover what a decoder meets: untouched blocks, and blocks
+    filled from the left.
     """
     per_block = (rows, BLOCKS, 1)
     rate = (1.5 * torch.rand(per_block)).clamp(max=1)
@@ -69,7 +74,8 @@ def draw_masks(rows: int) -> Tensor:
 def paired_layout(device: torch.device) -> tuple[Tensor, Tensor]:
     """Positions and visibility for a clean canvas followed by its noisy copy.
 
-    Each block sees itself and the clean blocks before it, so one forward trains all blocks as they are decoded.
+    Each block sees itself and the clean blocks before it, so one forward trains all blocks as they
+    are decoded.
     """
     columns = torch.arange(2 * CANVAS, device=device)
     positions = columns % CANVAS
@@ -79,15 +85,17 @@ def paired_layout(device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def embed_numbers(network: Network, tokenizer: Tokenizer) -> None:
-    """Start number tokens from waves of their value, so that order and sums need not be found from scratch."""
+    """Start number tokens from waves of their value.
+
+    Order and sums then need not be found from scratch.
+    """
     ids = [tokenizer.token_to_id(str(number)) for number in tasks.NUMBERS]
     periods = torch.tensor([400, 200, 141, 100, 71, 50, 35, 25, 18, 13, 10, 7, 5, 3.7, 2.9, 2.3])
     angles = 2 * torch.pi * torch.tensor(tasks.NUMBERS)[:, None] / periods
     waves = torch.cat([angles.cos(), angles.sin()], dim=1)  # [number, 2 * period]
     for table in (network.word_embeddings.weight.data, network.lm_head.weight.data):
-        spread = (
-            waves @ torch.randn(waves.shape[1], table.shape[1]) / len(periods) ** 0.5
-        )  # Unit variance.
+        # The spread has unit variance.
+        spread = waves @ torch.randn(waves.shape[1], table.shape[1]) / len(periods) ** 0.5
         table[ids] = table.std() * spread + 0.3 * table[ids]
 
 

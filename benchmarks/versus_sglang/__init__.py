@@ -1,1 +1,4 @@
-"""demask through its router against SGLang alone, in one run on one GPU. docs/performance.md gives the method."""
+"""demask through its router against SGLang alone, in one run on one GPU.
+
+docs/performance.md gives the method.
+"""

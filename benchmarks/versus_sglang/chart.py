@@ -8,10 +8,8 @@ from matplotlib.figure import Figure
 from benchmarks.versus_sglang.figures import Figures
 
 BAR = 0.4  # a bar's thickness, where workloads are 1 apart
-SVG = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "demask",
-}  # text stays text, and equal figures give equal files
+# Text stays text, and equal figures give equal files.
+SVG = {"svg.fonttype": "none", "svg.hashsalt": "demask"}
 
 
 def draw(figures: Figures, path: Path) -> None:
@@ -33,10 +31,8 @@ def draw(figures: Figures, path: Path) -> None:
         padding=4,
     )
 
-    theirs, name = (
-        [row.sglang.rate for row in rows],
-        f"SGLang {figures.versions['SGLang']['sglang']}, alone",
-    )
+    theirs = [row.sglang.rate for row in rows]
+    name = f"SGLang {figures.versions['SGLang']['sglang']}, alone"
     bars = axes.barh(
         [place + BAR / 2 for place in places], theirs, BAR, color="#a3aab5", label=name
     )

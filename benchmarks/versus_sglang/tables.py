@@ -22,13 +22,15 @@ def _workload(row: Row) -> dict[str, str]:
 
 
 def _speeds(row: Row) -> dict[str, str]:
+    experts = f"{row.demask.experts_touched:.0f} / {row.sglang.experts_touched:.0f}"
+    shares = f"{row.demask.rate / row.limit:.0%} / {row.sglang.rate / row.limit:.0%}"
     return {
         "demask, tokens/s": f"{row.demask.rate:,.0f}",
         "SGLang, tokens/s": f"{row.sglang.rate:,.0f}",
         "Ratio": f"{row.ratio:.2f}",
-        "Experts per layer, demask / SGLang": f"{row.demask.experts_touched:.0f} / {row.sglang.experts_touched:.0f}",
+        "Experts per layer, demask / SGLang": experts,
         "Limit, tokens/s": f"{round(row.limit, -1):,.0f}",
-        "Share of it, demask / SGLang": f"{row.demask.rate / row.limit:.0%} / {row.sglang.rate / row.limit:.0%}",
+        "Share of it, demask / SGLang": shares,
     }
 
 

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class AsyncClient:
-    """`Client` for asyncio. It belongs to the event loop of its first call. Cancelling a task cancels its work."""
+    """`Client` for asyncio.
+
+    It belongs to the event loop of its first call. Cancelling a task cancels its work.
+    """
 
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None

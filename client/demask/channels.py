@@ -12,10 +12,8 @@ from demask.errors import invalid
 DEFAULT_ADDRESS = "localhost:50051"
 
 CHANNEL_OPTIONS: list[tuple[str, Any]] = [
-    (
-        "grpc.keepalive_time_ms",
-        30_000,
-    ),  # a queued call is quiet, and proxies drop quiet connections
+    # A queued call is quiet, and proxies drop quiet connections.
+    ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.initial_reconnect_backoff_ms", 250),
     ("grpc.max_reconnect_backoff_ms", 1_000),  # gRPC's own grows to two minutes
@@ -28,14 +26,12 @@ CHANNEL_OPTIONS: list[tuple[str, Any]] = [
 class Tls:
     """A connection over TLS. The first three are paths of PEM files."""
 
-    ca: str | os.PathLike[str] | None = (
-        None  # what signed the server's certificate; None for the public authorities
-    )
+    # `ca` is what signed the server's certificate. None stands for the public authorities.
+    ca: str | os.PathLike[str] | None = None
     cert: str | os.PathLike[str] | None = None  # the client's own, with `key`, for mutual TLS
     key: str | os.PathLike[str] | None = None
-    server_name: str | None = (
-        None  # the name in the server's certificate, if it is not the address's
-    )
+    # `server_name` is the name in the server's certificate, if it is not the address's.
+    server_name: str | None = None
 
     def credentials(self) -> grpc.ChannelCredentials:
         if (self.cert is None) != (self.key is None):

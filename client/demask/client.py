@@ -10,7 +10,10 @@ from demask.v1.inference_pb2_grpc import InferenceStub
 
 
 class Client:
-    """A connection to a router, safe to share among threads. Timeouts are in seconds; failures raise DemaskError."""
+    """A connection to a router, safe to share among threads.
+
+    Timeouts are in seconds; failures raise DemaskError.
+    """
 
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
@@ -31,7 +34,10 @@ class Client:
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[Event, None, None]:
-        """Yields the answer as it is written. Closing the generator, or dropping it, cancels the work."""
+        """Yields the answer as it is written.
+
+        Closing the generator, or dropping it, cancels the work.
+        """
         request = generate_request(prompt, options)
         call = self._stub.GenerateStream(request, **self._call_options(timeout))
         try:

@@ -1,4 +1,7 @@
-"""The decoding keywords. The client has its own copy, because it is installed without the servers."""
+"""The decoding keywords.
+
+The client has its own copy, because it is installed without the servers.
+"""
 
 from typing import TypedDict
 

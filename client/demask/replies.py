@@ -31,9 +31,11 @@ class Reply:
 
 @dataclass(frozen=True)
 class Event:
-    """One event of a stream. `text` and `token_ids` are what it adds, so joining those of all events gives the answer.
+    """One event of a stream.
 
-    A draft adds nothing. Nor does the last event, which alone has `finish_reason` and the fields after it.
+    `text` and `token_ids` are what it adds, so joining those of all events gives the answer. A
+    draft adds nothing. Nor does the last event, which alone has `finish_reason` and the fields
+    after it.
     """
 
     text: str = ""

@@ -29,7 +29,10 @@ TYPE_NAMES = {
 
 
 class Options(DecodingOptions, total=False):
-    """The keywords of `generate` and `stream`, documented in inference.proto. None means the model's default."""
+    """The keywords of `generate` and `stream`, documented in inference.proto.
+
+    None means the model's default.
+    """
 
     max_tokens: int | None
     stop: str | Sequence[str] | None
@@ -71,7 +74,8 @@ def _prompt_field(prompt: Prompt) -> dict[str, Any]:
     items: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(items, Sequence) or isinstance(items, bytes):
         raise invalid(
-            f"prompt must be text, a list of token ids or a list of messages, not {type(prompt).__name__}"
+            "prompt must be text, a list of token ids or a list of messages, "
+            f"not {type(prompt).__name__}"
         )
     if items and all(isinstance(item, Mapping) for item in items):
         return {"chat": pb.Chat(messages=[build(pb.Message, **item) for item in items])}

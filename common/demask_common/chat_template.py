@@ -1,4 +1,7 @@
-"""A checkpoint's chat template, rendered in a sandbox under the conventions that its authors wrote it for."""
+"""A checkpoint's chat template.
+
+It is rendered in a sandbox, under the conventions that its authors wrote it for.
+"""
 
 import json
 from collections.abc import Mapping, Sequence

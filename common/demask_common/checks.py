@@ -1,4 +1,7 @@
-"""What makes a generation valid for a model. Each error is INVALID_ARGUMENT and names the field and its limit."""
+"""What makes a generation valid for a model.
+
+Each error is INVALID_ARGUMENT and names the field and its limit.
+"""
 
 from collections.abc import Sequence
 from dataclasses import fields
@@ -25,7 +28,8 @@ def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
             readers = [rule.name for rule in model.rules if field.name in rule.settings]
             if readers:
                 raise invalid(
-                    f"{field.name} does not apply to rule {resolved.rule!r}, only to: {', '.join(readers)}"
+                    f"{field.name} does not apply to rule {resolved.rule!r}, "
+                    f"only to: {', '.join(readers)}"
                 )
             raise invalid(
                 f"{field.name} does not apply to this model, which uses the {model.loop} loop"
@@ -52,7 +56,8 @@ def _check_values(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
     rules = [rule.name for rule in model.rules]
     if rules and decoding.rule not in rules:
         raise invalid(
-            f"rule must be one of {', '.join(rules)} in the {model.loop} loop, not {decoding.rule!r:.40}"
+            f"rule must be one of {', '.join(rules)} in the {model.loop} loop, "
+            f"not {decoding.rule!r:.40}"
         )
 
 
@@ -62,7 +67,8 @@ def _check_fixed(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
         fixed = getattr(model.defaults, name)
         if value != fixed:
             raise invalid(
-                f"{name} is fixed at {fixed!r} under the {model.engine} engine, so it cannot be {value!r:.40}"
+                f"{name} is fixed at {fixed!r} under the {model.engine} engine, "
+                f"so it cannot be {value!r:.40}"
             )
 
 
@@ -118,7 +124,8 @@ def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInf
     check_token_ids("stop_token_ids", request.stop_token_ids, model)
     if model.HasField("mask_id") and model.mask_id in prompt:
         raise invalid(
-            f"prompt token_ids holds the mask id {model.mask_id} at index {prompt.index(model.mask_id)}"
+            f"prompt token_ids holds the mask id {model.mask_id} at index "
+            f"{prompt.index(model.mask_id)}"
         )
 
     limit = f"the context length is {model.context_length}"

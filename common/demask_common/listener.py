@@ -1,4 +1,7 @@
-"""A server's ports: gRPC with health, reflection and keepalive, and optionally plain health and metrics."""
+"""A server's ports.
+
+They serve gRPC with health, reflection and keepalive, and optionally plain health and metrics.
+"""
 
 import asyncio
 import logging
@@ -30,11 +33,10 @@ SERVER_OPTIONS = [
     ("grpc.keepalive_time_ms", 30_000),  # finds callers that vanished without closing
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
-    (
-        "grpc.http2.min_ping_interval_without_data_ms",
-        100,
-    ),  # by default, a quiet caller that pings is thrown out
-    # By default a burst of over 1,000 calls has some cancelled at random, before our own limits can refuse them.
+    # By default, a quiet caller that pings is thrown out.
+    ("grpc.http2.min_ping_interval_without_data_ms", 100),
+    # By default a burst of over 1,000 calls has some cancelled at random, before our own limits can
+    # refuse them.
     ("grpc.server.max_pending_requests", 20_000),
     ("grpc.server.max_pending_requests_hard_limit", 30_000),
 ]
@@ -62,7 +64,10 @@ class ListenOptions(SecurityOptions):
 
 
 class Listener:
-    """Health has two names: "" means ready to generate, and "liveness" that the process needs no restart."""
+    """Health has two names.
+
+    "" means ready to generate, and "liveness" that the process needs no restart.
+    """
 
     def __init__(self, options: ListenOptions, service: str, metrics: Metrics) -> None:
         self._host, self._service = options.host, service
@@ -98,20 +103,17 @@ class Listener:
             await server.start()
 
     async def set_ready(self, ready: bool) -> None:
-        status = (
-            health_pb2.HealthCheckResponse.SERVING
-            if ready
-            else health_pb2.HealthCheckResponse.NOT_SERVING
-        )
+        response = health_pb2.HealthCheckResponse
+        status = response.SERVING if ready else response.NOT_SERVING
         for name in ("", self._service):
             await self._health.set(name, status)
 
     async def close(self) -> None:
         await self._health.enter_graceful_shutdown()
-        await asyncio.gather(
-            *(server.stop(grace=0.3) for server in self._servers)
-        )  # for messages on their way
-        # gRPC has only asked the remaining handlers to end, and logs a traceback for any that the loop's exit cuts off.
+        # The grace period is for messages on their way.
+        await asyncio.gather(*(server.stop(grace=0.3) for server in self._servers))
+        # gRPC has only asked the remaining handlers to end, and logs a traceback for any that the
+        # loop's exit cuts off.
         await asyncio.sleep(0.05)
 
     def _bind(
@@ -136,7 +138,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def probe_port(host: str, port: int) -> None:
-    """gRPC would report a busy port in a page of C++ log, and without the reason in its exception."""
+    """gRPC would report a busy port in a page of C++ log, and omit the reason from its error."""
     try:
         family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
         socket.create_server(address, family=family).close()

@@ -21,7 +21,10 @@ class LogOptions:
 
 
 class Formatter(logging.Formatter):
-    """Adds a record's `fields`. Values are quoted as JSON in either format, so none can forge a line."""
+    """Adds a record's `fields`.
+
+    Values are quoted as JSON in either format, so none can forge a line.
+    """
 
     def __init__(self, process: str, as_json: bool) -> None:
         super().__init__(f"%(asctime)s %(levelname)-7s {process}: %(message)s", "%H:%M:%S")

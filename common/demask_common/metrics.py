@@ -36,7 +36,10 @@ class RequestRecord:
 
 
 class Metrics:
-    """Each server has a registry of its own, and names that start with `demask_router_` or `demask_shard_`."""
+    """Each server has a registry of its own.
+
+    Its metrics' names start with `demask_router_` or `demask_shard_`.
+    """
 
     def __init__(self, role: str) -> None:
         self.registry = CollectorRegistry()

@@ -1,4 +1,7 @@
-"""Options are declared once, as dataclass fields. The command makes its flags and environment variables from them."""
+"""Options are declared once, as dataclass fields.
+
+The command makes its flags and environment variables from them.
+"""
 
 from dataclasses import Field, dataclass, field
 from typing import Any, TypeVar

@@ -95,7 +95,10 @@ class ApiKeys(grpc.aio.ServerInterceptor):
         self._digests = [_digest(key) for key in keys]
 
     def accept(self, authorization: str) -> bool:
-        """Compares digests, all of them, so that the time taken tells nothing of a key or its length."""
+        """Compares digests, all of them.
+
+        The time taken thus tells nothing of a key or its length.
+        """
         scheme, _, key = authorization.partition(" ")
         given = _digest(key.strip())
         matches = [hmac.compare_digest(given, digest) for digest in self._digests]

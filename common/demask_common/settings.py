@@ -1,7 +1,7 @@
 """The one declaration of each decoding setting.
 
-The command's flags and the servers' range checks read it. `make protos` writes the Decoding message,
-the client's typed keywords and the table in docs/decoding.md from it.
+The command's flags and the servers' range checks read it. `make protos` writes the Decoding
+message, the client's typed keywords and the table in docs/decoding.md from it.
 """
 
 from dataclasses import dataclass, field
@@ -27,7 +27,10 @@ def setting(
     choices: tuple[str, ...] | None = None,
     default_in_docs: str | None = None,
 ) -> T:
-    """Declares a setting. `number` is its field number in the Decoding message, and must never change."""
+    """Declares a setting.
+
+    `number` is its field number in the Decoding message, and must never change.
+    """
     metadata = {
         "spec": Spec(help=description, low=low, high=high, choices=choices),
         "number": number,
@@ -44,7 +47,8 @@ class Settings:
     """
 
     temperature: float = setting(
-        "0 is greedy. Above 0, candidates are drawn from softmax(logits / temperature). There is no top-k or top-p.",
+        "0 is greedy. Above 0, candidates are drawn from softmax(logits / temperature). "
+        "There is no top-k or top-p.",
         number=1,
         default=0.0,
         low=0,
@@ -86,7 +90,8 @@ class Settings:
         high=MAX_BLOCK_LENGTH,
     )
     early_stop: bool = setting(
-        "Whether decoding ends with the block that holds a stop id. The answer is the same either way.",
+        "Whether decoding ends with the block that holds a stop id. "
+        "The answer is the same either way.",
         number=7,
         default=True,
     )

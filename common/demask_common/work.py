@@ -39,7 +39,7 @@ def outstanding_work(
 
 
 def prefill_work(prompt_tokens: int) -> int:
-    """The units of work in reading a prompt once, which is the most that a prefix cache can save."""
+    """The units of work in reading a prompt once: the most that a prefix cache can save."""
     return prompt_tokens // POSITIONS_PER_UNIT
 
 

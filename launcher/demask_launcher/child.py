@@ -11,17 +11,18 @@ from typing import IO, Any
 
 from demask_launcher.flags import to_arguments
 
-READY_LINE = (
-    "demask {role} ready on "  # then the address; all that a server writes to standard output
-)
-LIFELINE = (
-    "_DEMASK_LIFELINE"  # set in a child whose standard input is a pipe that only its parent holds
-)
+# The address follows. This line is all that a server writes to standard output.
+READY_LINE = "demask {role} ready on "
+# This variable is set in a child whose standard input is a pipe that only its parent holds.
+LIFELINE = "_DEMASK_LIFELINE"
 STOP_SECONDS = 10
 
 
 class Child:
-    """`demask COMMAND FLAGS...`, in a session of its own so that only its parent decides when it stops."""
+    """`demask COMMAND FLAGS...` as a process.
+
+    It runs in a session of its own, so that only its parent decides when it stops.
+    """
 
     def __init__(
         self,
@@ -69,16 +70,18 @@ class Child:
 
 
 def exit_with_parent() -> None:
-    """In a Child, acts as on Ctrl-C once the parent closes the pipe, which even SIGKILL makes it do."""
+    """In a Child, acts as on Ctrl-C once the parent closes the pipe.
+
+    Even SIGKILL makes the parent close it.
+    """
 
     def watch() -> None:
         os.read(0, 1)
         os.kill(os.getpid(), signal.SIGINT)
 
     if os.environ.pop(LIFELINE, None):
-        signal.signal(
-            signal.SIGINT, lambda *_: sys.exit(0)
-        )  # until the server installs its own handler
+        # This handler serves until the server installs its own.
+        signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
         threading.Thread(target=watch, daemon=True).start()
 
 

@@ -13,9 +13,8 @@ from demask import Client, Event, Prompt
 from demask.v1 import inference_pb2 as pb
 
 MASK = "░"
-CONTROL_CHARACTERS = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
-)  # a model's text must not steer the terminal
+# A model's text must not steer the terminal.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show_answer(client: Client, prompt: Prompt, **options: Any) -> None:

@@ -31,7 +31,10 @@ def flag(name: str, *, switch: bool = False, **details: Any) -> Callable[[Comman
 
 
 def flags(*kinds: Any, unset: bool = False, **defaults: Any) -> Callable[[Command], Command]:
-    """Adds a flag for each field. With `unset`, one that is not given arrives as None and not as its default."""
+    """Adds a flag for each field.
+
+    With `unset`, one that is not given arrives as None and not as its default.
+    """
 
     def decorate(command: Command) -> Command:
         # click lists flags in the reverse of the order in which they are added.

@@ -8,7 +8,10 @@ from demask_common.errors import StartupError
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. torch is asked in another process, so that this one never loads it."""
+    """The GPUs, as CUDA_VISIBLE_DEVICES names them.
+
+    torch is asked in another process, so that this one never loads it.
+    """
     probe = subprocess.run(
         [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"],
         capture_output=True,
@@ -34,8 +37,8 @@ def shard_environments(
         return [{"OMP_NUM_THREADS": str(threads)}] * shards
     if first_gpu + shards * ranks > len(gpus):
         raise StartupError(
-            f"{shards} shard(s) of {ranks} rank(s) from GPU {first_gpu} on need {first_gpu + shards * ranks} GPUs, "
-            f"but there are {len(gpus)}"
+            f"{shards} shard(s) of {ranks} rank(s) from GPU {first_gpu} on "
+            f"need {first_gpu + shards * ranks} GPUs, but there are {len(gpus)}"
         )
     starts = range(first_gpu, first_gpu + shards * ranks, ranks)
     return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + ranks])} for start in starts]

@@ -18,10 +18,8 @@ from demask_router.shard import Shard
 
 log = logging.getLogger(__name__)
 
-FIRST_DELAY, LONGEST_DELAY = (
-    0.5,
-    30.0,
-)  # seconds before a restart; doubles until a shard lives for HEALTHY_SECONDS
+# The delay before a restart, in seconds, doubles until a shard lives for HEALTHY_SECONDS.
+FIRST_DELAY, LONGEST_DELAY = 0.5, 30.0
 HEALTHY_SECONDS = 60.0
 SHORTEST_SILENCE = 5.0  # a router may take a second or two to reconnect
 TICK = 0.1
@@ -69,7 +67,10 @@ class Supervised:
         raise click.exceptions.Exit(1)  # it has said why
 
     async def keep_alive(self, address: str, pool: ShardPool) -> None:
-        """A successor takes the same port if it can, so that requests pinned to the address find it."""
+        """A successor takes the same port if it can.
+
+        Requests that are pinned to the address then find it.
+        """
         pool.add(address)
         delay, successor = FIRST_DELAY, address
         while True:
@@ -115,7 +116,8 @@ async def supervise(
     environments = await asyncio.to_thread(_environments, fleet, flags)
     shards = []
     for index, environment in enumerate(environments):
-        # The shards' metrics ports follow the router's. None (no port) and 0 (any) pass as they are.
+        # The shards' metrics ports follow the router's. None (no port) and 0 (any) pass as they
+        # are.
         own_port = metrics_port + 1 + index if metrics_port else metrics_port
         own_flags = flags | {"port": 0, "metrics_port": own_port}
         shards.append(Supervised(own_flags, environment | secret))

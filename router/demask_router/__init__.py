@@ -1,1 +1,4 @@
-"""The stateless router: it validates, tokenizes, picks a shard, relays and detokenizes. It needs no torch."""
+"""The stateless router: it validates, tokenizes, picks a shard, relays and detokenizes.
+
+It needs no torch.
+"""

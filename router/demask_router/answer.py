@@ -51,9 +51,8 @@ class Answer:
             self._fixed_at += [self._earlier_stats.steps + step for step in progress.fixed_at]
 
         text, count = self._detokenizer.push(token_ids, last=bool(progress.finish_reason))
-        self.finish_reason = (
-            pb.FINISH_REASON_STOP if self._detokenizer.stopped else progress.finish_reason
-        )
+        stopped = self._detokenizer.stopped
+        self.finish_reason = pb.FINISH_REASON_STOP if stopped else progress.finish_reason
         if text or count:
             new = slice(self.sent, self.sent + count)
             self.sent += count
@@ -69,7 +68,10 @@ class Answer:
             yield pb.GenerateStreamResponse(draft=self._draft([*held_back, *progress.draft_ids]))
 
     def interrupt(self) -> Iterator[pb.GenerateStreamResponse]:
-        """The current shard has gone. If it was only decoding on past a stop id, the answer is complete."""
+        """The current shard has gone.
+
+        If it was only decoding on past a stop id, the answer is complete.
+        """
         self._earlier_stats = self._total_stats()
         self._stats = pb.Stats()
         if self._reached_stop_id:
@@ -106,10 +108,9 @@ class Answer:
             setattr(total, name, getattr(earlier, name) + getattr(current, name))
         if earlier.steps:
             # This field is a mean over steps, so the two parts are weighted.
-            touched = (
-                earlier.experts_touched * earlier.steps + current.experts_touched * current.steps
-            )
-            total.experts_touched = touched / total.steps
+            earlier_touched = earlier.experts_touched * earlier.steps
+            current_touched = current.experts_touched * current.steps
+            total.experts_touched = (earlier_touched + current_touched) / total.steps
         return total
 
     def _draft(self, token_ids: list[int]) -> pb.Draft:

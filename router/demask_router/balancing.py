@@ -10,9 +10,8 @@ from demask_common.work import prefill_work
 from demask_router.shard import Shard
 
 AFFINITY_TOKENS = 64  # a shorter prompt has too little to gain from a prefix cache
-IMBALANCE = (
-    1.25  # how far above the mean work a shard may be and still get the prompts that it is home to
-)
+# A shard's work may be this many times the mean, and it still gets the prompts that it is home to.
+IMBALANCE = 1.25
 
 
 def affinity_of(

@@ -1,4 +1,7 @@
-"""An answer's text, released only once it can no longer change or turn out to be part of a stop string."""
+"""An answer's text.
+
+It is released only once it can no longer change or turn out to be part of a stop string.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -22,9 +25,8 @@ class Detokenizer:
         self._undecoded: list[int] = []  # the ids of an unfinished character
         self._held = ""
         self._released_length = 0
-        self._held_starts: deque[int] = (
-            deque()
-        )  # where each held token's text starts in the whole answer
+        # Each item says where a held token's text starts in the whole answer.
+        self._held_starts: deque[int] = deque()
 
     def push(self, token_ids: Sequence[int], last: bool = False) -> tuple[str, int]:
         """Returns the text that is now safe to send, and how many more tokens go with it."""
@@ -55,7 +57,10 @@ class Detokenizer:
         return self._release(len(self._held) - self._possible_stop_length())
 
     def _find_stop(self, new_length: int) -> int | None:
-        """Where the held text must be cut, if its newest characters complete a stop. The first to end wins."""
+        """Where the held text must be cut, if its newest characters complete a stop.
+
+        The first stop to end wins.
+        """
         old_length = len(self._held) - new_length
         matches = []
         for stop in self._stops:

@@ -1,4 +1,7 @@
-"""Where a router finds its shards: a fixed list, and DNS names that stand for all their addresses."""
+"""Where a router finds its shards.
+
+It has a fixed list, and DNS names that stand for all their addresses.
+"""
 
 import asyncio
 import logging
@@ -31,7 +34,8 @@ async def _follow_name(name: str, pool: ShardPool) -> None:
                 None, _look_up, host, int(port)
             )
         except (OSError, UnicodeError) as error:
-            # The members stay: an outage of DNS says nothing about them, and their own health is watched anyway.
+            # The members stay: an outage of DNS says nothing about them, and their own health is
+            # watched anyway.
             if not failing:
                 log.warning("cannot look up %s: %s", host, error)
             failing = True

@@ -119,7 +119,10 @@ class Failover:
         }
         log.warning("a shard failed under a request", extra={"fields": details})
         if self.count >= self._options.max_failovers:
-            message = f"request {request.request_id} lost {self.count + 1} shard(s), and --max-failovers is spent"
+            message = (
+                f"request {request.request_id} lost {self.count + 1} shard(s), "
+                "and --max-failovers is spent"
+            )
             raise DemaskError(Code.UNAVAILABLE, message)
         self.count += 1
         self._suspect = self._failed_at_length == len(request.prompt_ids)
@@ -163,7 +166,10 @@ class Failover:
 
     def _why_none(self, request: shard_pb2.ShardGenerateRequest) -> str:
         if self._suspect and self._pool.ready_shards():
-            return f"two shards failed under request {request.request_id}, so it is kept from the last that is ready"
+            return (
+                f"two shards failed under request {request.request_id}, "
+                "so it is kept from the last that is ready"
+            )
         if self._pin:
             return f"shard {self._pin} did not become ready in time (--shard-wait)"
         return "no shard became ready in time (--shard-wait)"

@@ -19,6 +19,7 @@ class Model:
     def tokenizer_for(self, field: str) -> ModelTokenizer:
         if self.tokenizer is None:
             raise invalid(
-                f"{field} needs a tokenizer, and {self.info.name} has none: it serves token ids only"
+                f"{field} needs a tokenizer, "
+                f"and {self.info.name} has none: it serves token ids only"
             )
         return self.tokenizer

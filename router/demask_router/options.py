@@ -41,8 +41,6 @@ class ShardAccess:
         checked_context(self.shard_cert, self.shard_key, self.shard_ca)
 
     def tls(self, server_name: str | None) -> Tls | None:
-        return (
-            Tls(self.shard_ca, self.shard_cert, self.shard_key, server_name)
-            if self.shard_ca
-            else None
-        )
+        if not self.shard_ca:
+            return None
+        return Tls(self.shard_ca, self.shard_cert, self.shard_key, server_name)

@@ -90,9 +90,8 @@ class ShardPool:
                     logged = await self._set_state(shard, error.message, logged)
                 except OtherModelError as error:
                     logged = await self._set_state(shard, str(error), logged)
-                except (
-                    Exception
-                ) as error:  # such as a tokenizer that this router's libraries cannot read
+                except Exception as error:
+                    # One cause is a tokenizer that this router's libraries cannot read.
                     logged = await self._set_state(shard, repr(error), logged)
                 await asyncio.sleep(RETRY_SECONDS)
             await self._on_readiness(bool(self.ready_shards()))
@@ -110,7 +109,8 @@ class ShardPool:
                 self.model = replace(model, names=model.names | {name})
             elif model and self._heard_lately(model):
                 raise OtherModelError(
-                    f"it is kept out, as it serves another model or tokenizer ({name}, {fingerprint:.8}) "
+                    f"it is kept out, as it serves another model or tokenizer ({name}, "
+                    f"{fingerprint:.8}) "
                     f"than ours ({model.info.name}, {model.fingerprint:.8})"
                 )
             else:

@@ -66,7 +66,10 @@ class Router:
     async def generate(
         self, request: pb.GenerateRequest, timeout: float | None, request_id: str = ""
     ) -> Events:
-        """Yields a request's events, or raises DemaskError. Closing the generator cancels the work."""
+        """Yields a request's events, or raises DemaskError.
+
+        Closing the generator cancels the work.
+        """
         request_id = request_id or uuid.uuid4().hex
         with self.metrics.recording(request_id, timeout) as record, self.admitting():
             deadline = Deadline(timeout)

@@ -13,9 +13,8 @@ from demask_router.pool import ShardPool
 from demask_router.router import Router
 from demask_router.service import InferenceService
 
-Membership = Callable[
-    [ShardPool], Awaitable[None]
-]  # keeps a pool's shards up to date, until it is cancelled
+# A Membership keeps a pool's shards up to date, until it is cancelled.
+Membership = Callable[[ShardPool], Awaitable[None]]
 
 
 async def run_router(

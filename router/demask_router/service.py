@@ -34,7 +34,8 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             return reply
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        # Writing to the context, rather than yielding, makes sure that a cancellation runs the clean-up at once.
+        # Writing to the context, rather than yielding, makes sure that a cancellation runs the
+        # clean-up at once.
         events = self._router.generate(request, context.time_remaining())
         async with reporting_errors(context), aclosing(events):
             async for event in events:
@@ -54,7 +55,8 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             tokenizer = model.tokenizer_for("Detokenize")
             if len(request.token_ids) > model.info.context_length:
                 raise invalid(
-                    f"token_ids has {len(request.token_ids)} ids; the limit is {model.info.context_length}"
+                    f"token_ids has {len(request.token_ids)} ids; "
+                    f"the limit is {model.info.context_length}"
                 )
             check_token_ids("token_ids", request.token_ids, model.info)
             with self._router.admitting():

@@ -70,7 +70,10 @@ class Shard:
         return files
 
     async def reports(self) -> AsyncIterator[bool]:
-        """Yields its readiness several times a second. Silence means that it hangs, and ends every call to it."""
+        """Yields the shard's readiness several times a second.
+
+        Silence means that the shard hangs, and ends every call to it.
+        """
         call: Any = self._stub.WatchLoad(pb.WatchLoadRequest(), metadata=self._metadata)
         try:
             with translating_errors():

@@ -13,15 +13,13 @@ from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
 from demask_common.chat_template import ChatTemplate
 
-os.environ.setdefault(
-    "TOKENIZERS_PARALLELISM", "false"
-)  # one text at a time gains nothing from its thread pool
+# One text at a time gains nothing from the library's thread pool.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-PROBES = [
-    ("user",),
-    ("system", "user", "assistant", "user"),
-]  # chats that show which tokens a template uses
-# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
+# These chats show which tokens a template uses.
+PROBES = [("user",), ("system", "user", "assistant", "user")]
+# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from
+# U+0100 on.
 PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
 UNPRINTABLE = sorted(set(range(256)) - PRINTABLE)
 BYTE_OF = {chr(byte): byte for byte in PRINTABLE}
@@ -29,10 +27,11 @@ BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(UNPRINTABLE)}
 
 
 class ModelTokenizer:
-    """Control tokens are those flagged special, the mask, the stop ids, and the added tokens that frame a chat.
+    """Control tokens are those flagged special, the mask, the stop ids, and a chat's frame.
 
-    Spellings that must stay text are swapped for placeholders while the template runs and the real control tokens are
-    found. They are then put back and encoded by a tokenizer that knows no control tokens.
+    The frame is made of added tokens. Spellings that must stay text are swapped for placeholders
+    while the template runs and the real control tokens are found. They are then put back and
+    encoded by a tokenizer that knows no control tokens.
     """
 
     def __init__(self, files: Mapping[str, bytes], model: pb.ModelInfo) -> None:
@@ -61,9 +60,8 @@ class ModelTokenizer:
             [AddedToken(spelling, normalized=False) for spelling in self._control_ids]
         )
         self._literal.encode_special_tokens = True
-        self._fence = (
-            f"\ue000{secrets.randbits(96)}\ue001"  # around a placeholder; no caller can know it
-        )
+        # The fence goes around a placeholder, and no caller can know it.
+        self._fence = f"\ue000{secrets.randbits(96)}\ue001"
 
     def encode_text(self, text: str) -> list[int]:
         """In raw text, spellings are control tokens, except the mask's."""
@@ -150,7 +148,7 @@ def _one_of(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    token_ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[
-        0
-    ].ids  # releases the GIL
+    # This call releases the GIL.
+    encodings = tokenizer.encode_batch_fast([text], add_special_tokens=False)
+    token_ids: list[int] = encodings[0].ids
     return token_ids

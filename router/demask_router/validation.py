@@ -18,12 +18,10 @@ ROLES = ("system", "user", "assistant", "tool")  # templates drop other roles wi
 MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_IDS = 256
-CHARACTERS_PER_POSITION = (
-    32  # far above any real text's; a prompt beyond it is refused without being tokenized
-)
-INLINE_CHARACTERS = (
-    500  # up to here, tokenizing takes the event loop less time than handing it to a thread
-)
+# This is far above any real text's ratio. A prompt beyond it is refused without being tokenized.
+CHARACTERS_PER_POSITION = 32
+# Up to this length, tokenizing takes the event loop less time than handing the text to a thread.
+INLINE_CHARACTERS = 500
 TEMPLATE_COST = 50  # characters per message
 
 
@@ -67,7 +65,7 @@ async def _prompt_ids(request: pb.GenerateRequest, model: Model) -> Sequence[int
 
 
 def _stop_ids(request: pb.GenerateRequest, model: Model) -> list[int]:
-    """The request's own stop ids, the control tokens that its stop strings spell, and the model's."""
+    """The request's stop ids, the control tokens that its stop strings spell, and the model's."""
     stop_ids = list(request.stop_token_ids)
     if model.tokenizer:
         stop_ids += model.tokenizer.textless_ids(request.stop)
@@ -94,13 +92,15 @@ async def encode_prompt(
         )
     if not 1 <= len(messages) <= model.info.context_length:
         raise invalid(
-            f"a chat prompt needs from 1 to {model.info.context_length} messages, not {len(messages)}"
+            f"a chat prompt needs from 1 to {model.info.context_length} messages, "
+            f"not {len(messages)}"
         )
     for index, message in enumerate(messages):
         _refuse_unknown_fields(message)
         if message.role not in ROLES:
             raise invalid(
-                f"messages[{index}].role must be one of {', '.join(ROLES)}, not {message.role!r:.40}"
+                f"messages[{index}].role must be one of {', '.join(ROLES)}, "
+                f"not {message.role!r:.40}"
             )
     characters = sum(len(message.content) for message in messages)
     if not characters:
@@ -119,7 +119,8 @@ def _check_size(characters: int, model: Model) -> None:
     context_length = model.info.context_length
     if characters > context_length * CHARACTERS_PER_POSITION:
         raise invalid(
-            f"prompt is too long: it has {characters} characters, and the context length of {context_length} tokens "
+            f"prompt is too long: it has {characters} characters, "
+            f"and the context length of {context_length} tokens "
             f"allows at most {context_length * CHARACTERS_PER_POSITION}"
         )
 
@@ -139,7 +140,8 @@ def _check_stops(request: pb.GenerateRequest, model: Model) -> None:
         model.tokenizer_for("stop")
         if not 1 <= len(stop) <= MAX_STOP_CHARACTERS:
             raise invalid(
-                f"stop[{index}] must have from 1 to {MAX_STOP_CHARACTERS} characters, not {len(stop)}"
+                f"stop[{index}] must have from 1 to {MAX_STOP_CHARACTERS} characters, "
+                f"not {len(stop)}"
             )
 
 
@@ -148,5 +150,6 @@ def _refuse_unknown_fields(message: Message) -> None:
     unknown = UnknownFieldSet(message)
     if len(unknown):
         raise invalid(
-            f"field {unknown[0].field_number} of {message.DESCRIPTOR.name} is not supported by this server"
+            f"field {unknown[0].field_number} of {message.DESCRIPTOR.name} is not "
+            "supported by this server"
         )

@@ -1,4 +1,7 @@
-"""The rules for one block at a time, in plain Python on whole rows of logits. They are the batched rules' oracles."""
+"""The rules for one block at a time, in plain Python on whole rows of logits.
+
+They are the batched rules' oracles.
+"""
 
 from itertools import groupby, takewhile
 
@@ -8,7 +11,10 @@ from demask_shard.step.noise import gumbel, noise_keys
 
 
 class PlainRule:
-    """Denoises one block. `tokens` may open with prompt tokens, and `start` is its first position."""
+    """Denoises one block.
+
+    `tokens` may open with prompt tokens, and `start` is the block's first position.
+    """
 
     def __init__(self, tokens, start, settings, mask_id):
         self.tokens, self.start, self.settings, self.mask_id = (
@@ -31,7 +37,10 @@ class PlainRule:
         return [column for column in self.writable if self.tokens[column] != self.mask_id]
 
     def inputs(self):
-        """What the model sees: each position's token id, and its share in a blend with the mask or None."""
+        """What the model sees.
+
+        That is each position's token id, and its share in a blend with the mask or None.
+        """
         return [(token, None) for token in self.tokens]
 
     def apply(self, logits):

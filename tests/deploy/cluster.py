@@ -1,4 +1,7 @@
-"""Runs rendered pods as local processes, each on a loopback address of its own, in place of kubelet and kube-proxy."""
+"""Runs rendered pods as local processes, in place of kubelet and kube-proxy.
+
+Each has a loopback address of its own.
+"""
 
 import itertools
 import random

@@ -19,7 +19,10 @@ def dockerfile(role):
 
 
 def copy_context(target):
-    """Understands the form that our .dockerignore has: nothing, then names let in, then names left out anywhere."""
+    """Understands the form that our .dockerignore has.
+
+    That form is: nothing, then names let in, then names left out anywhere.
+    """
     first, *rules = (
         line
         for line in (ROOT / ".dockerignore").read_text().splitlines()
@@ -72,12 +75,12 @@ class Image:
                 for path in self._context.iterdir() if source == "." else [self._context / source]:
                     copy(path, self._workdir / target)
             case "RUN" if not rest.startswith(SYSTEM_STEPS):
+                # The environment is inherited for pip's set-up.
                 inherited = {
                     name: value for name, value in os.environ.items() if name != "PYTHONPATH"
-                }  # pip's set-up
-                inherited["PIP_COMPILE"] = (
-                    "0"  # byte-compiling all of PyTorch would take most of the time
-                )
+                }
+                # Byte-compiling all of PyTorch would take most of the time.
+                inherited["PIP_COMPILE"] = "0"
                 subprocess.run(
                     rest,
                     shell=True,

@@ -1,4 +1,7 @@
-"""The manifests before a real control plane. It has no nodes, so pods are admitted but never start."""
+"""The manifests before a real control plane.
+
+It has no nodes, so pods are admitted but never start.
+"""
 
 import json
 import os
@@ -37,14 +40,19 @@ class ControlPlane(ExitStack):
         }
         self._config.write_text(yaml.safe_dump(config))
         self._spawn(
-            f"etcd --data-dir=store --unsafe-no-fsync --listen-client-urls={store} --advertise-client-urls={store}",
-            f"--listen-peer-urls={peers} --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}",
+            f"etcd --data-dir=store --unsafe-no-fsync --listen-client-urls={store}",
+            f"--advertise-client-urls={store}",
+            f"--listen-peer-urls={peers} --initial-advertise-peer-urls={peers}",
+            f"--initial-cluster=default={peers}",
         )
         self._spawn(
-            f"kube-apiserver --etcd-servers={store} --bind-address=127.0.0.1 --advertise-address=127.0.0.1",
+            f"kube-apiserver --etcd-servers={store} --bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
             f"--secure-port={port} --tls-cert-file=api-cert.pem --tls-private-key-file=api-key.pem",
-            "--endpoint-reconciler-type=none --token-auth-file=tokens.csv --authorization-mode=RBAC",
-            "--service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key",
+            "--endpoint-reconciler-type=none --token-auth-file=tokens.csv",
+            "--authorization-mode=RBAC",
+            "--service-account-key-file=accounts.key",
+            "--service-account-signing-key-file=accounts.key",
             f"--service-account-issuer={cluster['server']} --service-cluster-ip-range=10.96.0.0/24",
         )
         wait_until(lambda: self.attempt("get", "--raw=/readyz").returncode == 0, seconds=120)

@@ -66,9 +66,8 @@ def test_a_split_shard_says_what_to_change_unless_shared_memory_is_mounted(mount
     isolated = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
     if (trial := subprocess.run([*isolated, "true"], capture_output=True, text=True)).returncode:
         pytest.skip(f"a private /dev/shm is not permitted here: {trial.stderr.strip()}")
-    monkeypatch.setenv(
-        "CUDA_VISIBLE_DEVICES", ""
-    )  # start-up then ends by itself, once the ranks find no GPU
+    # Start-up then ends by itself, once the ranks find no GPU.
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     command = [*isolated, *DEMASK, "shard", "--tp=2", "--device=cuda", "--port=0"]
     log = subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
     assert "CUDA" in log

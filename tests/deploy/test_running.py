@@ -39,8 +39,10 @@ def ask_http(client):
 
 @contextmanager
 def load(cluster):
-    """Callers that keep their connections and never retry. Each answer must be right. Yields a wait that they cut
-    short by failing."""
+    """Callers that keep their connections and never retry. Each answer must be right.
+
+    Yields a wait that they cut short by failing.
+    """
     done = threading.Event()
 
     def call(ask, client):
@@ -75,9 +77,8 @@ def cluster(images, tmp_path):
 def test_pods_come_up_and_shards_come_and_go_under_load(cluster):
     router = cluster.start("router")
     wait_until(lambda: router.passes("startup"))
-    assert router.passes("liveness") and not router.passes(
-        "readiness"
-    )  # it waits for shards, and is not restarted
+    # The router waits for shards, and is not restarted.
+    assert router.passes("liveness") and not router.passes("readiness")
     first = cluster.start("shard")
     cluster.publish(first)
     cluster.expose(router)
@@ -106,9 +107,8 @@ def test_connected_callers_move_to_a_new_router_before_the_old_one_stops(cluster
         cluster.routers.remove(old)
         stopped = kubelet.submit(old.terminate)
         until(new.answered)
-        assert old.passes(
-            "readiness"
-        )  # so the age of the connection moved them, and not the shutdown
+        # This shows that the age of the connection moved them, and not the shutdown.
+        assert old.passes("readiness")
         assert stopped.result() == 0
         before = new.answered()
         until(lambda: new.answered() >= before + 8)

@@ -23,7 +23,7 @@ def engine(device):
 
 
 def chi_square_excess(token_ids, logits):
-    """How many standard deviations the counts lie above what draws from softmax(logits) would give."""
+    """How many standard deviations the counts lie above those of draws from softmax(logits)."""
     expected = logits.double().index_fill(0, torch.tensor(MASK), -math.inf).softmax(0) * len(
         token_ids
     )

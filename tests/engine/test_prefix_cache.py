@@ -40,10 +40,8 @@ def test_the_second_turn_of_a_long_chat_reads_only_what_is_new(cold):
     assert stats.forwards - stats.steps == 15
     second = request(prompt + reply + random_prompt(20), 12)
     token_ids, stats = answer(engine, second)
-    assert (stats.cached_tokens, stats.forwards) == (
-        4032,
-        stats.steps,
-    )  # a last block is never committed
+    # A last block is never committed.
+    assert (stats.cached_tokens, stats.forwards) == (4032, stats.steps)
     assert [token_ids] == run(cold, [second])
 
 
@@ -116,10 +114,8 @@ def test_a_neighbours_nan_does_not_reach_a_request_that_waited_for_their_common_
 
 def test_jacobi_shares_too_and_full_attention_does_not(tmp_path):
     for engine, cached in (
-        (
-            make_engine(llama_checkpoint(tmp_path), None, prefix_cache=True),
-            32,
-        ),  # its last prompt token needs a row
+        # Jacobi's last prompt token needs a row.
+        (make_engine(llama_checkpoint(tmp_path), None, prefix_cache=True), 32),
         (make_engine("llada", prefix_cache=True), 0),
     ):
         (first, _), (second, stats) = (

@@ -35,7 +35,10 @@ def engine(device):
 
 
 class TryOpenings(BlockDiffusion):
-    """In one step, it reads its prompt and asks what would follow each of three openings of the next block."""
+    """Reads its prompt and asks what would follow each of three openings of the next block.
+
+    It does both in one step.
+    """
 
     OPENINGS = (5, 6, 7)
     scratch_pages = len(OPENINGS)
@@ -102,9 +105,8 @@ def test_causal_text_and_an_open_block_off_the_grid_share_a_step(engine):
     changed_end = replace(block, token_ids=np.array([MASK] * 7 + [3], np.int32))
     changed = states_of(engine.model, [segment(0, text, pages), changed_end], 2)
     assert torch.allclose(changed[:45], together[:45], atol=1e-4)
-    assert not torch.allclose(
-        changed[45], together[45], atol=1e-2
-    )  # The block's first position sees its last.
+    # The block's first position sees its last.
+    assert not torch.allclose(changed[45], together[45], atol=1e-2)
 
 
 def test_a_position_depends_on_nothing_beyond_its_lookback(engine):

@@ -137,12 +137,8 @@ def test_no_rank_outlives_its_killed_parent_even_when_frozen():
 )
 def test_a_request_that_kills_shards_cannot_take_them_all(max_failovers, message):
     flags = {"max_failovers": max_failovers, "shard_wait": 1}
-    deadly = {
-        "max_tokens": 1000,
-        "block_length": 1024,
-        "rule": "fixed",
-        "steps": 1024,
-    }  # long without a commit
+    # This request runs long without a commit.
+    deadly = {"max_tokens": 1000, "block_length": 1024, "rule": "fixed", "steps": 1024}
     with Stack(3, flags, **reference_flags("llada2")) as stack, ThreadPoolExecutor() as threads:
         call = threads.submit(stack.client.generate, PROMPT, **deadly)
         for _ in range(2):

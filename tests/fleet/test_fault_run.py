@@ -1,4 +1,4 @@
-"""Two routers and three shards, which are killed, frozen and drained under load in a seeded order."""
+"""Two routers and three shards, killed, frozen and drained under load in a seeded order."""
 
 import random
 import signal
@@ -28,7 +28,10 @@ FAULTS = {
 
 
 def closest_call(model, prompt, tokens, index, temperature, seed):
-    """The smallest margin of any decision in the block of `tokens[index]`, decoded again without cache or batch."""
+    """The smallest margin of any decision in the block of `tokens[index]`.
+
+    The block is decoded again without cache or batch.
+    """
     start = (len(prompt) + index) // BLOCK * BLOCK
     canvas = (prompt + tokens)[: max(start, len(prompt))]
     canvas += [MASK] * (start + BLOCK - len(canvas))
@@ -64,7 +67,10 @@ def read_stream(client, prompt, settings, started):
 
 
 def run_under_faults(requests, rounds, chance):
-    """Each round starts its streams, strikes one shard in mid-answer, and restarts it without waiting for it."""
+    """Each round starts its streams, strikes one shard in mid-answer, and restarts it.
+
+    The round does not wait for the restarted shard.
+    """
     timeouts = {"step_timeout": 4, "drain_timeout": 0.2, "log_requests": False}
     flags = [reference_flags("llada2", port=free_port(), **timeouts) for _ in range(3)]
     addresses = tuple(f"127.0.0.1:{each['port']}" for each in flags)
@@ -148,5 +154,6 @@ def test_no_stream_is_lost_and_each_equals_its_undisturbed_run(streams, rounds, 
     assert sum(is_near_tie(number, 20) for number in range(40)) <= 8  # that excuse is a rare one
     with capsys.disabled():
         print(
-            f"\n{streams} streams, {rounds} faults: {moved} moved, none lost, {near_ties} differ at a near-tie"
+            f"\n{streams} streams, {rounds} faults: {moved} moved, none lost, "
+            f"{near_ties} differ at a near-tie"
         )

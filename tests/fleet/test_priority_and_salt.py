@@ -42,7 +42,10 @@ def demo_description():
 
 
 class RecordingShard(shard_pb2_grpc.ShardServicer):
-    """A shard without a model. It keeps the requests that it gets, and answers each with one token."""
+    """A shard without a model.
+
+    It keeps the requests that it gets, and answers each with one token.
+    """
 
     def __init__(self, port=0, **differences):
         self.requests = []

@@ -1,4 +1,7 @@
-"""Four layers at LLaDA2.0-mini's widths, with the habits of trained weights, against plain PyTorch."""
+"""Four layers at LLaDA2.0-mini's widths, against plain PyTorch.
+
+The weights have the habits of trained ones.
+"""
 
 import random
 
@@ -25,7 +28,10 @@ PROMPTS = [
 
 @torch.inference_mode()
 def roughen(model):
-    """Adds embedding outliers, sharp attention and an uneven expert bias. All values are exact in bfloat16."""
+    """Adds embedding outliers, sharp attention and an uneven expert bias.
+
+    All values are exact in bfloat16.
+    """
     generator = torch.Generator().manual_seed(0)
     model.tables.embedding[::50, 7] = 300
     model.tables.embedding[25::50, 1300] = -300
@@ -38,7 +44,10 @@ def roughen(model):
 
 @torch.inference_mode()
 def plain_logprobs(folder, dtype):
-    """[rows, vocabulary] for the first block after each prompt, from one forward each on the kernels' twins."""
+    """[rows, vocabulary] for the first block after each prompt.
+
+    Each comes from one forward on the kernels' twins.
+    """
     checkpoint, device = Checkpoint(str(folder)), torch.device("cuda")
     backend = Backend(device=device, dtype=dtype, kernels=Kernels.from_module(reference))
     model = Transformer(
@@ -58,7 +67,10 @@ def plain_logprobs(folder, dtype):
 
 
 def engine_top_tokens(folder, dtype):
-    """The top token of the same rows and its log-probability, from chunked prefill on the kernels and graphs."""
+    """The top token of the same rows and its log-probability.
+
+    They come from chunked prefill on the kernels and graphs.
+    """
     driver = make_engine(
         folder, MASK, device="cuda", dtype=dtype, load_format="random", kv_tokens=65536
     )
@@ -89,7 +101,8 @@ def test_float32_gives_every_top_token_of_a_plain_forward(folder, exact):
     token_ids, logprobs = engine_top_tokens(folder, "float32")
     largest = errors(exact, token_ids, logprobs).max()
     print(
-        f"{(token_ids == exact.argmax(1)).sum()} of {len(exact)} top tokens; largest error {largest:.5f}"
+        f"{(token_ids == exact.argmax(1)).sum()} of {len(exact)} top tokens; "
+        f"largest error {largest:.5f}"
     )
     assert token_ids.tolist() == exact.argmax(1).tolist()
     assert largest < 0.01

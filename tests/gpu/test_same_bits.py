@@ -23,13 +23,16 @@ from tests.support.servers import Stack
 pytestmark = pytest.mark.gpu
 RANDOM = {"device": "cuda", "dtype": "bfloat16", "load_format": "random"}
 SMOLLM2 = {
-    "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "head_dim": 64,
-    "num_attention_heads": 9, "num_key_value_heads": 3, "partial_rotary_factor": 1,
+    "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
+    "head_dim": 64, "num_attention_heads": 9, "num_key_value_heads": 3, "partial_rotary_factor": 1,
 }  # fmt: skip
 
 
 def varied_requests(count, longest, settings_of, max_tokens=56, vocabulary=49_000):
-    """Prompts of 5 to `longest` tokens. Two in five requests sample, and half have blocks off the page grid."""
+    """Prompts of 5 to `longest` tokens.
+
+    Two in five requests sample, and half have blocks off the page grid.
+    """
     requests = []
     for number in range(count):
         chance = random.Random(number)
@@ -65,7 +68,10 @@ def assert_same(way, actual, expected):
 
 
 def fresh(driver, prefix_cache=False, **limits):
-    """Another engine on the same weights, graphs and memory, which knows nothing of the last one's pages."""
+    """Another engine on the same weights, graphs and memory.
+
+    It knows nothing of the last one's pages.
+    """
     engine = driver.engine
     limits = replace(engine.limits, **limits)
     mask_id = driver.model.tables.mask_id
@@ -77,7 +83,10 @@ def fresh(driver, prefix_cache=False, **limits):
 
 
 def preempted(driver, requests):
-    """Every few steps, urgent requests take all the places. So requests lose their KV at any stage of a block."""
+    """Every few steps, urgent requests take all the places.
+
+    So requests lose their KV at any stage of a block.
+    """
     driver.add(*requests)
     updates = []
     steps = 0

@@ -6,7 +6,10 @@ from demask_launcher.child import LIFELINE
 
 
 class Environment:
-    """A new virtual environment, whose programs run in its own folder and cannot see the checkout."""
+    """A new virtual environment.
+
+    Its programs run in its own folder and cannot see the checkout.
+    """
 
     def __init__(self, folder):
         subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
@@ -17,9 +20,8 @@ class Environment:
         }
 
     def install(self, *requirements):
-        self.run(
-            "pip", "install", "--quiet", "--no-compile", *requirements
-        )  # most of torch is never imported
+        # Nothing is compiled, as most of torch is never imported.
+        self.run("pip", "install", "--quiet", "--no-compile", *requirements)
 
     def run(self, program, *arguments):
         """Returns its standard output."""
@@ -27,7 +29,10 @@ class Environment:
         return subprocess.check_output(line, cwd=self._folder, env=self._variables, text=True)
 
     def start_server(self, *arguments):
-        """`demask ARGUMENTS`, which exits when its standard input closes, as leaving a `with` block makes it."""
+        """`demask ARGUMENTS`, which exits when its standard input closes.
+
+        Leaving a `with` block closes it.
+        """
         line, variables = [self._bin / "demask", *arguments], self._variables | {LIFELINE: "1"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         return subprocess.Popen(line, cwd=self._folder, env=variables, text=True, **pipes)

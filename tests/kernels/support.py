@@ -1,4 +1,7 @@
-"""What the tests of the Triton kernels share. The kernels are compiled on a GPU, and interpreted elsewhere."""
+"""What the tests of the Triton kernels share.
+
+The kernels are compiled on a GPU, and interpreted elsewhere.
+"""
 
 import numpy as np
 import pytest
@@ -20,13 +23,19 @@ def assert_close(actual, expected):
 
 
 def assert_same_bits(actual, expected):
-    """The interpreter multiplies with NumPy, whose sums depend on a row's place, so there they need only be close."""
+    """Under the interpreter, the values need only be close.
+
+    It multiplies with NumPy, whose sums depend on a row's place.
+    """
     assert_close(actual, expected)
     assert not actual.is_cuda or torch.equal(actual, expected)
 
 
 def mixed_inputs():
-    """A prefill, a commit with the next block, a causal draft, a window and a block off the grid, then padding."""
+    """A prefill, a commit with the next block, a causal draft, a window and a block off the grid.
+
+    Padding follows them.
+    """
     mix, smoothing = np.full(40, NO_MIX, np.float32), np.zeros(21, np.float32)
     mix[3:6] = 0.25, 1.0, 0.0
     smoothing[2] = 0.3

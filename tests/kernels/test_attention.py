@@ -42,7 +42,10 @@ def test_rotate_and_store(dtype, heads, kv_heads, head_dim, pairs, normed):
 
 @pytest.fixture
 def multiprocessors(monkeypatch):
-    """Sets how many the plan believes in. With few it splits no query tile, and with many nearly all."""
+    """Sets how many the plan believes in.
+
+    With few it splits no query tile, and with many nearly all.
+    """
 
     def pretend(count):
         monkeypatch.setattr(

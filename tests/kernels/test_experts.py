@@ -1,4 +1,4 @@
-"""Routing and the experts' products, against their twins and against themselves in other batches."""
+"""Routing and the experts' products, against their twins and themselves in other batches."""
 
 import math
 

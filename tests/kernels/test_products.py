@@ -29,10 +29,12 @@ def test_mix_embeddings(dtype, ids, width):
     assert_same_bits(cuda.mix_embeddings(probabilities[37:40], embedding), mixed[37:40])
 
 
-# As (outputs, inputs): LLaDA2.0-mini, LLaDA-8B, SDAR-4B, SmolLM2, their halves on two ranks, and tiny and odd ones.
+# As (outputs, inputs): LLaDA2.0-mini, LLaDA-8B, SDAR-4B, SmolLM2, their halves on two ranks, and
+# tiny and odd ones.
 SHAPES = [
-    (3072, 2048), (2048, 2048), (256, 2048), (10240, 2048), (2048, 5120), (157184, 2048), (1536, 2048), (2048, 1024),
-    (12288, 4096), (4096, 12288), (6144, 2560), (2560, 9728), (960, 576), (576, 1536), (64, 2048), (16, 2048),
+    (3072, 2048), (2048, 2048), (256, 2048), (10240, 2048), (2048, 5120), (157184, 2048),
+    (1536, 2048), (2048, 1024), (12288, 4096), (4096, 12288), (6144, 2560), (2560, 9728),
+    (960, 576), (576, 1536), (64, 2048), (16, 2048),
     (128, 64), (8, 64), (512, 128), (200, 264), (50257, 768), (18, 100),
 ]  # fmt: skip
 BATCH_SIZES = [

@@ -1,4 +1,4 @@
-"""The head and the summaries of logits, against their twins and against themselves in other batches."""
+"""The head and the summaries of logits, against their twins and themselves in other batches."""
 
 import math
 
@@ -15,7 +15,10 @@ from tests.support.engines import on_device
 
 
 def head_rows(first_id):
-    """Three rows at each of three temperatures. The middle one of each has biases, one of them for another rank."""
+    """Three rows at each of three temperatures.
+
+    The middle one of each has biases, one of them for another rank.
+    """
     bias_ids = np.full((9, 4), NO_BIAS, np.int32)
     bias_ids[1::3] = first_id + 7, NO_BIAS, first_id + 300, first_id - 1
     rows = greedy_rows(range(9))._replace(

@@ -1,4 +1,7 @@
-"""Against the real config, index and tokenizer files of the models, which are not ours to redistribute."""
+"""Against the real config, index and tokenizer files of the models.
+
+Those files are not ours to redistribute.
+"""
 
 import json
 import math
@@ -15,7 +18,10 @@ from tests.support.servers import Stack, user
 
 pytestmark = needs_published
 
-LLADA2_PROMPT = "<role>SYSTEM</role>S\ndetailed thinking off<|role_end|><role>HUMAN</role>U<|role_end|><role>ASSISTANT</role>"
+LLADA2_PROMPT = (
+    "<role>SYSTEM</role>S\ndetailed thinking off<|role_end|>"
+    "<role>HUMAN</role>U<|role_end|><role>ASSISTANT</role>"
+)
 LLADA_PROMPT = (
     "<|startoftext|><|start_header_id|>system<|end_header_id|>\n\nS<|eot_id|><|start_header_id|>user<|end_header_id|>"
     "\n\nU<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n"
@@ -47,9 +53,8 @@ def test_a_family_that_does_not_run_is_refused_by_name(name):
     "name", sorted({path.parent.name for path in PUBLISHED.glob(f"*/{INDEX}")} - {*UNSUPPORTED})
 )
 def test_every_tensor_and_byte_of_the_index_is_accounted_for(name):
-    float32_bytes = (
-        19 * 256 * 2 if name == "LLaDA2.1-mini" else 0
-    )  # it stores its expert biases wider
+    # LLaDA2.1-mini stores its expert biases wider.
+    float32_bytes = 19 * 256 * 2 if name == "LLaDA2.1-mini" else 0
     checkpoint = published(name)
     index = checkpoint.read_json(INDEX)
     shapes = checkpoint.family.layout(checkpoint.config, index["weight_map"]).shapes()
@@ -105,9 +110,8 @@ def test_sdars_tokenizer_reaches_a_router_and_works_there(tmp_path):
             151644,
         ]
         assert text in client.detokenize(token_ids)
-        assert (
-            client.detokenize([151669, 151935]) == ""
-        )  # the mask, and an id past the tokenizer's end
+        # The ids are the mask, and one past the tokenizer's end.
+        assert client.detokenize([151669, 151935]) == ""
         reply = client.generate(user(text), max_tokens=6)
         assert reply.text == client.detokenize(reply.token_ids) != ""
         assert client.model_info().defaults.block_length == 4

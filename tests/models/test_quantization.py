@@ -39,9 +39,8 @@ def test_only_the_experts_shrink_and_the_logits_stay_close(name):
     matrices = [
         matrix.values for moe in wide.model.expert_layers for matrix in (moe.gate_up, moe.down)
     ]
-    saved = sum(
-        3 * matrix.numel() - 4 * matrix[..., 0].numel() for matrix in matrices
-    )  # less a scale per row
+    # A scale per row is taken off the saving.
+    saved = sum(3 * matrix.numel() - 4 * matrix[..., 0].numel() for matrix in matrices)
     assert wide.weight_bytes - narrow.weight_bytes == saved
 
     assert wide.digest != narrow.digest  # so routers do not mix them

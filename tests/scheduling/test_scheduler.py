@@ -138,9 +138,8 @@ def test_no_request_is_preempted_in_vain():
     requests = [stream(96, seed=0), stream(seed=1, priority=5), stream(160, 32, seed=2)]
     engine.add(*requests[:2])
     engine.step()
-    engine.add(
-        requests[2]
-    )  # It needs six pages, and the less urgent request's would make only four.
+    # This request needs six pages, and the less urgent request's would make only four.
+    engine.add(requests[2])
     assert tokens_in_step(engine, requests) == [32, 32, 0]
 
 

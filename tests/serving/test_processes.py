@@ -154,7 +154,7 @@ def test_the_router_runs_without_torch_or_any_other_package_of_the_shard(demo, t
 
 
 def test_the_ready_line_comes_in_one_piece_even_when_python_is_unbuffered():
-    """A parent that read half of it would close the pipe, and the other half would end the server."""
+    """A parent that read half of it would close the pipe, and the rest would end the server."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)  # each write is one message
     unbuffered = os.environ | {"PYTHONUNBUFFERED": "1"}
     with (

@@ -12,7 +12,10 @@ ONE_TOKEN_A_STEP = {"ignore_eos": True, "rule": "fixed", "steps": 32}
 
 
 def arriving_together(stack, requests):
-    """The engine is frozen until the shard has every (prompt, options) pair. Returns the replies."""
+    """The engine is frozen until the shard has every (prompt, options) pair.
+
+    Returns the replies.
+    """
     with ThreadPoolExecutor(len(requests)) as threads:
         replies = []
         with stack.shard.engine_frozen():
@@ -74,7 +77,10 @@ def test_prefixes_are_shared_only_under_one_salt(tiny):
     ids=["places", "places and queue"],
 )
 def test_an_urgent_chat_is_answered_on_a_full_shard_and_the_batch_loses_nothing(limits):
-    """The batch's answers are far too long to end during the test, so the chat cannot simply wait its turn."""
+    """The batch's answers are far too long to end during the test.
+
+    So the chat cannot simply wait its turn.
+    """
     prompts = [random_prompt(64, seed) for seed in range(4)]
     with Stack(**reference_flags("llada2", **limits)) as stack, ExitStack() as streams:
         batch = [

@@ -20,7 +20,10 @@ def answer():
 
 @pytest.fixture(scope="module")
 def stack(answer, tmp_path_factory):
-    """Its tokenizer spells id n as "(n)", except that the two ids at the block boundary are the bytes of "é"."""
+    """Its tokenizer spells id n as "(n)".
+
+    The exceptions are the two ids at the block boundary, which are the bytes of "é".
+    """
     spellings = {token_id: f"({token_id})" for token_id in range(512)} | {
         answer[BLOCK - 1]: "Ã",
         answer[BLOCK]: "©",

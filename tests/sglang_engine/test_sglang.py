@@ -50,9 +50,8 @@ def model(tmp_path_factory):
     tensors = {}
     for name, shape in checkpoint.family.layout(checkpoint.config, ()).shapes().items():
         values = torch.randn(shape, generator=generator)
-        scale = (
-            2.0 if name == "lm_head.weight" else 0.2
-        )  # a sharp head, so that some positions are confident
+        # The head is sharp, so that some positions are confident.
+        scale = 2.0 if name == "lm_head.weight" else 0.2
         tensors[name] = (1 + 0.1 * values if "norm" in name else scale * values).bfloat16()
     tensors["lm_head.weight"][156895] = 0
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

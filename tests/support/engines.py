@@ -88,7 +88,10 @@ def request(
 
 
 def answers(driver, requests, stagger=0):
-    """Adds a request every `stagger` steps, and steps as a server does. Returns each one's updates joined into one."""
+    """Adds a request every `stagger` steps, and steps as a server does.
+
+    Returns each request's updates joined into one.
+    """
     due = list(enumerate(requests))
     for step in itertools.count():
         while due and due[0][0] * stagger <= step:

@@ -137,7 +137,10 @@ def frozen(process):
 
 
 def free_port():
-    """Below the range that the system hands out, so that no other test's connection takes it meanwhile."""
+    """A port below the range that the system hands out.
+
+    So no other test's connection takes it meanwhile.
+    """
     while True:
         port = random.SystemRandom().randrange(20000, 30000)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):

@@ -1,4 +1,7 @@
-"""Counts what SGLang does in a warm-up run, without adding a kernel to its graphs or work to its timed runs."""
+"""Counts what SGLang does in a warm-up run.
+
+It adds no kernel to SGLang's graphs, and no work to its timed runs.
+"""
 
 import json
 from collections import defaultdict
@@ -16,9 +19,8 @@ class Audit:
     blocks: int = 0
     steps: int = 0  # summed over blocks
     routed_outside_graphs: bool = False
-    experts_touched: list[int] = field(
-        default_factory=list
-    )  # one count for each layer in each step
+    # The list holds one count for each layer in each step.
+    experts_touched: list[int] = field(default_factory=list)
 
 
 class Auditor:
@@ -26,7 +28,8 @@ class Auditor:
 
     def __init__(self) -> None:
         self._audit: Audit | None = None
-        # By a graph's size in tokens, the tensors into which each of its replays writes each layer's choice of experts.
+        # By a graph's size in tokens, the tensors into which each of its replays writes each
+        # layer's choice of experts.
         self._choices: dict[int, list[Tensor]] = defaultdict(list)
 
     def watch(self, model: nn.Module) -> None:

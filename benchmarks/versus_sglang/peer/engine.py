@@ -18,7 +18,8 @@ OPTIONS = {
     "dllm_fdfo": False,  # faster when requests move in step
     "max_running_requests": 64,  # the default is 1
     "attention_backend": "flashinfer",  # the one with which it captures CUDA graphs
-    "disable_prefill_cuda_graph": True,  # never replayed: in diffusion mode, prompts run in the decode graphs too
+    # The prefill graph is never replayed: in diffusion mode, prompts run in the decode graphs too.
+    "disable_prefill_cuda_graph": True,
     "mem_fraction_static": 0.75,  # KV for all the runs of a workload, and room for float32 logits
     "dtype": "bfloat16",
     "load_format": "dummy",
@@ -54,11 +55,7 @@ def _write_tiles(folder: Path) -> None:
         n: dict(zip(names, tile, strict=True), GROUP_SIZE_M=1, num_stages=3)
         for n, tile in TILES.items()
     }
-    path = (
-        folder
-        / "configs"
-        / "triton_3_6_0"
-        / f"E=256,N=512,device_name={TUNED_CARD.replace(' ', '_')}.json"
-    )
+    file_name = f"E=256,N=512,device_name={TUNED_CARD.replace(' ', '_')}.json"
+    path = folder / "configs" / "triton_3_6_0" / file_name
     path.parent.mkdir(parents=True)
     path.write_text(json.dumps(tiles))

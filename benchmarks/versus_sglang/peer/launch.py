@@ -1,4 +1,7 @@
-"""Runs this package under the Python that has SGLang, whose pins rarely suit another environment."""
+"""Runs this package under the Python that has SGLang.
+
+SGLang's pins rarely suit another environment.
+"""
 
 import os
 import pickle

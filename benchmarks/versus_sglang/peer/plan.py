@@ -1,4 +1,7 @@
-"""What SGLang is asked to run. It crosses to another Python, so it is made of the standard library alone."""
+"""What SGLang is asked to run.
+
+The plan crosses to another Python, so it is made of the standard library alone.
+"""
 
 from pathlib import Path
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""SGLang's scheduler process, changed to run demask's random weights at a fixed number of steps per block."""
+"""SGLang's scheduler process, changed to run demask's random weights.
+
+It takes a fixed number of steps per block.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -35,10 +38,8 @@ def run_scheduler(plan: Plan, *arguments: Any, **keywords: Any) -> None:
 
     loader.initialize_dummy_weights = initialize
     LowConfidence.step = step
-    Scheduler.begin_audit, Scheduler.end_audit = (
-        auditor.begin,
-        auditor.end,
-    )  # for Engine.collective_rpc
+    # Engine.collective_rpc calls these two methods.
+    Scheduler.begin_audit, Scheduler.end_audit = auditor.begin, auditor.end
     run_scheduler_process(*arguments, **keywords)
 
 
@@ -54,11 +55,12 @@ def load_random_weights(model: Any, shape: Path) -> None:
 
 
 def unmask_most_confident(blocks: Tensor, masked: Tensor, logits: Tensor, count: int) -> None:
-    """In place. It costs what SGLang's own step does: a softmax and one more pass over the vocabulary."""
+    """Changes `blocks` in place.
+
+    It costs what SGLang's own step does: a softmax and one more pass over the vocabulary.
+    """
     confidence, predicted = logits.softmax(dim=-1).max(dim=-1)
-    chosen = (
-        torch.where(masked, confidence.view_as(blocks), -1).topk(count, dim=1, sorted=False).indices
-    )
-    blocks.scatter_(
-        1, chosen, torch.where(masked, predicted.view_as(blocks), blocks).gather(1, chosen)
-    )
+    masked_confidence = torch.where(masked, confidence.view_as(blocks), -1)
+    chosen = masked_confidence.topk(count, dim=1, sorted=False).indices
+    candidates = torch.where(masked, predicted.view_as(blocks), blocks)
+    blocks.scatter_(1, chosen, candidates.gather(1, chosen))

@@ -32,7 +32,10 @@ def time_load(engine: Engine, plan: Plan, load: Load, folder: Path) -> Timing:
 
 
 def _run(engine: Engine, load: Load) -> float:
-    """Tokens/s. The prompts go in one call and nothing streams, which is the least work for SGLang."""
+    """Returns tokens per second.
+
+    The prompts go in one call and nothing streams, which is the least work for SGLang.
+    """
     prompts = [random.choices(range(MASK_ID), k=load.prompt_tokens) for _ in range(load.requests)]
     sampling = {"max_new_tokens": load.max_tokens, "temperature": 0, "ignore_eos": True}
     began = time.perf_counter()
@@ -50,7 +53,8 @@ def _check(audit: Audit, plan: Plan, load: Load) -> None:
     blocks = load.requests * load.max_tokens // plan.block_length
     if (audit.blocks, audit.steps) != (blocks, blocks * plan.steps):
         raise SystemExit(
-            f"SGLang took {audit.steps} steps for {audit.blocks} blocks, not {plan.steps} each for {blocks}"
+            f"SGLang took {audit.steps} steps for {audit.blocks} blocks, "
+            f"not {plan.steps} each for {blocks}"
         )
     if audit.routed_outside_graphs:
         raise SystemExit("SGLang ran a forward outside its CUDA graphs, so it is not at its best")

@@ -16,7 +16,9 @@ from demask_launcher.batch.parsing import Defaults, fields_of, request_of
 from demask_launcher.batch.records import Record, answer_fields, error_fields
 
 Code = grpc.StatusCode
-LOOKAHEAD = 16  # lines held per request in flight: one slow answer neither idles the server nor fills memory
+# This many lines are held per request in flight, so that one slow answer neither idles the server
+# nor fills memory.
+LOOKAHEAD = 16
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0  # seconds before a retry
 PROBE_SECONDS = 60  # above a router's default wait for its first shard
 
@@ -32,7 +34,10 @@ class Answerer:
         self._window = concurrency * LOOKAHEAD
 
     async def answer_all(self, lines: Iterable[Line], write: Callable[[Record], None]) -> None:
-        """If it is cancelled or loses the server, it still writes the records that were waiting for their turn."""
+        """Even a run that ends early writes the records that were waiting for their turn.
+
+        A run ends early if it is cancelled or loses the server.
+        """
         pending: deque[asyncio.Task[Record]] = deque()
         try:
             async with asyncio.TaskGroup() as group:
@@ -77,16 +82,15 @@ class Answerer:
                     prompt, timeout=give_up_at - time.monotonic(), **options
                 )
             except DemaskError as error:
-                pause = random.uniform(
-                    longest / 2, longest
-                )  # so that refused requests do not return together
+                # The pause is random, so that refused requests do not return together.
+                pause = random.uniform(longest / 2, longest)
                 if not _is_full(error) or time.monotonic() + pause >= give_up_at:
                     raise
             await asyncio.sleep(pause)
             longest = min(2 * longest, LONGEST_PAUSE)
 
     async def _would_fail_every_line(self, error: DemaskError) -> bool:
-        """UNAVAILABLE may be one request's alone, such as one that is pinned to a shard that died."""
+        """UNAVAILABLE may be one request's alone, such as one pinned to a shard that died."""
         if error.code != Code.UNAVAILABLE:
             return error.code == Code.UNAUTHENTICATED
         try:

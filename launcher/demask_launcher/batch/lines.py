@@ -21,7 +21,10 @@ class Line(NamedTuple):
 
 
 def split_lines(data: bytes) -> list[Line]:
-    """Returns the lines that are not blank. Unlike `str.splitlines`, it does not split at U+2028."""
+    """Returns the lines that are not blank.
+
+    Unlike `str.splitlines`, it does not split at U+2028.
+    """
     pieces = re.split(r"\r*\n|\r", _decode(data))
     # Files joined with `cat` have byte-order marks in the middle.
     lines = (Line(number, piece.lstrip("\ufeff")) for number, piece in enumerate(pieces, 1))
@@ -29,7 +32,10 @@ def split_lines(data: bytes) -> list[Line]:
 
 
 def is_json_lines(name: str, lines: list[Line]) -> bool:
-    """Leans to JSON: text taken for JSON fails aloud, while JSON taken for text would get answers."""
+    """Leans to JSON.
+
+    Text taken for JSON fails aloud, while JSON taken for text would get answers.
+    """
     return (
         PurePath(name).suffix.lower() in JSON_SUFFIXES
         or any(line.text.lstrip().startswith("{") for line in lines[:1])
@@ -38,9 +44,15 @@ def is_json_lines(name: str, lines: list[Line]) -> bool:
 
 
 def other_format(name: str, lines: list[Line]) -> str | None:
-    """What to say of a file that is plainly neither format, whose lines would get senseless answers."""
+    """What to say of a file that is plainly neither format.
+
+    The lines of such a file would get senseless answers.
+    """
     if PurePath(name).suffix.lower() in (".csv", ".tsv"):
-        return "it is a table; convert it to JSON Lines, or pass --input-format text to send each whole row"
+        return (
+            "it is a table; convert it to JSON Lines, "
+            "or pass --input-format text to send each whole row"
+        )
     if lines and lines[0].text.strip() in ("[", "[{") and lines[-1].text.strip() in ("]", "}]"):
         return "it is one JSON array; convert it to JSON Lines, as with jq -c '.[]'"
     return None
@@ -48,9 +60,8 @@ def other_format(name: str, lines: list[Line]) -> str | None:
 
 def _decode(data: bytes) -> str:
     """Bad bytes become lone surrogates, so that they spoil only their own line."""
-    encoding = json.detect_encoding(
-        data
-    )  # by the byte-order mark, or else by where the zero bytes are
+    # The byte-order mark tells the encoding, or else the places of the zero bytes do.
+    encoding = json.detect_encoding(data)
     if encoding.startswith("utf-8"):
         return data.decode(encoding, "surrogateescape")
     if len(data) % 2:  # The file ends in half a character.

@@ -57,7 +57,10 @@ def fields_of(line: Line, json_lines: bool) -> dict[str, Any]:
 
 
 def request_of(fields: dict[str, Any], defaults: Defaults) -> tuple[Prompt, dict[str, Any]]:
-    """The prompt and keywords of `generate`. The client and the router check the values of the options."""
+    """The prompt and keywords of `generate`.
+
+    The client and the router check the values of the options.
+    """
     for key in fields:
         if key not in KEYS:
             meant = difflib.get_close_matches(key[:80].lower(), KEYS, 1)
@@ -71,7 +74,10 @@ def request_of(fields: dict[str, Any], defaults: Defaults) -> tuple[Prompt, dict
 
 
 def _whole(value: Any) -> Any:
-    """Data frames write 32 as 32.0 in a column with gaps. From 2**53 on, digits of a seed may have been lost."""
+    """Data frames write 32 as 32.0 in a column with gaps.
+
+    From 2**53 on, digits of a seed may have been lost.
+    """
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
     return value

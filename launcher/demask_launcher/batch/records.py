@@ -8,7 +8,8 @@ from demask import DemaskError, Reply
 
 Record = dict[str, Any]
 
-# JSON allows these as they are, but they would steer a terminal, end a line for some readers, or not encode.
+# JSON allows these as they are, but they would steer a terminal, end a line for some readers, or
+# not encode.
 ESCAPED = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 

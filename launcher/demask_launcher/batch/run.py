@@ -34,7 +34,8 @@ def run_batch(
         json_lines = is_json_lines(source, lines)
     else:
         json_lines = options.input_format == "jsonl"
-    # The server is asked first, so that a wrong address, key or flag does not empty an earlier output.
+    # The server is asked first, so that a wrong address, key or flag does not empty an earlier
+    # output.
     with connection.client() as client:
         settings = {name: value for name, value in defaults.options.items() if name in SPECS}
         resolve_decoding(pb.Decoding(**settings), client.model_info(timeout=PROBE_SECONDS))

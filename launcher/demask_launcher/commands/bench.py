@@ -31,11 +31,10 @@ def _table(result: dict[str, Any]) -> str:
     def spread(name: str) -> str:
         return "  ".join(f"{percentile} {value:,.1f}" for percentile, value in result[name].items())
 
+    workload = "{requests} requests of {prompt_tokens} + {max_tokens} tokens, {runs} runs"
     rows = {
         "model": result["model"],
-        "workload": "{requests} requests of {prompt_tokens} + {max_tokens} tokens, {runs} runs".format(
-            **result
-        ),
+        "workload": workload.format(**result),
         "tokens/s": f"{result['tokens_per_second']:,.0f}",
         "first block, ms": spread("first_block_ms"),
         "latency, ms": spread("latency_ms"),

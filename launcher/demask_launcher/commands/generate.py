@@ -41,8 +41,8 @@ REQUEST_FLAGS = ("max_tokens", "stop", "priority", "cache_salt", "timeout")
 def generate(prompt: str | None, system: str | None, raw: bool, **values: Any) -> None:
     """Answer PROMPT, or standard input if it is "-"; or else each line of --input.
 
-    For PROMPT, a terminal shows each block being unmasked, and a pipe gets plain text. For --input, the answers are
-    JSON Lines in the order of the input.
+    For PROMPT, a terminal shows each block being unmasked, and a pipe gets plain text. For --input,
+    the answers are JSON Lines in the order of the input.
     """
     from demask_launcher.batch.run import run_batch
     from demask_launcher.display import show_answer
@@ -66,10 +66,8 @@ def generate(prompt: str | None, system: str | None, raw: bool, **values: Any) -
 def _refuse_batch_flags() -> None:
     """Their variables pass: DEMASK_CONCURRENCY may be set for `demask bench`."""
     for declared in fields(BatchOptions):
-        if (
-            click.get_current_context().get_parameter_source(declared.name)
-            is ParameterSource.COMMANDLINE
-        ):
+        source = click.get_current_context().get_parameter_source(declared.name)
+        if source is ParameterSource.COMMANDLINE:
             raise click.UsageError(f"--{declared.name.replace('_', '-')} needs --input")
 
 

@@ -23,7 +23,9 @@ from demask_launcher.flags import collect, flag, flags
 )
 @flags(Connection, address="localhost:50052")
 def profile(seconds: float, **values: Any) -> None:
-    """Record a PyTorch profile on a shard that has --profile-dir, and print the trace's path there."""
+    """Record a PyTorch profile on a shard that has --profile-dir, and print the trace's path
+    there.
+    """
     connection = collect(Connection, values)
     with (
         open_channel(connection.address, connection.tls_settings()) as channel,

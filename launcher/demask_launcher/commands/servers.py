@@ -106,11 +106,11 @@ def _run_router(values: dict[str, Any], access: ShardAccess, membership: Members
 def _begin(role: str, values: dict[str, Any]) -> Callable[[str], None]:
     """Sets the process up, and returns what announces that it is ready."""
     for name in ("DEMASK_API_KEY", "DEMASK_API_KEY_FILE", "DEMASK_TLS_CLIENT_CA"):
-        if (
-            os.environ.get(name) == ""
-        ):  # other empty variables count as unset, which here would open the door
+        # Other empty variables count as unset, which here would open the door.
+        if os.environ.get(name) == "":
             raise StartupError(f"{name} is set but empty")
     configure_logging(role, collect(LogOptions, values))
     exit_with_parent()
-    # One write, where print may take two: a parent closes the pipe as soon as it has read something.
+    # One write, where print may take two: a parent closes the pipe as soon as it has read
+    # something.
     return lambda address: click.echo(READY_LINE.format(role=role) + address)

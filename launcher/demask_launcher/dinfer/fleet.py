@@ -1,4 +1,7 @@
-"""The processes behind one DiffusionLLMServing. None is restarted: its caller wants to hear of a failure."""
+"""The processes behind one DiffusionLLMServing.
+
+None is restarted: its caller wants to hear of a failure.
+"""
 
 import random
 import socket
@@ -40,9 +43,8 @@ class Worker(Child):
     def failure(self) -> str:
         status = self.process.wait()
         self._reader.join(1)
-        cause = (
-            self._last_line.removeprefix("Error") if self._last_line.startswith("Error: ") else ""
-        )
+        line = self._last_line
+        cause = line.removeprefix("Error") if line.startswith("Error: ") else ""
         return f"the {self._role} exited with status {status}{in_dinfer_terms(cause)}"
 
     def _pass_log_on(self) -> None:

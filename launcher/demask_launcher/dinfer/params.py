@@ -16,7 +16,10 @@ BATCHING_HINTS = ("prefilling_limit", "mini_batch_size", "batch_size", "use_naiv
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """dInfer's settings with its defaults, and those of the rules that it lacks. docs/decoding.md explains each."""
+    """dInfer's settings with its defaults, and those of the rules that it lacks.
+
+    docs/decoding.md explains each.
+    """
 
     parallel_decoding: str = "threshold"
     threshold: float = 0.9
@@ -57,7 +60,10 @@ class SamplingParams:
             )
 
     def options_for(self, model: pb.ModelInfo) -> dict[str, Any]:
-        """Keywords for Client.generate. As in dInfer, settings of other rules and loops play no part."""
+        """Keywords for Client.generate.
+
+        As in dInfer, settings of other rules and loops play no part.
+        """
         self._validate()  # fields may have been assigned since
         if self.use_bd not in (None, model.loop == "block_diffusion"):
             raise ValueError(
@@ -87,14 +93,16 @@ class SamplingParams:
     def _validate(self) -> None:
         if self.parallel_decoding not in RULES:
             raise ValueError(
-                f"parallel_decoding must be one of {', '.join(RULES)}, not {self.parallel_decoding!r}"
+                f"parallel_decoding must be one of {', '.join(RULES)}, "
+                f"not {self.parallel_decoding!r}"
             )
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
             kinds = [NUMBERS.get(kind, kind) for kind in get_args(field.type) or [field.type]]
             if not isinstance(value, tuple(kinds)):
                 raise ValueError(
-                    f"{name} must be of type {getattr(field.type, '__name__', field.type)}, not {value!r}"
+                    f"{name} must be of type {getattr(field.type, '__name__', field.type)}, "
+                    f"not {value!r}"
                 )
             if name not in SPECS or value is None:
                 continue

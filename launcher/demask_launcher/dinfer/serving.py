@@ -24,8 +24,9 @@ CHECK_SECONDS = 0.05
 class DiffusionLLMServing:
     """Starts a router and `dp_size` shards of `tpep_size` ranks, and returns when they are ready.
 
-    The checkpoint tells its own type, and every backend runs on demask's engine. `timeout` bounds each call of
-    `generate`, in seconds. Bad input raises ValueError; a worker's failure or a timeout raises RuntimeError.
+    The checkpoint tells its own type, and every backend runs on demask's engine. `timeout` bounds
+    each call of `generate`, in seconds. Bad input raises ValueError; a worker's failure or a
+    timeout raises RuntimeError.
     """
 
     def __init__(
@@ -74,9 +75,8 @@ class DiffusionLLMServing:
         self._fleet = Fleet(range(start_port, end_port + 1), max_retries)
         self._stop = weakref.finalize(self, self._fleet.stop)
         try:
-            self.address = self._fleet.start(
-                flags, environments, server_port
-            )  # the router's, for any Client
+            # The address is the router's, and any Client can use it.
+            self.address = self._fleet.start(flags, environments, server_port)
             with Client(self.address) as client:
                 self._model = client.model_info()
             params.options_for(self._model)
@@ -91,7 +91,10 @@ class DiffusionLLMServing:
         block_length: int = 128,
         sample_params: SamplingParams | None = None,
     ) -> "Tensor":
-        """From [b, L] ids padded on the right with the mask, to prompts and answers padded with end-of-text."""
+        """Turns [b, L] ids into prompts and answers.
+
+        The input is padded on the right with the mask, and the output with end-of-text.
+        """
         import torch
 
         if not self._stop.alive:
@@ -100,7 +103,8 @@ class DiffusionLLMServing:
         prompts = torch.as_tensor(prompts)
         if prompts.ndim != 2 or prompts.is_floating_point():
             raise ValueError(
-                f"prompts must be a [batch, length] tensor of ids, not {prompts.dtype} {list(prompts.shape)}"
+                "prompts must be a [batch, length] tensor of ids, "
+                f"not {prompts.dtype} {list(prompts.shape)}"
             )
         if not isinstance(gen_length, Integral):
             raise ValueError(f"gen_length must be an int, not {gen_length!r}")
@@ -108,7 +112,8 @@ class DiffusionLLMServing:
         longest = max(map(len, rows), default=0)
         if longest + gen_length > params.max_length:
             raise ValueError(
-                f"{longest} prompt tokens and gen_length {gen_length} exceed max_length {params.max_length}"
+                f"{longest} prompt tokens and gen_length {gen_length} exceed "
+                f"max_length {params.max_length}"
             )
 
         options = params.options_for(self._model) | {
@@ -161,11 +166,8 @@ class DiffusionLLMServing:
                 for call in done:
                     error = call.exception()
                     if isinstance(error, DemaskError):
-                        kind = (
-                            ValueError
-                            if error.code == grpc.StatusCode.INVALID_ARGUMENT
-                            else RuntimeError
-                        )
+                        bad_input = error.code == grpc.StatusCode.INVALID_ARGUMENT
+                        kind = ValueError if bad_input else RuntimeError
                         raise kind(
                             f"row {calls.index(call)}: {in_dinfer_terms(error.message)}"
                         ) from error

@@ -1,1 +1,4 @@
-"""The OpenAI-compatible HTTP front. It only translates: requests take the same path as those over gRPC."""
+"""The OpenAI-compatible HTTP front.
+
+It only translates: requests take the same path as those over gRPC.
+"""

@@ -15,15 +15,10 @@ T = TypeVar("T")
 
 MAX_CHOICES = 128
 OPTIONS = Options.__annotations__.keys() - {"drafts", "logprobs"}
-LABELS = (
-    "user",
-    "metadata",
-    "safety_identifier",
-    "prompt_cache_key",
-)  # they ask nothing of the answer
-NEUTRAL: dict[
-    str, tuple[Any, ...]
-] = {  # fields that we cannot honour, with the values at which they ask for nothing
+# These fields ask nothing of the answer.
+LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+# We cannot honour these fields. Each is listed with the values at which it asks for nothing.
+NEUTRAL: dict[str, tuple[Any, ...]] = {
     "top_p": (1,),
     "top_k": (0, -1),
     "min_p": (0,),

@@ -73,7 +73,10 @@ class Completion:
         return choice
 
     def _logprobs(self, commits: list[pb.Commit], offset: int) -> Json:
-        """Where the likeliest token is asked for, `read_call` has made sure that it is the chosen one."""
+        """Where the likeliest token is asked for, it is the chosen one.
+
+        `read_call` has made sure of that.
+        """
         pieces = [
             self._tokenizer.token_bytes(token_id)
             for commit in commits

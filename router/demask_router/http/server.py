@@ -25,9 +25,8 @@ class HttpFront:
         application = web.Application(middlewares=[self._guard], client_max_size=MAX_MESSAGE_BYTES)
         application.add_routes(Routes(router).table())
         application.on_response_prepare.append(self._close_if_old)
-        logging.getLogger("aiohttp.server").setLevel(
-            logging.CRITICAL
-        )  # it quotes malformed requests, keys and all
+        # This logger quotes malformed requests, keys and all.
+        logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
         # With handler_cancellation, a caller that hangs up cancels its handler, and so its work.
         self._runner = web.AppRunner(
             application, handler_cancellation=True, access_log=None, shutdown_timeout=0.3
@@ -39,9 +38,8 @@ class HttpFront:
         await self._runner.setup()
         tls = self._listen.tls_context()
         try:
-            await web.TCPSite(
-                self._runner, host.strip("[]"), port, ssl_context=tls, backlog=4096
-            ).start()
+            site = web.TCPSite(self._runner, host.strip("[]"), port, ssl_context=tls, backlog=4096)
+            await site.start()
         except OSError as error:
             raise StartupError(
                 f"cannot listen on {join_address(host, port)}: {error.strerror}"

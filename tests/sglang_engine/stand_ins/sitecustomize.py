@@ -1,4 +1,7 @@
-"""Lets SGLang import, on a CPU, the GPU packages that it does not call there. Calling one raises."""
+"""Lets SGLang import, on a CPU, the GPU packages that it does not call there.
+
+Calling one raises.
+"""
 
 import sys
 import types
@@ -26,9 +29,8 @@ class AbsentModule(types.ModuleType):
 
 class Importer:
     def find_spec(self, name, path, target=None):
-        only_asking = (
-            sys._getframe(2).f_code.co_name == "find_spec"
-        )  # whether it is installed; it is not
+        # A caller of `find_spec` only asks whether the package is installed, and it is not.
+        only_asking = sys._getframe(2).f_code.co_name == "find_spec"
         return (
             ModuleSpec(name, self, is_package=True)
             if f"{name}.".startswith(ABSENT) and not only_asking
