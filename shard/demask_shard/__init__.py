@@ -1,1 +1,4 @@
-"""One model replica. Imports point one way: server, engine, then decoding and models, then kernels."""
+"""One model replica.
+
+Imports point one way: server, engine, then decoding and models, then kernels.
+"""

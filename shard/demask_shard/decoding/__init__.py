@@ -1,1 +1,4 @@
-"""Decoding, in NumPy. A *loop* decides what the model sees, and a *rule* which positions get a token."""
+"""Decoding, in NumPy.
+
+A *loop* decides what the model sees, and a *rule* which positions get a token.
+"""

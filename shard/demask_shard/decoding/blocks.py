@@ -47,7 +47,10 @@ class Blocks(NamedTuple):
         return self.writable & ~self.masked
 
     def write(self, selected: Mask, predictions: Predictions) -> "Blocks":
-        """Takes a step in which the selected positions get their candidates. A block without masks is finished."""
+        """Takes a step in which the selected positions get their candidates.
+
+        A block without masks is finished.
+        """
         changed = selected & (predictions.candidate != self.tokens)
         masked = self.masked & ~selected
         return Blocks(
@@ -70,7 +73,10 @@ class Blocks(NamedTuple):
 
 
 def join_blocks(batches: Sequence[Blocks]) -> Blocks:
-    """Joins batches of one rule and length. A memory's last axis may differ, and is padded with zeros."""
+    """Joins batches of one rule and length.
+
+    A memory's last axis may differ, and is padded with zeros.
+    """
     if len(batches) == 1:
         return batches[0]
     memory = {}

@@ -15,9 +15,8 @@ class Predictions(NamedTuple):
     """The model's view of some positions. The first three arrays are [N, B] for N blocks."""
 
     candidate: Ids
-    confidence: (
-        Floats  # the candidate's probability after the row's biases, without noise or temperature
-    )
+    # This is the candidate's probability after the row's biases, without noise or temperature.
+    confidence: Floats
     logprob: Floats  # the candidate's log-probability before the biases
     # `summary` reads these two: the summaries of all rows, and which row each position has.
     summaries: Summaries

@@ -1,4 +1,7 @@
-"""The settings that each model's authors recommend. A checkpoint's files do not tell which version it is."""
+"""The settings that each model's authors recommend.
+
+A checkpoint's files do not tell which version it is.
+"""
 
 import re
 from dataclasses import dataclass, replace
@@ -12,9 +15,8 @@ class Preset:
     name: str
     family: str
     settings: Settings
-    model_names: str | None = (
-        None  # a pattern; the first preset of the family that matches is its default
-    )
+    # A pattern for models' names. The first preset of the family that matches is its default.
+    model_names: str | None = None
 
 
 ANY_NAME = ""
@@ -22,27 +24,31 @@ LLADA_MOE = Settings(
     block_length=64, cache="dual", prefix_look=16, after_look=16, warmup_steps=4, cont_weight=0.3
 )
 PRESETS = [
-    Preset("dmax-math", "llada2", Settings(rule="soft", threshold=0.5), r"\bdmax.*math"),
-    Preset("dmax-coder", "llada2", Settings(rule="soft", threshold=0.65), r"\bdmax.*code"),
-    Preset("dmax", "llada2", Settings(rule="soft", threshold=0.0), r"\bdmax"),
+    Preset(
+        "dmax-math", "llada2", Settings(rule="soft", threshold=0.5), model_names=r"\bdmax.*math"
+    ),
+    Preset(
+        "dmax-coder", "llada2", Settings(rule="soft", threshold=0.65), model_names=r"\bdmax.*code"
+    ),
+    Preset("dmax", "llada2", Settings(rule="soft", threshold=0.0), model_names=r"\bdmax"),
     Preset(
         "llada2.1-quality",
         "llada2",
         Settings(rule="joint", threshold=0.7, edit_threshold=0.5),
-        r"llada-?2[.-]1(?![\db])",
+        model_names=r"llada-?2[.-]1(?![\db])",
     ),
     Preset("llada2.1-speed", "llada2", Settings(rule="joint", threshold=0.5, edit_threshold=0.0)),
-    Preset("llada2.0", "llada2", Settings(threshold=0.9), ANY_NAME),
-    Preset("llada-moe", "llada_moe", replace(LLADA_MOE, threshold=0.8), ANY_NAME),
+    Preset("llada2.0", "llada2", Settings(threshold=0.9), model_names=ANY_NAME),
+    Preset("llada-moe", "llada_moe", replace(LLADA_MOE, threshold=0.8), model_names=ANY_NAME),
     Preset("llada-moe-credit", "llada_moe", replace(LLADA_MOE, rule="credit", threshold=0.8)),
     Preset(
         "llada-moe-hierarchy",
         "llada_moe",
         replace(LLADA_MOE, rule="hierarchy", threshold=0.92, low_threshold=0.62),
     ),
-    Preset("llada", "llada", Settings(threshold=0.9, cache="prefix"), ANY_NAME),
-    Preset("sdar", "sdar", Settings(threshold=0.9, block_length=4), ANY_NAME),
-    Preset("llama", "llama", Settings(block_length=8), ANY_NAME),
+    Preset("llada", "llada", Settings(threshold=0.9, cache="prefix"), model_names=ANY_NAME),
+    Preset("sdar", "sdar", Settings(threshold=0.9, block_length=4), model_names=ANY_NAME),
+    Preset("llama", "llama", Settings(block_length=8), model_names=ANY_NAME),
 ]
 
 
@@ -51,11 +57,9 @@ def choose_preset(name: str | None, family: str, model_name: str) -> Preset:
     presets = [preset for preset in PRESETS if preset.family == family]
     model_name = model_name.rpartition("/")[2].replace("_", "-")
     for preset in presets:
-        suggested = preset.model_names is not None and re.search(
-            preset.model_names, model_name, re.IGNORECASE
-        )
+        pattern = preset.model_names
+        suggested = pattern is not None and re.search(pattern, model_name, re.IGNORECASE)
         if preset.name == name or (name is None and suggested):
             return preset
-    raise StartupError(
-        f"--preset must be one of {', '.join(p.name for p in presets)} for this model, not {name!r}"
-    )
+    names = ", ".join(preset.name for preset in presets)
+    raise StartupError(f"--preset must be one of {names} for this model, not {name!r}")

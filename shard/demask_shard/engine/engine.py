@@ -45,9 +45,8 @@ class Engine:
         self.runner = runner
         self.limits = limits
         self.scheduler = Scheduler(limits)
-        self.share: Callable[[object], None] = lambda _: (
-            None
-        )  # Hands what is launched to the other ranks.
+        # It hands what is launched to the other ranks.
+        self.share: Callable[[object], None] = lambda _: None
         self._loop = loop
         self._mask_id = mask_id
         self._prefix_cache = prefix_cache
@@ -134,7 +133,10 @@ class Engine:
                 self.scheduler.remove(job)
 
     def _settle(self, ended: EndedStep) -> list[Update]:
-        """Does the bookkeeping that the next launch did not need, and returns what callers should see."""
+        """Does the bookkeeping that the next launch did not need.
+
+        Returns what callers should see.
+        """
         for wave in ended.waves:
             wave.settle()
         for job, _ in ended.schedule.chunks:

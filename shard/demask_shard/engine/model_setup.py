@@ -44,7 +44,8 @@ def load_model(
     config = checkpoint.config
     if options.context_length and options.context_length > config.max_positions:
         raise StartupError(
-            f"--context-length {options.context_length} exceeds the model's {config.max_positions} positions"
+            f"--context-length {options.context_length} exceeds "
+            f"the model's {config.max_positions} positions"
         )
     backend = _choose_backend(checkpoint, options, rank)
     quantized = " with fp8 experts" if options.quantization == "fp8" else ""
@@ -123,5 +124,6 @@ def _check_fp8(checkpoint: Checkpoint, device: torch.device) -> None:
         raise StartupError(f"--quantization fp8 applies to experts, and {checkpoint.name} has none")
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise StartupError(
-            f"--quantization fp8 needs compute capability 8.9 or more, which {torch.cuda.get_device_name(device)} lacks"
+            "--quantization fp8 needs compute capability 8.9 or more, "
+            f"which {torch.cuda.get_device_name(device)} lacks"
         )

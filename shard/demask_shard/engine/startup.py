@@ -21,9 +21,8 @@ from demask_shard.step.pages import PAGE_SIZE, pages_for
 log = logging.getLogger(__name__)
 
 DEFAULT_TOKEN_BUDGETS = {"cuda": 8192, "cpu": 1024}
-SEGMENTS_PER_REQUEST = (
-    2  # that graphs have room for, on average; a step with more runs without a graph
-)
+# Graphs have room for this many, on average. A step with more runs without a graph.
+SEGMENTS_PER_REQUEST = 2
 
 
 def build_engine(checkpoint: Checkpoint, model: Transformer, options: EngineOptions) -> Engine:
@@ -60,11 +59,11 @@ def _make_runner(
 def _warm_up_sizes(
     model: Transformer, loop: type[Loop], limits: Limits, options: EngineOptions
 ) -> list[int]:
-    if (
-        model.backend.device.type != "cuda"
-    ):  # A CPU has nothing to compile, and would take long over more.
+    # A CPU has nothing to compile, and would take long over more.
+    if model.backend.device.type != "cuda":
         return [PAGE_SIZE]
-    # The largest step proves that everything fits. The others compile the tiles that no graph has needed.
+    # The largest step proves that everything fits.
+    # The others compile the tiles that no graph has needed.
     largest = _largest_step(loop, limits.context_length, limits.token_budget)
     captured = limits.token_budget if options.cuda_graphs else 0
     powers_of_two = [1 << bits for bits in range(largest.bit_length())]
@@ -81,9 +80,8 @@ def _fit_limits(model: Transformer, loop: type[Loop], options: EngineOptions) ->
     budget = options.step_tokens or DEFAULT_TOKEN_BUDGETS[model.backend.device.type]
     largest_step = _largest_step(loop, context_length, budget)
     page_bytes = model.cache_bytes_per_slot(loop.smooths) * PAGE_SIZE
-    affordable = max(
-        0, spare_bytes(model, largest_step, loop.smooths, options.gpu_memory_fraction) // page_bytes
-    )
+    spare = spare_bytes(model, largest_step, loop.smooths, options.gpu_memory_fraction)
+    affordable = max(0, spare // page_bytes)
 
     if options.kv_tokens:
         pages = pages_for(options.kv_tokens)
@@ -91,8 +89,9 @@ def _fit_limits(model: Transformer, loop: type[Loop], options: EngineOptions) ->
         pages = min(affordable, options.max_running * pages_for(context_length))
     if not 0 < pages <= affordable:
         raise StartupError(
-            f"free memory holds a KV cache of {affordable * PAGE_SIZE} positions, which is too few: "
-            "lower --kv-tokens or --step-tokens, or on a GPU raise --gpu-memory-fraction"
+            f"free memory holds a KV cache of {affordable * PAGE_SIZE} positions, "
+            "which is too few: lower --kv-tokens or --step-tokens, "
+            "or on a GPU raise --gpu-memory-fraction"
         )
 
     positions = pages * PAGE_SIZE

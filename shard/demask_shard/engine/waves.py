@@ -13,7 +13,8 @@ from demask_shard.scheduling.job import Job
 from demask_shard.step.rows import Summaries, join_rows
 
 # From this many streams on, the last quarter of them forms a second wave. The host then applies the
-# first wave's rules while the GPU computes the second, which saves more than another read of the head costs.
+# first wave's rules while the GPU computes the second, which saves more than another read of the
+# head costs.
 TWO_WAVES_FROM = 48
 
 
@@ -55,9 +56,8 @@ class Wave:
         outcome = Outcome(finished=[], not_finite=[])
         if not np.isfinite(summaries).all():
             is_finite = np.isfinite(summaries).all(axis=1, keepdims=True)
-            outcome.not_finite.extend(
-                {self._job_of(token) for token in self.rows.tokens[~is_finite.ravel()]}
-            )
+            failed_tokens = self.rows.tokens[~is_finite.ravel()]
+            outcome.not_finite.extend({self._job_of(token) for token in failed_tokens})
             summaries = np.where(is_finite, summaries, np.float32(0))
 
         first_row = 0
@@ -76,9 +76,8 @@ class Wave:
             cohort.settle()
 
     def _job_of(self, token: int) -> Job:
-        return self._members[
-            bisect_right(self._members, token, key=lambda member: member.end_token)
-        ].job
+        index = bisect_right(self._members, token, key=lambda member: member.end_token)
+        return self._members[index].job
 
 
 def form_waves(schedule: Schedule) -> list[Wave]:

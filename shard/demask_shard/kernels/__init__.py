@@ -1,6 +1,9 @@
-"""The operations that models and the sampler are built from, each as a Triton kernel and as a PyTorch twin.
+"""The operations that models and the sampler are built from.
 
-The twins in `reference` say what each operation means. They are the CPU path and the kernels' test oracle.
+Each exists as a Triton kernel and as a PyTorch twin.
+
+The twins in `reference` say what each operation means. They are the CPU path and the kernels' test
+oracle.
 """
 
 from collections.abc import Callable

@@ -12,16 +12,18 @@ class TokenBatch(NamedTuple):
 
     inputs: StepInputs[Tensor]
     positions: Tensor
-    slots: (
-        Tensor  # Where the token's KV goes. Padding has NO_SLOT, and touches no page and no expert.
-    )
+    # The token's KV goes to this slot. Padding has NO_SLOT, and touches no page and no expert.
+    slots: Tensor
     kinds: Tensor  # the Pass of its segment
     visible_from: Tensor  # the first position that it attends to
     visible_to: Tensor  # the position after the last
 
 
 class AttentionWork(NamedTuple):
-    """A step's attention, divided once for all layers of one shape. Each implementation has its own columns."""
+    """A step's attention, divided once for all layers of one shape.
+
+    Each implementation has its own columns.
+    """
 
     tasks: Tensor
     merges: Tensor  # one row for each query tile that several tasks share

@@ -30,7 +30,8 @@ class MoeConfig:
             or (self.top_groups < self.groups and group_size < 2)
         ):
             raise StartupError(
-                f"config.json: cannot choose {self.top_groups} of {self.groups} groups of {self.num_experts} experts"
+                f"config.json: cannot choose {self.top_groups} of {self.groups} groups "
+                f"of {self.num_experts} experts"
             )
         if self.top_k > self.top_groups * group_size:
             raise StartupError(
@@ -58,7 +59,8 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
             raise StartupError(
-                f"config.json: {self.num_heads} heads cannot share {self.num_kv_heads} key/value heads"
+                f"config.json: {self.num_heads} heads cannot share "
+                f"{self.num_kv_heads} key/value heads"
             )
         if self.rope_theta <= 0 or self.norm_eps < 0:
             raise StartupError(

@@ -1,4 +1,7 @@
-"""A model as a list of layer descriptions. The transformer and the layout of its KV follow from them."""
+"""A model as a list of layer descriptions.
+
+The transformer and the layout of its KV follow from them.
+"""
 
 from dataclasses import dataclass
 
@@ -34,14 +37,15 @@ class LayerSpec:
 
 def uniform_layers(config: ModelConfig) -> list[LayerSpec]:
     """The layers of a model whose attention has one shape throughout."""
+    rotary = RotarySpec(
+        channels=config.rotary_dim, theta=config.rope_theta, max_positions=config.max_positions
+    )
     attention = AttentionSpec(
         heads=config.num_heads,
         kv_heads=config.num_kv_heads,
         head_dim=config.head_dim,
         qk_norm=config.qk_norm,
-        rotary=RotarySpec(
-            channels=config.rotary_dim, theta=config.rope_theta, max_positions=config.max_positions
-        ),
+        rotary=rotary,
     )
     dense = FeedForwardSpec(config.ffn_size)
     return [

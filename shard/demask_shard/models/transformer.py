@@ -1,4 +1,7 @@
-"""The transformer that today's families share. Each rank runs its share, and all get the same states."""
+"""The transformer that today's families share.
+
+Each rank runs its share, and all get the same states.
+"""
 
 import math
 from collections.abc import Sequence
@@ -79,9 +82,8 @@ class Transformer:
         # Each tensor takes the name of the last, which frees that one before the next is allocated.
         for layer, kv, expert_load in zip(self.layers, cache.kv, self.expert_load, strict=True):
             update = kernels.add_rms_norm(update, residual, layer.attention_norm, eps)
-            update = self._all_reduce(
-                layer.attention(update, kv, batch, work[layer.attention.spec])
-            )
+            update = layer.attention(update, kv, batch, work[layer.attention.spec])
+            update = self._all_reduce(update)
             update = kernels.add_rms_norm(update, residual, layer.mlp_norm, eps)
             update = self._all_reduce(_run_mlp(layer.mlp, update, batch, expert_load))
         return kernels.add_rms_norm(update, residual, self.final_norm, eps)

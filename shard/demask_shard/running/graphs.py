@@ -13,9 +13,8 @@ from demask_shard.running.staging import Column, StagedColumns
 from demask_shard.step.pages import pages_for
 from demask_shard.step.segments import GEOMETRY_WIDTH, NO_MIX, StepInputs
 
-PAGES_PER_TOKEN = (
-    4  # page numbers that a graph uploads itself: for blocks of 32, enough for contexts of 4,096
-)
+# A graph uploads this many page numbers itself: for blocks of 32, enough for contexts of 4,096.
+PAGES_PER_TOKEN = 4
 # Each entry is the first size of a range, its end, and the distance between its captured sizes.
 SIZE_RANGES = [
     (32, 128, 32),
@@ -41,9 +40,12 @@ def graph_sizes(largest: int) -> list[int]:
 
 
 class GraphRunner(CudaRunner):
-    """Pads a step to the next captured size. Any mix of prefill and decoding fits, since segments are data.
+    """Pads a step to the next captured size.
 
-    The head needs no graph: its few kernels are queued while the layers run, for exactly the rows that there are.
+    Any mix of prefill and decoding fits, since segments are data.
+
+    The head needs no graph: its few kernels are queued while the layers run, for exactly the rows
+    that there are.
     """
 
     def __init__(
@@ -95,9 +97,8 @@ class GraphRunner(CudaRunner):
         staged.clear()
         staged.send()
         inputs: StepInputs[Tensor] = StepInputs._make(staged.tensors)
-        self.model.forward(
-            inputs, self.cache
-        )  # This compiles the kernels, which a capture cannot do.
+        # This compiles the kernels, which a capture cannot do.
+        self.model.forward(inputs, self.cache)
 
         captured = torch.cuda.CUDAGraph()
         with torch.cuda.graph(captured, self._pool, capture_error_mode="thread_local"):

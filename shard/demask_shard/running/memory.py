@@ -40,7 +40,7 @@ def _spare_gpu_bytes(
 
 
 def _free_host_bytes() -> int:
-    """In a container, psutil sees the whole host, but the cgroup's limit is what ends the process."""
+    """In a container, psutil sees the whole host, but the cgroup's limit ends the process."""
     free = psutil.virtual_memory().available
     try:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())

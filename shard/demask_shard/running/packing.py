@@ -13,7 +13,10 @@ HostInputs = StepInputs[NDArray[Any]]
 
 
 def pack(segments: Sequence[Segment]) -> HostInputs:
-    """The GPU waits for this, so it writes one row per segment and leaves single tokens to the device."""
+    """Writes one row per segment and leaves single tokens to the device.
+
+    The reason is that the GPU waits for this.
+    """
     token_ids = np.concatenate([segment.token_ids for segment in segments])
     mix = np.full(len(token_ids), NO_MIX, np.float32)
     smoothing = np.zeros(len(token_ids), np.float32)

@@ -20,12 +20,16 @@ from demask_shard.step.segments import StepInputs
 
 
 class Runner:
-    """The runner for CPUs. There is no second processor to hand a step to, so `collect` computes it."""
+    """The runner for CPUs.
+
+    There is no second processor to hand a step to, so `collect` computes it.
+    """
 
     def __init__(self, model: Transformer, cache: Cache) -> None:
         self.model = model
         self.cache = cache
-        # In the last step collected: routed experts with at least one token, per layer that has experts.
+        # In the last step collected: routed experts with at least one token, per layer that has
+        # experts.
         self.experts_touched = 0.0
         self._device = model.backend.device
         self._sampler = Sampler(model.tables, cache.kept, model.backend)
@@ -38,7 +42,10 @@ class Runner:
         self._waves = [group_by_need(rows, len(self.model.tables.token_ids)) for rows in waves]
 
     def collect(self, meanwhile: Callable[[], None] = lambda: None) -> Iterator[Summaries]:
-        """Yields each wave's summaries. If there is a GPU to wait for, it calls `meanwhile` again and again."""
+        """Yields each wave's summaries.
+
+        If there is a GPU to wait for, it calls `meanwhile` again and again.
+        """
         states = self._run_layers(self._inputs)
         self._count_experts(self.model.expert_load)
         for wave in self._waves:
@@ -63,9 +70,8 @@ class Runner:
         layers = self.model.expert_layers
         if layers:
             routed = len(layers[0].rule.held)
-            self.experts_touched = int(np.count_nonzero(expert_load.numpy()[:, :routed])) / len(
-                layers
-            )
+            touched = int(np.count_nonzero(expert_load.numpy()[:, :routed]))
+            self.experts_touched = touched / len(layers)
 
 
 class PendingCopy(NamedTuple):

@@ -18,11 +18,13 @@ class Column(NamedTuple):
 
 
 class StagedColumns:
-    """Device tensors of fixed sizes at fixed addresses, as a CUDA graph needs them. They share one buffer.
+    """Device tensors of fixed sizes at fixed addresses, as a CUDA graph needs them.
 
-    The last column is reached only through offsets in the others, so it is not padded, and most of it
-    may be unused. `send` always copies its first `usual` entries, so that a graph can capture the
-    copy. When a step uses more, `fill` copies the rest itself.
+    They share one buffer.
+
+    The last column is reached only through offsets in the others, so it is not padded, and most of
+    it may be unused. `send` always copies its first `usual` entries, so that a graph can capture
+    the copy. When a step uses more, `fill` copies the rest itself.
     """
 
     def __init__(self, columns: Sequence[Column], device: torch.device, usual: int) -> None:

@@ -57,13 +57,15 @@ def group_by_need(rows: HostRows, vocab_size: int) -> GroupedRows:
     if chunks[0].need == chunks[-1].need:
         return GroupedRows(rows, chunks, places=None)
     order = np.argsort(needs, kind="stable")
-    return GroupedRows(
-        Rows._make(column[order] for column in rows), chunks, places=np.argsort(order)
-    )
+    ordered: HostRows = Rows._make(column[order] for column in rows)
+    return GroupedRows(ordered, chunks, places=np.argsort(order))
 
 
 def _chunk_size(rows: int, vocab_size: int) -> int:
-    """Every chunk reads the whole head, so there are as few as MOST_LOGITS allows, of about one size."""
+    """Makes as few chunks as MOST_LOGITS allows, of about one size.
+
+    The reason is that every chunk reads the whole head.
+    """
     tiles = math.ceil(rows / ROW_TILE)
     most_tiles = max(1, MOST_LOGITS // vocab_size // ROW_TILE)
     chunks = max(1, math.ceil(tiles / most_tiles))

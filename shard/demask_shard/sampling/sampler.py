@@ -9,7 +9,10 @@ from demask_shard.step.rows import COLUMN, Rows
 
 
 class Sampler:
-    """Each rank reduces its own slice of the vocabulary. Ranks exchange summaries, and never logits."""
+    """Each rank reduces its own slice of the vocabulary.
+
+    Ranks exchange summaries, and never logits.
+    """
 
     def __init__(self, tables: TokenTables, kept: Tensor | None, backend: Backend) -> None:
         """`kept` is [slots, D], and receives the expected embeddings that rows ask for."""
@@ -19,20 +22,18 @@ class Sampler:
         self._group = backend.group
 
     def summarize(self, states: Tensor, all_rows: Rows[Tensor], chunk: RowChunk) -> Tensor:
-        """Returns a chunk's [R, SUMMARY_WIDTH] summaries, from the [T, D] final states of the step."""
+        """A chunk's [R, SUMMARY_WIDTH] summaries, from the [T, D] final states of the step."""
         kernels, tables = self._kernels, self._tables
         first_id = tables.token_ids.start
         rows: Rows[Tensor] = Rows._make(column[chunk.rows] for column in all_rows)
         states = states.index_select(0, rows.tokens)
         if chunk.need is Need.GREEDY:
-            return self._merge_ranks(
-                kernels.summarize_greedily(states, tables.head, first_id, tables.mask_id)
-            )
+            own = kernels.summarize_greedily(states, tables.head, first_id, tables.mask_id)
+            return self._merge_ranks(own)
 
         logits = kernels.linear_float32(states, tables.head)
-        summaries = self._merge_ranks(
-            kernels.summarize_logits(logits, rows, first_id, tables.mask_id)
-        )
+        own = kernels.summarize_logits(logits, rows, first_id, tables.mask_id)
+        summaries = self._merge_ranks(own)
         if chunk.need is Need.EXPECTED_EMBEDDING:
             assert self._kept is not None
             probabilities = logits.sub_(summaries[:, COLUMN.log_norm, None]).exp_().to(states.dtype)

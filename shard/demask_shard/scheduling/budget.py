@@ -1,4 +1,7 @@
-"""Shares a step's token budget among *streams*, which are decoding, and *prompts*, which are in prefill."""
+"""Shares a step's token budget among streams and prompts.
+
+*Streams* are decoding, and *prompts* are in prefill.
+"""
 
 import itertools
 from dataclasses import dataclass, field
@@ -10,9 +13,11 @@ from demask_shard.step.segments import Segment
 PREFILL_SHARE = 4
 
 # Prefill *work* is counted in tokens without context. A token costs one more for every
-# ATTENTION_SCALE positions before it, which is what attention adds on an H100 at LLaDA2.0-mini's shape.
+# ATTENTION_SCALE positions before it, which is what attention adds on an H100 at LLaDA2.0-mini's
+# shape.
 ATTENTION_SCALE = 8192
-# A prompt with more work left than this is *long*. While others decode, this also bounds its chunks.
+# A prompt with more work left than this is *long*.
+# While others decode, this also bounds its chunks.
 CHUNK_WORK = 4096
 # A long prompt then gets this much work per step on average. It rests between chunks rather than
 # taking small ones, because even a small chunk reads every expert.
@@ -24,9 +29,8 @@ class Schedule:
     """The work of one step."""
 
     decoding: list[Job] = field(default_factory=list)  # Each runs its loop's offer.
-    chunks: list[tuple[Job, Segment]] = field(
-        default_factory=list
-    )  # Each only reads part of a prompt.
+    # Each of these only reads part of a prompt.
+    chunks: list[tuple[Job, Segment]] = field(default_factory=list)
     prompts: list[Job] = field(default_factory=list)  # those of both lists that were in prefill
     tokens: int = 0
 
@@ -44,7 +48,10 @@ class TokenBudget:
         self._turns = itertools.count(1)
 
     def divide(self, streams: list[Job], prompts: list[Job]) -> Schedule:
-        """Both lists are in order of precedence. Streams go first, so that no prompt stalls them."""
+        """Both lists are in order of precedence.
+
+        Streams go first, so that no prompt stalls them.
+        """
         schedule = Schedule()
         prompts = [job for job in prompts if not _rests(job, streams)]
         if not prompts:

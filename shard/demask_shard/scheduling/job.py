@@ -20,9 +20,8 @@ class Job:
         self.precedence = (request.priority, arrival)  # Lower goes first, and is preempted last.
         self.preemptible = loop.exact_cache
         self.is_running = False
-        self.is_abandoned = (
-            False  # It was cancelled or has failed, so its last step is not reported.
-        )
+        # An abandoned job was cancelled or has failed, so its last step is not reported.
+        self.is_abandoned = False
         self.steps_left_out = 0  # in a row, because they were too full for all streams
         self.last_turn = 0  # Streams are numbered as they are let into such steps.
         self.steps_to_rest = 0  # before its next prefill chunk
@@ -64,7 +63,10 @@ class Job:
         self._table.pages.extend(pool.take(self.pages_lacking))
 
     def preempt(self, pool: PagePool) -> None:
-        """Gives its pages back and keeps its tokens. Its KV stays in the prefix cache for as long as it can."""
+        """Gives its pages back and keeps its tokens.
+
+        Its KV stays in the prefix cache for as long as it can.
+        """
         self.publish_prefix(pool)
         self.release(pool)
         self.loop.restart_prefill()
@@ -79,7 +81,10 @@ class Job:
             self._prefix.published = 0
 
     def reuse_prefix(self, pool: PagePool) -> None:
-        """Skips as much of its prefill as others have published, and frees the pages that it had for that."""
+        """Skips as much of its prefill as others have published.
+
+        It frees the pages that it had for that.
+        """
         shared = self._find_prefix(pool)
         if not (shared and self._prefix):
             return
@@ -96,17 +101,20 @@ class Job:
         self.loop.mark_cached(cached)
 
     def publish_prefix(self, pool: PagePool) -> None:
-        """Call it only after its last step gave finite summaries, which show that no NaN hides in the KV."""
+        """Call it only after its last step gave finite summaries.
+
+        They show that no NaN hides in the KV.
+        """
         if self._prefix:
             self._prefix.publish(pool, self._table.pages, self.loop.cached)
 
     def next_prefix_key(self) -> PageKey | None:
         """Names what its prefill computes next, if other requests could share that."""
-        return (
-            self._prefix.next_key(self.loop.cached, self.loop.prefill_end) if self._prefix else None
-        )
+        if not self._prefix:
+            return None
+        return self._prefix.next_key(self.loop.cached, self.loop.prefill_end)
 
     def _find_prefix(self, pool: PagePool) -> list[int]:
-        return (
-            self._prefix.find(pool, self.loop.cached, self.loop.prefill_end) if self._prefix else []
-        )
+        if not self._prefix:
+            return []
+        return self._prefix.find(pool, self.loop.cached, self.loop.prefill_end)

@@ -3,10 +3,12 @@ from collections.abc import Hashable, Sequence
 
 
 class PagePool:
-    """Hands out KV pages. A page that is published under a key can be shared, and outlives its holders.
+    """Hands out KV pages.
 
-    A published page counts as free while no one holds it. It is overwritten only when no blank page is
-    left, the least recently used first.
+    A page that is published under a key can be shared, and outlives its holders.
+
+    A published page counts as free while no one holds it. It is overwritten only when no blank page
+    is left, the least recently used first.
     """
 
     def __init__(self, total: int) -> None:
@@ -15,9 +17,8 @@ class PagePool:
         self._holders = [0] * total
         self._page_of_key: dict[Hashable, int] = {}
         self._key_of_page: dict[int, Hashable] = {}
-        self._unheld: OrderedDict[int, None] = (
-            OrderedDict()
-        )  # published pages, the least recently used first
+        # These are published pages, the least recently used first.
+        self._unheld: OrderedDict[int, None] = OrderedDict()
 
     @property
     def free(self) -> int:
@@ -49,7 +50,8 @@ class PagePool:
             self._key_of_page[page] = key
 
     def release(self, pages: Sequence[int]) -> None:
-        # A prefix's end is released first and so evicted first, since it is of no use without its start.
+        # A prefix's end is released first and so evicted first, since it is of no use without its
+        # start.
         for page in reversed(pages):
             self._holders[page] -= 1
             if self._holders[page]:

@@ -18,8 +18,8 @@ class Prefix:
     """One request's side of the prefix cache.
 
     A position's KV depends on its visibility, and on every token up to the end of its own block. So
-    the *unit* of sharing is the shortest run of whole blocks that is also whole pages. A unit's key is
-    a digest of all that its KV depends on, and of the request's salt.
+    the *unit* of sharing is the shortest run of whole blocks that is also whole pages. A unit's key
+    is a digest of all that its KV depends on, and of the request's salt.
     """
 
     def __init__(self, canvas: NDArray[np.int32], visibility: Visibility, salt: str) -> None:
@@ -31,7 +31,10 @@ class Prefix:
         self.published = 0  # The request's pages below this one need no publishing.
 
     def hash_up_to(self, length: int) -> int:
-        """Hashes the whole units in the first `length` positions, which must be final. Returns their pages."""
+        """Hashes the whole units in the first `length` positions, which must be final.
+
+        Returns their pages.
+        """
         for start in range(len(self._keys) * PAGE_SIZE, length - self._unit + 1, self._unit):
             tokens = self._canvas[start : start + self._unit].tobytes()
             self._digest = hashlib.sha256(self._digest + tokens).digest()
@@ -48,7 +51,10 @@ class Prefix:
         return self._keys[page] if page < self.hash_up_to(length) else None
 
     def find(self, pool: PagePool, cached: int, length: int) -> list[int]:
-        """The published pages of whole units, from the one that holds position `cached` up to `length`."""
+        """The published pages of whole units, up to `length`.
+
+        They begin with the unit that holds position `cached`.
+        """
         pages = []
         for index in range(self.whole_pages(cached), self.hash_up_to(length)):
             page = pool.find(self._keys[index])

@@ -27,9 +27,8 @@ class Progress:
         self._loop = loop
         self._answer = Answer(request.max_tokens, request.stop_ids)
         self._phase_began = time.monotonic()  # of queueing, then of prefill, then of decoding
-        self._unreported: tuple[list[int], Commit] | None = (
-            None  # the answer's part of a commit, and the whole
-        )
+        # It holds the answer's part of a commit, and the whole commit.
+        self._unreported: tuple[list[int], Commit] | None = None
 
     def on_start(self) -> None:
         if not self.has_started:

@@ -15,9 +15,10 @@ PRECEDENCE = attrgetter("precedence")
 class Scheduler:
     """Serves requests in order of precedence: by priority, and among equals by arrival.
 
-    A running request takes pages as its answer grows. When pages or places run out, the last request
-    in that order is *preempted*: it gives its pages back and waits, keeping its tokens. The first is
-    never preempted for pages, since any one request fits the cache. So every request finishes in turn.
+    A running request takes pages as its answer grows. When pages or places run out, the last
+    request in that order is *preempted*: it gives its pages back and waits, keeping its tokens. The
+    first is never preempted for pages, since any one request fits the cache. So every request
+    finishes in turn.
 
     Pages change hands only in `schedule`, which runs between steps. A request may therefore be
     removed while the device is still writing its pages.
@@ -57,7 +58,10 @@ class Scheduler:
         return self._budget.divide(streams, prompts)
 
     def overflow(self) -> list[Job]:
-        """After `schedule`, the newest requests for which the queue has no room. Preempted ones do not count."""
+        """After `schedule`, the newest requests for which the queue has no room.
+
+        Preempted ones do not count.
+        """
         if len(self.waiting) <= self._limits.max_waiting:
             return []
         queued = [job for job in self.waiting if not job.progress.has_started]
@@ -72,14 +76,13 @@ class Scheduler:
         ]
         for job in growing:
             while job.is_running and self.pool.free < job.pages_lacking:
-                self._preempt(
-                    next(victim for victim in reversed(self.running) if victim.preemptible)
-                )
+                victim = next(other for other in reversed(self.running) if other.preemptible)
+                self._preempt(victim)
             if job.is_running:
                 job.grow(self.pool)
 
     def _start_waiting(self) -> None:
-        """No request passes one that comes before it, or small requests could starve a large one."""
+        """No request passes one before it, or small requests could starve a large one."""
         while self.waiting and self._make_room(self.waiting[0]):
             job = self.waiting.pop(0)
             job.start(self.pool)
@@ -111,7 +114,10 @@ class Scheduler:
         insort(self.waiting, job, key=PRECEDENCE)
 
     def _prompts_to_read(self) -> list[Job]:
-        """Of the requests that would compute the same pages next, only the first does. The others then reuse them."""
+        """Of the requests that would compute the same pages next, only the first does.
+
+        The others then reuse them.
+        """
         prompts = []
         claimed = set()
         for job in self.running:

@@ -19,8 +19,12 @@ log = logging.getLogger(__name__)
 
 
 def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig) -> pb.ModelInfo:
-    """Everything but the context length, which depends on memory. Bad options are refused before weights load."""
-    family, options = checkpoint.family, config.options
+    """Everything but the context length, which depends on memory.
+
+    Bad options are refused before weights load.
+    """
+    family = checkpoint.family
+    options = config.options
     loop = LOOPS[family.loop]
     mask_id, stop_ids = vocabulary.control_ids(options.mask_id, options.stop_id)
     preset = choose_preset(options.preset, family.name, checkpoint.name)
@@ -60,10 +64,10 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
 
 
 def log_description(model: pb.ModelInfo) -> None:
-    in_use = {
-        *model.settings,
-        *(name for r in model.rules if r.name == model.defaults.rule for name in r.settings),
-    }
+    in_use = set(model.settings)
+    for rule in model.rules:
+        if rule.name == model.defaults.rule:
+            in_use.update(rule.settings)
     settings = [
         f"{field.name} {value!r}"
         for field, value in model.defaults.ListFields()

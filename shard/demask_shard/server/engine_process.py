@@ -38,16 +38,16 @@ class EngineProcess:
 
     async def run(self) -> None:
         """Delivers updates. Raises FatalError as soon as a rank dies or a step hangs."""
-        await first_of(
-            self._relay(), self._watch_steps(), *(rank.receive() for rank in self._followers)
-        )
+        followers = (rank.receive() for rank in self._followers)
+        await first_of(self._relay(), self._watch_steps(), *followers)
 
     async def generate(self, request: Request) -> AsyncGenerator[Update, None]:
         """Yields a request's updates. Closing the generator cancels it."""
         if self._is_full_for(request):
             yield Update(request.key, failure=Failure.QUEUE_FULL)
             return
-        mailbox = self._mailboxes[request.key] = Mailbox(request.priority)
+        mailbox = Mailbox(request.priority)
+        self._mailboxes[request.key] = mailbox
         self._leader.send(request)
         self._owes_report = True
         try:
@@ -82,7 +82,8 @@ class EngineProcess:
         excess = len(self._mailboxes) - max_running - self._options.max_waiting
         if excess < 0:
             return False
-        # An urgent request may take the place of a running one, which then waits beside the full queue.
+        # An urgent request may take the place of a running one, which then waits beside the full
+        # queue.
         may_preempt = any(
             mailbox.priority > request.priority for mailbox in self._mailboxes.values()
         )
@@ -109,7 +110,7 @@ class EngineProcess:
             self._owes_report = bool(self._mailboxes or self.load.running)
 
     async def _watch_steps(self) -> None:
-        """Counts ticks and not the clock, so that a pause of this process is not blamed on the ranks."""
+        """Counts ticks, not the clock, so a pause of this process is not blamed on the ranks."""
         timeout = self._options.step_timeout
         while self._silent_ticks * WATCHDOG_TICK <= timeout:
             await asyncio.sleep(WATCHDOG_TICK)

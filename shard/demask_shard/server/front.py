@@ -14,12 +14,15 @@ from demask_shard.server.service import ShardService
 async def run_shard(
     listen: ListenOptions, config: ShardConfig, on_ready: Callable[[str], None]
 ) -> None:
-    """Listens at once, so that a busy port is found before the weights load and probes see a live process."""
-    lifetime, metrics = Lifetime(), Metrics("shard")
+    """Listens at once.
+
+    That way a busy port is found before the weights load, and probes see a live process.
+    """
+    lifetime = Lifetime()
+    metrics = Metrics("shard")
     listener = Listener(listen, "demask.v1.Shard", metrics)
-    engine = EngineProcess(
-        config, on_step=metrics.histogram("step_seconds", "Time per forward").observe
-    )
+    step_seconds = metrics.histogram("step_seconds", "Time per forward")
+    engine = EngineProcess(config, on_step=step_seconds.observe)
     service = ShardService(engine, metrics)
     add_ShardServicer_to_server(service, listener.server)
 

@@ -29,15 +29,10 @@ class Rank:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._socket, theirs = socket.socketpair()
+        module = ENGINES[setup.config.options.engine]
         with theirs:
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    ENGINES[setup.config.options.engine],
-                    str(theirs.fileno()),
-                ],
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
                 env=_environment(setup),
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,
@@ -99,7 +94,10 @@ class RankGroup:
 
 
 def die_with_front() -> None:
-    """For an engine's process. It dies even in the middle of a step, so that no orphan keeps a GPU."""
+    """For an engine's process.
+
+    It dies even in the middle of a step, so that no orphan keeps a GPU.
+    """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front decides when draining is over
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -107,13 +105,14 @@ def die_with_front() -> None:
 
 def _check_shared_memory() -> None:
     """Only a warning: NCCL needs little of it where the GPUs reach each other directly."""
-    if (
-        Path("/dev/shm").is_dir()
-        and (size := shutil.disk_usage("/dev/shm").total) < SHARED_MEMORY_BYTES
-    ):
+    if not Path("/dev/shm").is_dir():
+        return
+    size = shutil.disk_usage("/dev/shm").total
+    if size < SHARED_MEMORY_BYTES:
         log.warning(
-            "/dev/shm holds only %d MiB, and NCCL may fail with less than %d. In Kubernetes, mount an emptyDir with "
-            "'medium: Memory' at /dev/shm; in Docker, pass --shm-size=1g",
+            "/dev/shm holds only %d MiB, and NCCL may fail with less than %d. "
+            "In Kubernetes, mount an emptyDir with 'medium: Memory' at /dev/shm; "
+            "in Docker, pass --shm-size=1g",
             size >> 20,
             SHARED_MEMORY_BYTES >> 20,
         )
@@ -126,7 +125,8 @@ def _environment(setup: Setup) -> dict[str, str]:
         return defaults | dict(os.environ)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     defaults |= {
-        "GLOO_SOCKET_IFNAME": loopback,  # all ranks are on this machine, and nothing outside should reach them
+        # All ranks are on this machine, and nothing outside should reach them.
+        "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
         "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // options.tp)),
     }

@@ -1,7 +1,8 @@
 """Messages between the processes of one shard, over socket pairs that nothing else can reach.
 
-This is also all that an engine is to the front: a process that answers Setup with Ready or a StartupError, then takes
-Request, Cancel and SetProfiling, and keeps sending Report for as long as it has work.
+This is also all that an engine is to the front: a process that answers Setup with Ready or a
+StartupError, then takes Request, Cancel and SetProfiling, and keeps sending Report for as long as
+it has work.
 """
 
 import asyncio

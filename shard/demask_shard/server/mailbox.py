@@ -5,7 +5,10 @@ from demask_shard.scheduling.messages import Update
 
 
 class Mailbox:
-    """One request's updates on their way out. A slow reader misses old drafts, so it holds at most its answer."""
+    """One request's updates on their way out.
+
+    A slow reader misses old drafts, so it holds at most its answer.
+    """
 
     def __init__(self, priority: int = 0) -> None:
         self.priority = priority  # of the request

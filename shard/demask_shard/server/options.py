@@ -31,6 +31,5 @@ class ShardConfig:
 
     options: ShardOptions
     logs: LogOptions = field(default_factory=LogOptions)
-    defaults: dict[str, Any] = field(
-        default_factory=dict
-    )  # the operator's changes to the preset's settings
+    # These are the operator's changes to the preset's settings.
+    defaults: dict[str, Any] = field(default_factory=dict)

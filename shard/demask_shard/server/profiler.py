@@ -15,29 +15,29 @@ class Profiler:
     """A PyTorch profile of this process. It holds times and kernel names, and no tokens."""
 
     def __init__(self, folder: str, tell_front: Callable[[Pause], None]) -> None:
-        self._folder, self._tell_front = folder, tell_front
+        self._folder = folder
+        self._tell_front = tell_front
         self._profile: torch.profiler.profile | None = None
         self._steps_left = 0
 
     def switch(self, on: bool) -> ProfilingSet:
         self._tell_front(PAUSE)
         if on == (self._profile is not None):
-            return ProfilingSet(
-                error="a profile is already running" if on else "no profile is running"
-            )
+            problem = "a profile is already running" if on else "no profile is running"
+            return ProfilingSet(error=problem)
         if self._profile is None:
-            self._profile, self._steps_left = torch.profiler.profile(), MAX_STEPS
+            self._profile = torch.profiler.profile()
+            self._steps_left = MAX_STEPS
             self._profile.start()
             return ProfilingSet()
 
-        profile, self._profile = self._profile, None
+        profile = self._profile
+        self._profile = None
         if self._steps_left:
             profile.stop()
         self._steps_left = 0
-        path = (
-            Path(self._folder).resolve()
-            / f"demask-{time.time_ns() // 1_000_000}-{os.getpid()}.json"
-        )
+        name = f"demask-{time.time_ns() // 1_000_000}-{os.getpid()}.json"
+        path = Path(self._folder).resolve() / name
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()

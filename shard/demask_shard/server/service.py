@@ -16,7 +16,7 @@ from demask_common.metrics import Metrics, RequestRecord
 from demask_common.settings import Settings
 from demask_common.work import outstanding_work
 from demask_shard.decoding.answer import Finish
-from demask_shard.scheduling.messages import Failure, Request, Update
+from demask_shard.scheduling.messages import Failure, Load, Request, Update
 from demask_shard.server.engine_process import EngineProcess
 from demask_shard.server.link import Ready
 
@@ -48,19 +48,15 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self.loaded: Ready | None = None
         self.draining = False
         self.work: dict[int, int] = {}  # what is left of each open request
-        self._engine, self._metrics = engine, metrics
+        self._engine = engine
+        self._metrics = metrics
         self._keys = itertools.count()
-        metrics.gauge("running", "Requests that hold KV pages").set_function(
-            lambda: engine.load.running
-        )
-        metrics.gauge("waiting", "Requests in the queue").set_function(lambda: engine.load.waiting)
-        metrics.gauge("kv_use", "The share of KV pages in use").set_function(
-            lambda: (
-                1 - engine.load.free_pages / engine.load.total_pages
-                if engine.load.total_pages
-                else 0
-            )
-        )
+        running = metrics.gauge("running", "Requests that hold KV pages")
+        running.set_function(lambda: engine.load.running)
+        waiting = metrics.gauge("waiting", "Requests in the queue")
+        waiting.set_function(lambda: engine.load.waiting)
+        kv_use = metrics.gauge("kv_use", "The share of KV pages in use")
+        kv_use.set_function(lambda: _kv_use(engine.load))
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with reporting_errors(context):
@@ -72,26 +68,24 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         async with reporting_errors(context):
             for name, data in self._serving().tokenizer_files.items():
                 for start in range(0, len(data), FILE_PIECE_BYTES):
-                    yield pb.FetchTokenizerResponse(
-                        name=name, data=data[start : start + FILE_PIECE_BYTES]
-                    )
+                    piece = data[start : start + FILE_PIECE_BYTES]
+                    yield pb.FetchTokenizerResponse(name=name, data=piece)
 
     async def WatchLoad(
         self, request: pb.WatchLoadRequest, context: Context
     ) -> AsyncIterator[pb.WatchLoadResponse]:
         while True:
             ready = bool(self.loaded) and not self.draining
-            yield pb.WatchLoadResponse(
-                ready=ready, work=sum(self.work.values()), **vars(self._engine.load)
-            )
+            work = sum(self.work.values())
+            yield pb.WatchLoadResponse(ready=ready, work=work, **vars(self._engine.load))
             await asyncio.sleep(LOAD_REPORT_SECONDS)
 
     async def Generate(self, request: pb.ShardGenerateRequest, context: Context) -> None:  # type: ignore[override]
-        # Writing to the context, where the others yield, makes sure that a cancellation runs the clean-up at once.
+        # Writing to the context, where the others yield, makes sure that a cancellation runs the
+        # clean-up at once.
         async with reporting_errors(context):
-            with self._metrics.recording(
-                request.request_id[:64], context.time_remaining()
-            ) as record:
+            request_id = request.request_id[:64]
+            with self._metrics.recording(request_id, context.time_remaining()) as record:
                 description = self._serving().description
                 if request.fingerprint not in ("", description.fingerprint):
                     raise DemaskError(
@@ -124,7 +118,8 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                     response = _response(update)
                     record.add_tokens(len(update.token_ids))
                     record.cached_tokens = update.stats.cached_tokens
-                    record.steps, record.finish_reason = update.stats.steps, response.finish_reason
+                    record.steps = update.stats.steps
+                    record.finish_reason = response.finish_reason
                     if update.token_ids:
                         self.work[request.key] = self._work_of(request, committed=record.tokens)
                     await context.write(response)
@@ -160,6 +155,10 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             priority=request.priority,
             cache_salt=request.cache_salt,
         )
+
+
+def _kv_use(load: Load) -> float:
+    return 1 - load.free_pages / load.total_pages if load.total_pages else 0
 
 
 def _response(update: Update) -> pb.ShardGenerateResponse:

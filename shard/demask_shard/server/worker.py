@@ -58,9 +58,11 @@ def main() -> None:
             engine, ready = start(setup)
         except StartupError as error:
             link.send(error)
-            link.receive()  # Staying alive keeps the other ranks from failing too, with a less useful message.
+            # Staying alive keeps the other ranks from failing too, with a less useful message.
+            link.receive()
             return
-        gc.freeze()  # A full collection of torch's objects would stall a step for a tenth of a second.
+        # A full collection of torch's objects would stall a step for a tenth of a second.
+        gc.freeze()
         link.send(ready)
 
         peers = [BlockingLink(descriptor) for descriptor in setup.peers]
@@ -79,7 +81,8 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
     vocabulary = Vocabulary(checkpoint)
     info = describe(checkpoint, vocabulary, setup.config)
     mask_id = info.mask_id if info.HasField("mask_id") else None
-    loaded = load_model(checkpoint, mask_id, options, setup.rank, f"{setup.scratch}/rendezvous")
+    rendezvous = f"{setup.scratch}/rendezvous"
+    loaded = load_model(checkpoint, mask_id, options, rank=setup.rank, rendezvous=rendezvous)
     engine = build_engine(checkpoint, loaded.model, options)
     if setup.rank:
         return engine, None
@@ -93,9 +96,8 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
     log_description(info)
     files = vocabulary.files()
     identity = fingerprint(checkpoint, loaded.digest, info, files)
-    return engine, Ready(
-        shard_pb2.DescribeResponse(model=info, fingerprint=identity), files, engine.load
-    )
+    description = shard_pb2.DescribeResponse(model=info, fingerprint=identity)
+    return engine, Ready(description, files, engine.load)
 
 
 def lead(engine: Engine, front: LinkedFront, followers: list[BlockingLink]) -> NoReturn:

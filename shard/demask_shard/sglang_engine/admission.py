@@ -15,7 +15,9 @@ class Admission:
 
     def __init__(self, positions: int, max_running: int, max_waiting: int) -> None:
         self.running = 0
-        self._free, self._max_running, self._max_waiting = positions, max_running, max_waiting
+        self._free = positions
+        self._max_running = max_running
+        self._max_waiting = max_waiting
         self._queue: dict[asyncio.Event, int] = {}
 
     @property

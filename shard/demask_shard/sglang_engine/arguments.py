@@ -17,8 +17,12 @@ NATIVE_ONLY = ("step_tokens", "ranks_share_gpu", "profile_dir", "quantization")
 
 
 def restrict(model: pb.ModelInfo, checkpoint: SglangCheckpoint) -> None:
-    """Narrows a description to what SGLang does: greedy decoding, with one set of settings for all requests."""
-    defaults, mask = model.defaults, checkpoint.family.mask
+    """Narrows a description to what SGLang does.
+
+    That is greedy decoding, with one set of settings for all requests.
+    """
+    defaults = model.defaults
+    mask = checkpoint.family.mask
     if defaults.rule not in ALGORITHMS:
         raise StartupError(
             f"--engine sglang has the rules {' and '.join(ALGORITHMS)}, not {defaults.rule!r}"
@@ -27,7 +31,8 @@ def restrict(model: pb.ModelInfo, checkpoint: SglangCheckpoint) -> None:
         raise StartupError("--engine sglang supports neither --temperature nor --no-early-stop")
     if mask and model.mask_id != mask.published_id:
         raise StartupError(
-            f"SGLang takes id {mask.published_id} for this family's mask, but {model.name} uses {model.mask_id}"
+            f"SGLang takes id {mask.published_id} for this family's mask, "
+            f"but {model.name} uses {model.mask_id}"
         )
     reads = RULES[defaults.rule].reads
     del model.rules[:]
@@ -82,9 +87,10 @@ def engine_arguments(
 def _from_flags(options: ShardOptions) -> dict[str, Any]:
     on_cpu = options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available())
     fraction = options.gpu_memory_fraction
+    auto_dtype = "float32" if on_cpu else "bfloat16"
     arguments = {
         "device": "cpu" if on_cpu else "cuda",
-        "dtype": options.dtype if options.dtype != "auto" else "float32" if on_cpu else "bfloat16",
+        "dtype": auto_dtype if options.dtype == "auto" else options.dtype,
         "load_format": "dummy" if options.load_format == "random" else "safetensors",
         "tp_size": options.tp,
         "ep_size": options.ep,
@@ -106,10 +112,9 @@ def _parse(entries: tuple[str, ...]) -> dict[str, Any]:
         name, equals, value = entry.partition("=")
         if not (name and equals):
             raise StartupError(f"--engine-option takes KEY=VALUE, not {entry!r}")
+        as_json = {"True": "true", "False": "false"}.get(value, value)
         try:
-            arguments[name.replace("-", "_")] = json.loads(
-                {"True": "true", "False": "false"}.get(value, value)
-            )
+            arguments[name.replace("-", "_")] = json.loads(as_json)
         except ValueError:
             arguments[name.replace("-", "_")] = value
     return arguments

@@ -14,7 +14,8 @@ class Sglang:
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         if sglang.__version__.startswith("0."):
-            # An abort in the middle of a block leaks its KV page there, which SGLang takes for fatal once it is idle.
+            # An abort in the middle of a block leaks its KV page there, which SGLang takes for
+            # fatal once it is idle.
             arguments = {"dllm_fdfo": False} | arguments
         try:
             self._engine = sglang.Engine(**arguments)
@@ -25,8 +26,12 @@ class Sglang:
         self.longest_input: int = self._manager.max_req_input_len
 
     async def generate(self, prompt: list[int], max_tokens: int) -> AsyncGenerator[list[int], None]:
-        """Yields the new tokens of each chunk, which are often none. It knows no stop id. Closing it aborts."""
-        request_id, seen = uuid.uuid4().hex, 0
+        """Yields the new tokens of each chunk, which are often none.
+
+        It knows no stop id. Closing it aborts.
+        """
+        request_id = uuid.uuid4().hex
+        seen = 0
         sampling = {"max_new_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
         try:
             chunks = await self._engine.async_generate(
@@ -34,7 +39,8 @@ class Sglang:
             )
             async for chunk in chunks:
                 token_ids = chunk["output_ids"]
-                new, seen = list(token_ids[seen:]), max(seen, len(token_ids))
+                new = list(token_ids[seen:])
+                seen = max(seen, len(token_ids))
                 yield new
         finally:
             if seen < max_tokens:
@@ -43,6 +49,6 @@ class Sglang:
     async def kv_positions(self) -> tuple[int, int]:
         """How many are in use, and how many there are."""
         loads = await self._manager.get_loads()
-        return sum(load.num_used_tokens for load in loads), sum(
-            load.max_total_num_tokens for load in loads
-        )
+        used = sum(load.num_used_tokens for load in loads)
+        total = sum(load.max_total_num_tokens for load in loads)
+        return used, total

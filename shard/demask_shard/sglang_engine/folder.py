@@ -40,12 +40,16 @@ class Config(PretrainedConfig):
 
 
 class SglangCheckpoint(Checkpoint):
-    """It may use features that only SGLang has. Then `native` is false, and `config` is a mere outline."""
+    """It may use features that only SGLang has.
+
+    Then `native` is false, and `config` is a mere outline.
+    """
 
     native = False
 
     def _recognize(self, reader: ConfigReader) -> None:
-        if (model_type := reader.get("model_type", str)) not in KINDS:
+        model_type = reader.get("model_type", str)
+        if model_type not in KINDS:
             raise StartupError(
                 f"--engine sglang runs the model types {', '.join(KINDS)}, not {model_type!r}"
             )
@@ -55,13 +59,15 @@ class SglangCheckpoint(Checkpoint):
             return
         self.family = KINDS[model_type].family
         outline = {key: reader.count(key) for key in OUTLINE}
-        self.config = llama.read_config(
-            ConfigReader({**outline, "intermediate_size": 1, "head_dim": 2})
-        )
+        outline |= {"intermediate_size": 1, "head_dim": 2}
+        self.config = llama.read_config(ConfigReader(outline))
 
 
 def stage_folder(checkpoint: Checkpoint, folder: Path, with_weights: bool) -> None:
-    """Fills a folder that SGLang can trust: it needs a config class, and the only code there is ours."""
+    """Fills a folder that SGLang can trust.
+
+    SGLang needs a config class, and the only code in the folder is ours.
+    """
     values = checkpoint.read_json("config.json")
     kind = KINDS[values["model_type"]]
     if getattr(checkpoint, "native", True):
@@ -93,7 +99,8 @@ def _spelled_out(config: ModelConfig) -> dict[str, Any]:
         "rms_norm_eps": config.norm_eps,
         "tie_word_embeddings": config.tied_head,
     }
-    if (moe := config.moe) is None:
+    moe = config.moe
+    if moe is None:
         return values
     return values | {
         "partial_rotary_factor": config.rotary_dim / config.head_dim,

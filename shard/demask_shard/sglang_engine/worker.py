@@ -35,19 +35,27 @@ if TYPE_CHECKING:
 log = logging.getLogger("demask_shard.sglang_engine")
 
 IDLE_REPORT_SECONDS = 0.25
-SPARE_BLOCKS = 2  # SGLang wants this much room beyond a request's end, or it cuts the answer short without a word
+# SGLang wants this much room beyond a request's end, or it cuts the answer short without a word.
+SPARE_BLOCKS = 2
 
 
 class Worker:
     """Keeps the queue on our side, so that it is bounded and measured as the native engine's is."""
 
     def __init__(self, engine: "Sglang", admission: Admission, front: asyncio.StreamWriter) -> None:
-        self._engine, self._admission, self._front = engine, admission, front
+        self._engine = engine
+        self._admission = admission
+        self._front = front
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
     async def load(self) -> Load:
         used, total = map(pages_for, await self._engine.kv_positions())
-        return Load(self._admission.running, self._admission.waiting, total - used, total)
+        return Load(
+            running=self._admission.running,
+            waiting=self._admission.waiting,
+            free_pages=total - used,
+            total_pages=total,
+        )
 
     async def serve(self, reader: asyncio.StreamReader) -> None:
         async with asyncio.TaskGroup() as group:
@@ -58,7 +66,8 @@ class Worker:
                         if task := self._tasks.get(key):
                             task.cancel()
                     case request:
-                        self._tasks[request.key] = task = group.create_task(self._answer(request))
+                        task = group.create_task(self._answer(request))
+                        self._tasks[request.key] = task
                         task.add_done_callback(lambda _, key=request.key: self._tasks.pop(key))  # type: ignore[misc]
 
     async def _report_while_idle(self) -> None:
@@ -69,7 +78,8 @@ class Worker:
                 await self._report()
 
     async def _answer(self, request: Request) -> None:
-        arrived, block_length = time.monotonic(), request.settings.block_length
+        arrived = time.monotonic()
+        block_length = request.settings.block_length
         blocks = math.ceil((len(request.prompt) + request.max_tokens) / block_length) + SPARE_BLOCKS
         try:
             async with self._admission.place(blocks * block_length):
@@ -77,20 +87,21 @@ class Worker:
         except QueueFullError:
             await self._report(Update(request.key, failure=Failure.QUEUE_FULL))
         except Exception as error:
-            log.error(
-                "SGLang failed a request: %s", type(error).__name__
-            )  # its message may quote the prompt
+            # The error's message may quote the prompt.
+            log.error("SGLang failed a request: %s", type(error).__name__)
             await self._report(Update(request.key, failure=Failure.ENGINE))
 
     async def _relay(self, request: Request, stats: Stats) -> None:
-        answer, began = Answer(request.max_tokens, request.stop_ids), time.monotonic()
+        answer = Answer(request.max_tokens, request.stop_ids)
+        began = time.monotonic()
         async with aclosing(self._engine.generate(request.prompt, request.max_tokens)) as chunks:
             async for token_ids in chunks:
                 kept = answer.extend(token_ids)
                 timed = replace(stats, decode_seconds=time.monotonic() - began)  # prefill included
-                await self._report(
-                    *[Update(request.key, kept, stats=timed, finish=answer.finish)] if kept else []
-                )
+                if kept:
+                    await self._report(Update(request.key, kept, stats=timed, finish=answer.finish))
+                else:
+                    await self._report()
                 if answer.finish:
                     return
         raise EOFError
@@ -102,7 +113,8 @@ class Worker:
 async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Ready]:
     if find_spec("sglang") is None:
         raise StartupError(
-            "--engine sglang needs SGLang: install demask's extra of that name, as in pip install '.[sglang]'"
+            "--engine sglang needs SGLang: install demask's extra of that name, "
+            "as in pip install '.[sglang]'"
         )
     options = setup.config.options
     checkpoint = SglangCheckpoint(options.model)
@@ -115,12 +127,14 @@ async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Read
     from demask_shard.sglang_engine.engine import Sglang
 
     log.info("starting SGLang with %s", checkpoint.name)
-    engine, block_length = Sglang(arguments), model.defaults.block_length
+    engine = Sglang(arguments)
+    block_length = model.defaults.block_length
     configure_logging("shard", setup.config.logs)  # SGLang has replaced our handler
     longest = (engine.longest_input // block_length - SPARE_BLOCKS) * block_length
     if (options.context_length or 0) > longest:
         raise StartupError(
-            f"--context-length {options.context_length} exceeds the {longest} positions that SGLang holds"
+            f"--context-length {options.context_length} exceeds "
+            f"the {longest} positions that SGLang holds"
         )
     model.context_length = options.context_length or longest
     async for _ in engine.generate([0] * (block_length + 1), block_length):  # the warm-up
@@ -130,22 +144,22 @@ async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Read
 
     _, positions = await engine.kv_positions()
     admission = Admission(positions, options.max_running, options.max_waiting)
-    worker, files = Worker(engine, admission, front), vocabulary.files()
-    description = shard_pb2.DescribeResponse(
-        model=model, fingerprint=fingerprint(checkpoint, weights_digest, model, files)
-    )
+    worker = Worker(engine, admission, front)
+    files = vocabulary.files()
+    identity = fingerprint(checkpoint, weights_digest, model, files)
+    description = shard_pb2.DescribeResponse(model=model, fingerprint=identity)
     return worker, Ready(description, files, await worker.load())
 
 
 def _digest(checkpoint: SglangCheckpoint) -> str:
-    """The native engine's wherever it could serve the checkpoint, so that streams can move between the two."""
+    """The native engine's digest, wherever that engine could serve the checkpoint.
+
+    Streams can then move between the two engines.
+    """
     if not checkpoint.native:
-        return repr(
-            (
-                checkpoint.read_json("config.json"),
-                [path.stat().st_size for path in checkpoint.weight_files()],
-            )
-        )
+        config = checkpoint.read_json("config.json")
+        sizes = [path.stat().st_size for path in checkpoint.weight_files()]
+        return repr((config, sizes))
     source = SafetensorsSource(checkpoint)
     mlp = source.layout.layers[-1].mlp
     if isinstance(mlp, MoeLayout) and len(mlp.experts[0].gate.full_shape) == 3:

@@ -24,7 +24,8 @@ def gumbel(keys: NDArray[np.int32], token_ids: ArrayLike) -> NDArray[np.float32]
     """Standard Gumbel noise for [R, 2] keys and [N] or [R, N] token ids, as [R, N]."""
     halves = keys.view(np.uint32)
     bits = _scramble(_scramble(np.asarray(token_ids, np.uint32) ^ halves[:, :1]) + halves[:, 1:])
-    # The uniform draw is 1 - tail: float32 resolves a tail near 0 finely, and that is where rare tokens win.
+    # The uniform draw is 1 - tail: float32 resolves a tail near 0 finely, and that is where rare
+    # tokens win.
     tail = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, LARGEST_BELOW_ONE)
     noise: NDArray[np.float32] = -np.log(-np.log1p(-tail))
     return noise

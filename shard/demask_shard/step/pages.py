@@ -14,7 +14,10 @@ def pages_for(positions: int) -> int:
 
 @dataclass(slots=True)
 class PageTable:
-    """The pages that one request holds. The scheduler fills it, and the request's segments refer to it."""
+    """The pages that one request holds.
+
+    The scheduler fills it, and the request's segments refer to it.
+    """
 
     # Entry n holds the positions from n * PAGE_SIZE on.
     pages: "array[int]" = field(default_factory=lambda: array("i"))

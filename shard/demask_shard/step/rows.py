@@ -1,4 +1,7 @@
-"""What the sampler is asked, and what it answers. A *row* is a token of the step that needs a prediction."""
+"""What the sampler is asked, and what it answers.
+
+A *row* is a token of the step that needs a prediction.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar

@@ -27,9 +27,9 @@ class Pass(enum.IntEnum):
 class Visibility(NamedTuple):
     """The range of its request's positions that a position attends to.
 
-    Positions form blocks of `block_length`, one of which begins at `origin`. A position sees its own
-    block and the `lookback` positions before that block. Blocks of 1 are causal attention, and one
-    block over the whole canvas is full attention.
+    Positions form blocks of `block_length`, one of which begins at `origin`. A position sees its
+    own block and the `lookback` positions before that block. Blocks of 1 are causal attention, and
+    one block over the whole canvas is full attention.
     """
 
     block_length: int
@@ -39,14 +39,18 @@ class Visibility(NamedTuple):
 
 @dataclass(slots=True)
 class Segment:
-    """A run of one request's positions in a step. It must not end inside a block of its visibility."""
+    """A run of one request's positions in a step.
+
+    It must not end inside a block of its visibility.
+    """
 
     start: int
     token_ids: NDArray[np.int32]  # [length]
     table: PageTable
     visibility: Visibility
     kind: Pass = Pass.PLAIN
-    # If set, its KV goes to the table's scratch pages from this one on, and no other segment sees it.
+    # If set, its KV goes to the table's scratch pages from this one on, and no other segment sees
+    # it.
     # Such a segment starts on a page boundary.
     first_scratch_page: int | None = None
     # [length] Each input token's share in a blend with the mask, or NO_MIX.
@@ -84,7 +88,10 @@ GEOMETRY: Geometry[int] = Geometry._make(range(GEOMETRY_WIDTH))  # the index of 
 
 
 class StepInputs(NamedTuple, Generic[Array]):
-    """The T tokens of a step's S segments, end to end. Tokens that no segment covers are padding."""
+    """The T tokens of a step's S segments, end to end.
+
+    Tokens that no segment covers are padding.
+    """
 
     token_ids: Array  # [T] int32
     mix: Array  # [T] float32

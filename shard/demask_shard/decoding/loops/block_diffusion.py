@@ -5,7 +5,9 @@ from demask_shard.step.segments import Segment, Visibility
 
 
 class BlockDiffusion(MaskedLoop):
-    """For block-causal models. Blocks lie on a grid from position 0, and the KV of a finished one is exact.
+    """For block-causal models.
+
+    Blocks lie on a grid from position 0, and the KV of a finished one is exact.
 
     A block's first step also forwards whatever lacks final KV before it: the last of the prompt, or
     the block just finished. So neither costs a step of its own.

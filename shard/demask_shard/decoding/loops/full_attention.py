@@ -10,7 +10,7 @@ from demask_shard.step.segments import Segment, Visibility
 
 
 class FullAttention(MaskedLoop):
-    """For models in which every position sees the whole canvas, so that any cache is an approximation.
+    """For models in which every position sees the whole canvas, so any cache is approximate.
 
     With a cache, a block's first step after the warm-up *refreshes* the KV of the whole canvas. Its
     other steps forward only a window around the block, against that KV.
@@ -27,9 +27,8 @@ class FullAttention(MaskedLoop):
         *CACHE_SETTINGS,
     )
     rules = tuple(name for name, rule in RULES.items() if not rule.revises)
-    default_max_tokens = (
-        256  # Every step pays for the whole canvas, and its length affects the answer.
-    )
+    # Every step pays for the whole canvas, and its length affects the answer.
+    default_max_tokens = 256
     smooths = True
 
     def __init__(
@@ -37,9 +36,8 @@ class FullAttention(MaskedLoop):
     ) -> None:
         super().__init__(prompt, max_tokens, settings, mask_id)
         self.visibility = Visibility(self.length)
-        self._refreshed_for: int | None = (
-            None  # the start of the block whose refresh the pages hold
-        )
+        # The pages hold the refresh of the block that starts here.
+        self._refreshed_for: int | None = None
         self._smoothing = (
             Smoothing(settings, self.length, mask_id) if settings.cont_weight else None
         )

@@ -16,9 +16,9 @@ from demask_shard.step.segments import Segment, Visibility
 class Jacobi(Loop):
     """For causal models, where the row of one position predicts the next.
 
-    A step forwards the last accepted token and a guess at the rest of a block. A prediction is accepted
-    if every guess before it was right. Noise does not depend on the step, so the answer is exactly
-    that of token-by-token decoding.
+    A step forwards the last accepted token and a guess at the rest of a block. A prediction is
+    accepted if every guess before it was right. Noise does not depend on the step, so the answer is
+    exactly that of token-by-token decoding.
     """
 
     reads = ("temperature", "seed", "block_length")
@@ -32,9 +32,8 @@ class Jacobi(Loop):
         super().__init__(prompt, max_tokens, settings, mask_id)
         self.visibility = Visibility(block_length=1)
         self._text = list(prompt)  # the prompt and the accepted tokens
-        self._after_pair: dict[
-            tuple[int, int], int
-        ] = {}  # where the text last went on after a pair of tokens
+        # It tells where the text last went on after a pair of tokens.
+        self._after_pair: dict[tuple[int, int], int] = {}
         self._indexed = 2  # The positions below this are in `_after_pair`.
         self._guess(unaccepted=[])
 
@@ -69,9 +68,8 @@ class Jacobi(Loop):
         count = 1
         while count <= len(self._guesses) and self._guesses[count - 1] == candidates[count - 1]:
             count += 1
-        commit = Commit(
-            candidates[:count], logprobs[:count], fixed_at=np.full(count, self.steps, np.int32)
-        )
+        fixed_at = np.full(count, self.steps, np.int32)
+        commit = Commit(candidates[:count], logprobs[:count], fixed_at=fixed_at)
         self.steps += 1
 
         self.canvas[len(self._text) : len(self._text) + count] = commit.token_ids
@@ -84,12 +82,14 @@ class Jacobi(Loop):
         return [self._segment(self.cached, self.positions_needed)]
 
     def _final_length(self) -> int:
-        return (
-            len(self._text) - 1
-        )  # The last token's row predicts the next, so a decoding step reads it.
+        # The last token's row predicts the next, so a decoding step reads it.
+        return len(self._text) - 1
 
     def _guess(self, unaccepted: list[int]) -> None:
-        """Copies what followed the last two tokens earlier in the text, or else reuses unaccepted predictions."""
+        """Copies what followed the last two tokens earlier in the text.
+
+        Failing that, it reuses unaccepted predictions.
+        """
         text = self._text
         end = len(text)
         for position in range(self._indexed, end):

@@ -21,15 +21,15 @@ class Offer(NamedTuple):
 class Loop(ABC):
     """Decodes one request. It offers segments to a step, and a cohort brings it the results.
 
-    Its canvas and its rule's state are all that it needs to go on, so it can lose its KV at any time.
+    Its canvas and its rule's state are all that it needs to go on, so it can lose its KV at any
+    time.
     """
 
     reads: ClassVar[tuple[str, ...]]  # the settings that matter under any rule
     rules: ClassVar[tuple[str, ...]]
     default_max_tokens: ClassVar[int]
-    whole_blocks: ClassVar[bool] = (
-        False  # whether the canvas is rounded up to a multiple of the block length
-    )
+    # Whether the canvas is rounded up to a multiple of the block length.
+    whole_blocks: ClassVar[bool] = False
     # Whether a position's KV is independent of later blocks. Only such KV can be shared or rebuilt.
     exact_cache: ClassVar[bool] = False
     smooths: ClassVar[bool] = False  # whether its rows may keep expected embeddings
@@ -47,7 +47,8 @@ class Loop(ABC):
         self.length = len(prompt) + max_tokens
         if self.whole_blocks:
             self.length += -self.length % settings.block_length
-        # The model's input at each position. A spare block at the end lets a cut block be read as a whole one.
+        # The model's input at each position.
+        # A spare block at the end lets a cut block be read as a whole one.
         self.canvas = np.full(self.length + settings.block_length, mask_id, np.int32)
         self.canvas[: len(prompt)] = prompt
 
@@ -58,7 +59,10 @@ class Loop(ABC):
 
     @cached_property
     def offer(self) -> Offer:
-        """Its next decoding step, with any prefill that is left. It is kept until the geometry changes."""
+        """Its next decoding step, with any prefill that is left.
+
+        It is kept until the geometry changes.
+        """
         segments = self._next_segments()
         return Offer(segments, sum([len(segment.token_ids) for segment in segments]))
 
@@ -91,7 +95,10 @@ class Loop(ABC):
     @classmethod
     @abstractmethod
     def form_cohort(cls, loops: Sequence[Self], first_tokens: Sequence[int]) -> Cohort:
-        """The loops' offers have been launched. `first_tokens` says where each begins in the step."""
+        """The loops' offers have been launched.
+
+        `first_tokens` says where each begins in the step.
+        """
 
     @property
     @abstractmethod
@@ -110,7 +117,7 @@ class Loop(ABC):
         """How many positions a prefill can give their final KV."""
 
     def _segment(self, start: int, end: int) -> Segment:
-        """Its token ids are a view of the canvas, so the segment stays true as the canvas changes."""
+        """Its token ids are a view of the canvas, so it stays true as the canvas changes."""
         return Segment(start, self.canvas[start:end], self.table, self.visibility)
 
     def _make_offer(self) -> Offer:

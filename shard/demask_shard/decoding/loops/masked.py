@@ -33,9 +33,8 @@ class MaskedLoop(Loop):
     ) -> None:
         super().__init__(prompt, max_tokens, settings, mask_id)
         self.rule = RULES[settings.rule]
-        self._mix: NDArray[np.float32] | None = (
-            None  # by position, once the rule has blended an input
-        )
+        # It holds a share for each position, once the rule has blended an input.
+        self._mix: NDArray[np.float32] | None = None
         prompt_tail = len(prompt) % settings.block_length if self.whole_blocks else 0
         self._open_block(len(prompt) - prompt_tail)
 
@@ -61,9 +60,8 @@ class MaskedLoop(Loop):
             tokens = self.block_inputs[None].copy()
             writable = np.zeros(tokens.shape, np.bool_)
             writable[0, self._answer_columns] = True
-            self.block_state = Blocks.opened(
-                tokens, writable, self.rule.new_memory(self.settings.block_length)
-            )
+            memory = self.rule.new_memory(self.settings.block_length)
+            self.block_state = Blocks.opened(tokens, writable, memory)
         return self.block_state
 
     def rule_settings(self) -> Settings:
@@ -79,9 +77,8 @@ class MaskedLoop(Loop):
             self._mix = np.full(len(self.canvas), NO_MIX, np.float32)
             self._drop_offer()
         self.block_inputs[:] = blend.token_ids[index]
-        self._mix[self.block_start : self.block_start + len(self.block_inputs)] = blend.shares[
-            index
-        ]
+        block_end = self.block_start + len(self.block_inputs)
+        self._mix[self.block_start : block_end] = blend.shares[index]
 
     def finish_block(self, blocks: Blocks, index: int) -> Commit:
         """Commits the open block, which is one of `blocks`, and opens the next."""
@@ -133,7 +130,8 @@ class DenoisingCohort(Cohort):
         wanted = self._rule.rows(self._blocks)
         self._members, self._columns = np.nonzero(wanted)
         self.rows = self._make_rows(first_tokens)
-        # By position, the row that holds its summary. Positions without a row get any row, which rules ignore.
+        # By position, the row that holds its summary.
+        # Positions without a row get any row, which rules ignore.
         self._row_of_position = np.zeros(wanted.shape, np.intp)
         self._row_of_position[wanted] = np.arange(len(self._members))
 

@@ -1,4 +1,6 @@
-"""Iteration smoothing: a mask's input also carries the embedding that an earlier step expected there.
+"""Iteration smoothing.
+
+A mask's input also carries the embedding that an earlier step expected there.
 
 The sampler keeps those embeddings on the device, one for each slot.
 """
@@ -32,15 +34,13 @@ class Smoothing:
         return replace(self._settings, threshold=max(self._settings.threshold, 1 - RAMP * step))
 
     def apply(self, segment: Segment) -> None:
-        segment.smoothing = self._weights[segment.start : segment.end] * (
-            segment.token_ids == self._mask_id
-        )
+        is_mask = segment.token_ids == self._mask_id
+        segment.smoothing = self._weights[segment.start : segment.end] * is_mask
 
     def record(self, segment: Segment, step: int) -> None:
         """That step keeps a new embedding for every mask in the segment."""
-        self._weights[segment.start : segment.end] = min(
-            self._settings.cont_weight, FIRST_WEIGHT + RAMP * step
-        )
+        weight = min(self._settings.cont_weight, FIRST_WEIGHT + RAMP * step)
+        self._weights[segment.start : segment.end] = weight
 
 
 class SmoothingCohort(DenoisingCohort):

@@ -12,7 +12,7 @@ STRENGTH = 0.7
 
 
 class Credit(Threshold):
-    """The threshold rule, with a bonus for a token that has been a position's favourite over several steps.
+    """The threshold rule, with a bonus for a position's favourite token over several steps.
 
     Past credit goes to the sampler as biases. This step's gain goes to this step's favourite, which
     is known only afterwards. The gain changes one logit, so its effect is worked out here.
@@ -34,21 +34,22 @@ class Credit(Threshold):
         token_ids, credits, entry = _find_entries(blocks.memory, favourites)
         old_credit = credits[entry].reshape(favourites.shape)
         new_credit = old_credit + np.exp(summary.greedy_logit - summary.log_norm) ** GAIN_EXPONENT
-        after = super().step(
-            blocks, _with_gain(predictions, summary, old_credit, new_credit), settings
-        )
+        with_gain = _with_gain(predictions, summary, old_credit, new_credit)
+        after = super().step(blocks, with_gain, settings)
 
         token_ids[entry] = favourites.ravel()
         credits[entry] = new_credit.ravel()
         credits *= DECAY * after.masked[..., None]
         width = credits.shape[-1] if credits[..., -1].any() else credits.shape[-1] - 1
-        return after._replace(
-            memory={"token_ids": token_ids[..., :width], "credits": credits[..., :width]}
-        )
+        memory: Memory = {"token_ids": token_ids[..., :width], "credits": credits[..., :width]}
+        return after._replace(memory=memory)
 
 
 def _find_entries(memory: Memory, favourites: Ids) -> tuple[Ids, Floats, Mask]:
-    """Copies the memory with one spare entry, and marks where each position's favourite is or will be."""
+    """Copies the memory with one spare entry.
+
+    It also marks where each position's favourite is or will be.
+    """
     width = memory["credits"].shape[-1] + 1
     token_ids = widen(memory["token_ids"], width, 0)
     credits = widen(memory["credits"], width, 0)
@@ -62,25 +63,22 @@ def _find_entries(memory: Memory, favourites: Ids) -> tuple[Ids, Floats, Mask]:
 def _with_gain(
     predictions: Predictions, summary: Summary[Floats], old_credit: Floats, new_credit: Floats
 ) -> Predictions:
-    """The predictions that the sampler would have made if the favourites had had their new credit."""
+    """What the sampler would have predicted if the favourites had had their new credit."""
     old_logit = summary.greedy_logit + _bonus(old_credit)
     new_logit = summary.greedy_logit + _bonus(new_credit)
     old_norm = summary.biased_log_norm
     new_norm = old_norm + np.log1p(np.exp(new_logit - old_norm) - np.exp(old_logit - old_norm))
 
     new_score = summary.greedy_score + (new_logit - old_logit)
-    favourite_wins = (summary.greedy_id == summary.candidate_id) | (
-        new_score > summary.candidate_score
-    )
+    already_candidate = summary.greedy_id == summary.candidate_id
+    favourite_wins = already_candidate | (new_score > summary.candidate_score)
+    candidate = np.where(favourite_wins, summary.greedy_id, summary.candidate_id)
+    biased_logit = np.where(favourite_wins, new_logit, summary.candidate_biased_logit)
+    raw_logit = np.where(favourite_wins, summary.greedy_logit, summary.candidate_logit)
     return predictions._replace(
-        candidate=np.where(favourite_wins, summary.greedy_id, summary.candidate_id).astype(
-            np.int32
-        ),
-        confidence=np.exp(
-            np.where(favourite_wins, new_logit, summary.candidate_biased_logit) - new_norm
-        ),
-        logprob=np.where(favourite_wins, summary.greedy_logit, summary.candidate_logit)
-        - summary.log_norm,
+        candidate=candidate.astype(np.int32),
+        confidence=np.exp(biased_logit - new_norm),
+        logprob=raw_logit - summary.log_norm,
     )
 
 

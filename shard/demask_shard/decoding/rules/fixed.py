@@ -20,9 +20,8 @@ class Fixed(Rule):
         confidence = confidence_of_masks(blocks, predictions)
         bar = np.sort(confidence, axis=1)[np.arange(len(quota))[:, None], -quota]
         selected = confidence >= bar
-        if (
-            np.count_nonzero(selected) > quota.sum()
-        ):  # Of the positions that tie at the bar, the leftmost win.
+        # Of the positions that tie at the bar, the leftmost win.
+        if np.count_nonzero(selected) > quota.sum():
             surplus = selected.sum(axis=1, keepdims=True) - quota
             ties = confidence == bar
             ties_from_here_on = ties[:, ::-1].cumsum(axis=1)[:, ::-1]

@@ -11,16 +11,18 @@ from demask_shard.decoding.rules.rule import (
 
 
 class Hierarchy(Rule):
-    """Also unmasks the best of each run of masks, at a lower bar. Tokens far apart depend less on each other."""
+    """Also unmasks the best of each run of masks, at a lower bar.
+
+    Tokens far apart depend less on each other.
+    """
 
     reads = ("threshold", "low_threshold")
 
     def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
         confidence = confidence_of_masks(blocks, predictions)
         selected = confidence > settings["threshold"]
-        selected |= _best_of_each_run(blocks.masked, confidence) & (
-            confidence > settings["low_threshold"]
-        )
+        above_low_bar = confidence > settings["low_threshold"]
+        selected |= _best_of_each_run(blocks.masked, confidence) & above_low_bar
         selected |= most_confident_mask(blocks, confidence)
         return blocks.write(selected, predictions)
 

@@ -13,15 +13,17 @@ from demask_shard.step.rows import NO_BIAS
 
 
 class Joint(Rule):
-    """LLaDA2.1's rule. It unmasks by threshold, and edits tokens that the model has come to doubt."""
+    """LLaDA2.1's rule.
+
+    It unmasks by threshold, and edits tokens that the model has come to doubt.
+    """
 
     reads = ("threshold", "edit_threshold", "max_post_edit_steps", "penalty_lambda")
     revises = True
 
     def new_memory(self, block_length: int) -> Memory:
-        return {
-            "post_edit_steps": np.zeros((1, 1), np.int32)
-        }  # the steps that began without a mask
+        # It counts the steps that began without a mask.
+        return {"post_edit_steps": np.zeros((1, 1), np.int32)}
 
     def biases(self, blocks: Blocks, settings: SettingColumns) -> Biases | None:
         """Penalises the token to each position's left."""
@@ -39,9 +41,8 @@ class Joint(Rule):
         edited = blocks.filled & (predictions.confidence > settings["edit_threshold"])
         after = blocks.write(unmasked | edited, predictions)
 
-        post_edit_steps = blocks.memory["post_edit_steps"] + ~blocks.masked.any(
-            axis=1, keepdims=True
-        )
+        without_masks = ~blocks.masked.any(axis=1, keepdims=True)
+        post_edit_steps = blocks.memory["post_edit_steps"] + without_masks
         out_of_steps = (post_edit_steps >= settings["max_post_edit_steps"])[:, 0]
         unchanged = (after.tokens == blocks.tokens).all(axis=1)
         finished = after.finished & (unchanged | out_of_steps)

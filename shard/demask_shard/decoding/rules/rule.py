@@ -27,14 +27,20 @@ class Blend(NamedTuple):
 
 
 class Rule(ABC):
-    """Denoises N blocks at once. Its methods are pure, and no block's result depends on another's."""
+    """Denoises N blocks at once.
+
+    Its methods are pure, and no block's result depends on another's.
+    """
 
     reads: ClassVar[tuple[str, ...]]  # the settings that matter to it
     revises: ClassVar[bool] = False  # whether it may change a token that it has written
 
     @abstractmethod
     def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
-        """Returns the blocks after one step. Predictions mean something only where `rows` asked for them."""
+        """Returns the blocks after one step.
+
+        Predictions mean something only where `rows` asked for them.
+        """
 
     def new_memory(self, block_length: int) -> Memory:
         """What it remembers of one block that has just been opened, with a leading axis of 1."""

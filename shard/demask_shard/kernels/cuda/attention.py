@@ -1,4 +1,6 @@
-"""Paged split-KV attention with a visible range per token, which covers causal, block and full masks.
+"""Paged split-KV attention with a visible range per token.
+
+Such ranges cover causal, block and full masks.
 
 Each KV split is summed from nothing, and the splits are merged in the order of their numbers. That
 happens in registers if one task has them all, and otherwise in a second kernel with the same
@@ -26,8 +28,9 @@ from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
 from demask_shard.kernels.cuda.placement import PAGE_SIZE
 from demask_shard.kernels.cuda.tiles import stages_that_fit
 
-# The pipeline takes two stages per buffer of keys and values, since page numbers load first. A large
-# step is mostly prefill, whose keys come from the L2 cache, and there the shorter pipeline is faster.
+# The pipeline takes two stages per buffer of keys and values, since page numbers load first. A
+# large step is mostly prefill, whose keys come from the L2 cache, and there the shorter pipeline is
+# faster.
 STAGES = 5
 LARGE_STEP_STAGES = 3
 LARGE_STEP = 4096  # tokens
@@ -59,8 +62,9 @@ def attend(queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWor
     stages = STAGES if tokens <= LARGE_STEP else LARGE_STEP_STAGES
     is_float32 = queries.dtype == torch.float32
     _attend[(programs,)](
-        queries, cache[0], cache[1], work.tasks, batch.visible_from, batch.visible_to, batch.inputs.pages,
-        output, partial_sums, partial_norms, math.log2(math.e) / math.sqrt(head_dim), len(work.tasks), **shape,
+        queries, cache[0], cache[1], work.tasks, batch.visible_from, batch.visible_to,
+        batch.inputs.pages, output, partial_sums, partial_norms,
+        math.log2(math.e) / math.sqrt(head_dim), len(work.tasks), **shape,
         num_warps=8 if is_float32 else 4, maxnreg=255,
         num_stages=1 if is_float32 else stages_that_fit(stages, stage_bytes, queries.device),
         launch_pdl=USE_PDL,
@@ -81,9 +85,10 @@ def attend(queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWor
 def _attend(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tasks: tl.tensor,
     visible_from: tl.tensor, visible_to: tl.tensor, pages: tl.tensor,
-    output: tl.tensor, partial_sums: tl.tensor, partial_norms: tl.tensor, scale: float, task_count: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROWS: tl.constexpr,
+    output: tl.tensor, partial_sums: tl.tensor, partial_norms: tl.tensor, scale: float,
+    task_count: int,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
@@ -111,14 +116,15 @@ def _attend(
             partial < 0, count_key_tiles(begin, end), tl.cdiv(end_tile - key_tile, KV_SPLITS)
         )
 
-        # This is an online softmax in base 2. One loop runs over all splits, so that its pipeline stays full.
+        # This is an online softmax in base 2.
+        # One loop runs over all splits, so that its pipeline stays full.
         peak, total, summed = _no_keys(ROWS, PADDED_DIM)
         all_peak, all_total, all_summed = _no_keys(ROWS, PADDED_DIM)
         split_ended = False
         for _ in range(rounds):
             position = key_tile * KEY_TILE + tl.arange(0, KEY_TILE)
-            # Slots outside the range may hold an earlier request's NaN, which a zero weight would not
-            # cancel. So the nearest position inside the range is read in their place.
+            # Slots outside the range may hold an earlier request's NaN, which a zero weight would
+            # not cancel. So the nearest position inside the range is read in their place.
             inside = tl.minimum(tl.maximum(position, begin), end - 1).to(tl.uint32)
             slot = tl.load(table + inside // PAGE_SIZE) * PAGE_SIZE + inside % PAGE_SIZE
             at = slot.to(tl.int64)[:, None] * (KV_HEADS * HEAD_DIM) + (kv_head * HEAD_DIM + channel)
@@ -188,23 +194,24 @@ def _merge_splits(
     for split in tl.static_range(KV_SPLITS):
         partial_row = ((first_partial + split) * KV_HEADS + kv_head) * ROWS + row
         used = split < splits_of_row
-        summed = tl.load(
-            partial_sums + partial_row[:, None] * PADDED_DIM + channel, used[:, None], 0.0
-        )
+        summed_at = partial_sums + partial_row[:, None] * PADDED_DIM + channel
+        summed = tl.load(summed_at, used[:, None], 0.0)
         peak = tl.load(partial_norms + 2 * partial_row, used, NO_PEAK)
         total = tl.load(partial_norms + 2 * partial_row + 1, used, 0.0)
         all_peak, all_total, all_summed = _merge(
             all_peak, all_total, all_summed, peak, total, summed
         )
     attended = _normalize(all_total, all_summed)
-    tl.store(
-        output + head[:, None] * HEAD_DIM + channel, attended, real[:, None] & (channel < HEAD_DIM)
-    )
+    output_at = output + head[:, None] * HEAD_DIM + channel
+    tl.store(output_at, attended, real[:, None] & (channel < HEAD_DIM))
 
 
 @triton.jit
 def _first_key_tile(split: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Where the nth of the splits that have keys in [begin, end) starts, in the order of their numbers."""
+    """Where the nth of the splits that have keys in [begin, end) starts.
+
+    The splits are counted in the order of their numbers.
+    """
     first = begin // KEY_TILE
     splits = tl.minimum(count_key_tiles(begin, end), KV_SPLITS)
     # The range's first key tiles open one split each. Their numbers rise, but may wrap around to 0.
@@ -228,7 +235,10 @@ def _merge(
     all_peak: tl.tensor, all_total: tl.tensor, all_summed: tl.tensor,
     peak: tl.tensor, total: tl.tensor, summed: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
-    """Adds one split to those before it. The fused products are spelled out so that both kernels round alike."""
+    """Adds one split to those before it.
+
+    The fused products are spelled out so that both kernels round alike.
+    """
     new_peak = tl.maximum(all_peak, peak)
     decay = tl.exp2(all_peak - new_peak)
     share = tl.exp2(peak - new_peak)
@@ -247,7 +257,10 @@ def _locate_rows(
     tile: tl.tensor, row: tl.tensor, kv_head: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """For rows of a query tile: the token, the index among all tokens' heads, and whether the row is real."""
+    """Locates rows of a query tile.
+
+    Returns the token, the index among all tokens' heads, and whether the row is real.
+    """
     offset = row // PADDED_GROUP
     member = row % PADDED_GROUP
     token = tl.load(tile) + offset

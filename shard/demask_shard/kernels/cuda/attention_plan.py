@@ -1,8 +1,10 @@
-"""Divides a step's attention into tasks, so that neither few requests nor one long context idle the card.
+"""Divides a step's attention into tasks.
 
-A *query tile* is a run of one segment's tokens. A *key tile* is a run of KEY_TILE positions, counted
-from position 0. Key tile j belongs to *KV split* j % KV_SPLITS, so the splits of any context are
-about equally long, and where a key falls depends only on its position.
+That way neither few requests nor one long context idle the card.
+
+A *query tile* is a run of one segment's tokens. A *key tile* is a run of KEY_TILE positions,
+counted from position 0. Key tile j belongs to *KV split* j % KV_SPLITS, so the splits of any
+context are about equally long, and where a key falls depends only on its position.
 
 A task takes a query tile through all its splits or, if that would take too long, through just one.
 The plan decides only who computes a split, so it changes no bit of the result.
@@ -19,17 +21,19 @@ from demask_shard.kernels.cuda.tiles import device_info
 KEY_TILE = tl.constexpr(64)
 KV_SPLITS = tl.constexpr(16)
 
-QUERY_ROWS = (
-    64  # (token, query head) pairs in a query tile; the heads of a group share each load of keys
-)
+# The (token, query head) pairs in a query tile. The heads of a group share each load of keys.
+QUERY_ROWS = 64
 MERGE_COST = 2  # Merging a query tile's splits takes about as long as this many key tiles.
 
-# Query tiles, tasks and merges are rows that begin with a query tile's first token and its token count.
-TILE_WIDTH = tl.constexpr(5)  # then its page table, and the two ends of the range that it sees
-TASK_WIDTH = tl.constexpr(
-    7
-)  # then those three, its split in merging order, and its partial result or -1
-MERGE_WIDTH = tl.constexpr(4)  # then its first partial result, and how many it has
+# Query tiles, tasks and merges are rows that begin with a query tile's first token and its token
+# count.
+
+# A query tile goes on with its page table, and the two ends of the range that it sees.
+TILE_WIDTH = tl.constexpr(5)
+# A task goes on with those three, its split in merging order, and its partial result or -1.
+TASK_WIDTH = tl.constexpr(7)
+# A merge goes on with its first partial result, and how many it has.
+MERGE_WIDTH = tl.constexpr(4)
 
 
 def query_tile_tokens(group_size: int) -> int:
@@ -38,7 +42,9 @@ def query_tile_tokens(group_size: int) -> int:
 
 
 def plan_attention(batch: TokenBatch, heads: int, kv_heads: int) -> AttentionWork:
-    """A query tile is split if it holds more than two multiprocessors' share of the step's key tiles.
+    """Lists the step's tasks and merges.
+
+    A query tile is split if it holds more than two multiprocessors' share of the step's key tiles.
 
     Fewer than `shares` query tiles can be that large. Rows of zeros end both lists.
     """

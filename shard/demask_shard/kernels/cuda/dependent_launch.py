@@ -1,4 +1,6 @@
-"""Programmatic dependent launch (PDL): from Hopper on, a kernel may start while the previous one still runs.
+"""Programmatic dependent launch (PDL).
+
+From Hopper on, a kernel may start while the previous one still runs.
 
 That hides the time of a launch. Such a kernel is launched with `launch_pdl=USE_PDL`. It calls
 `await_inputs` in every program that has work, and in at least one program, because the next kernel

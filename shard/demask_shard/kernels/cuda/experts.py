@@ -1,4 +1,7 @@
-"""Grouped expert products. They are bound by reading weights, so only experts that have tokens are read."""
+"""Grouped expert products.
+
+They are bound by reading weights, so only experts that have tokens are read.
+"""
 
 import torch
 import triton
@@ -11,12 +14,13 @@ from demask_shard.kernels.cuda.tiles import Tile, stages_that_fit
 from demask_shard.kernels.experts import ExpertOutputs, Routing
 from demask_shard.kernels.weights import Weight
 
-# The key is the bytes per weight. Each entry holds the mean tokens per expert up to which it applies,
-# the tile of the gate and up product, and the tile of the down product. They come from
+# The key is the bytes per weight. Each entry holds the mean tokens per expert up to which it
+# applies, the tile of the gate and up product, and the tile of the down product. They come from
 # benchmarks.tune_experts on an H100.
 TILES = {
-    # All of these must have two warps. With four, Triton multiplies widened FP8 weights with another
-    # instruction and in another order, and a token's bits would depend on the size of its step.
+    # All of these must have two warps. With four, Triton multiplies widened FP8 weights with
+    # another instruction and in another order, and a token's bits would depend on the size of its
+    # step.
     1: [
         (2, Tile(8, 32, 256, 2, 3), Tile(16, 128, 128, 2, 3)),
         (16, Tile(16, 32, 256, 2, 3), Tile(32, 64, 128, 2, 3)),
@@ -54,7 +58,10 @@ def _choose_tiles(tokens_per_expert: float, x: Tensor, matrices: Weight) -> tupl
 def grouped_product(
     x: Tensor, matrices: Weight, routing: Routing, tile: Tile, gated: bool
 ) -> Tensor:
-    """One output row per pair. A gated product reads x by token and applies the activation; the other reads by pair."""
+    """One output row per pair.
+
+    A gated product reads x by token and applies the activation; the other reads by pair.
+    """
     tokens, choices = routing.weights.shape
     experts, rows, inputs = matrices.values.shape
     outputs = rows // 2 if gated else rows
@@ -66,19 +73,20 @@ def grouped_product(
     _expert_product[(most_tiles * triton.cdiv(outputs, tile.outputs),)](
         x, matrices.values, matrices.scales, routing.pairs, routing.counts, output, tokens,
         EXPERTS=experts, INPUTS=inputs, OUTPUTS=outputs, CHOICES=choices, GATED=gated,
-        PADDED_EXPERTS=triton.next_power_of_2(experts), TOKEN_TILE=tile.tokens, OUTPUT_TILE=tile.outputs,
-        INPUT_TILE=tile.inputs, num_warps=tile.warps, num_stages=stages_that_fit(tile.stages, stage_bytes, x.device),
-        launch_pdl=USE_PDL,
+        PADDED_EXPERTS=triton.next_power_of_2(experts), TOKEN_TILE=tile.tokens,
+        OUTPUT_TILE=tile.outputs, INPUT_TILE=tile.inputs, num_warps=tile.warps,
+        num_stages=stages_that_fit(tile.stages, stage_bytes, x.device), launch_pdl=USE_PDL,
     )  # fmt: skip
     return output
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _expert_product(
-    x: tl.tensor, weights: tl.tensor, scales: tl.tensor, pairs: tl.tensor, counts: tl.tensor, output: tl.tensor,
-    tokens: int, EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, CHOICES: tl.constexpr,
-    GATED: tl.constexpr, PADDED_EXPERTS: tl.constexpr, TOKEN_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
-    INPUT_TILE: tl.constexpr,
+    x: tl.tensor, weights: tl.tensor, scales: tl.tensor, pairs: tl.tensor, counts: tl.tensor,
+    output: tl.tensor, tokens: int,
+    EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, CHOICES: tl.constexpr,
+    GATED: tl.constexpr, PADDED_EXPERTS: tl.constexpr, TOKEN_TILE: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr, INPUT_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     if GATED:
         await_inputs()
@@ -94,7 +102,8 @@ def _expert_product(
     row = tl.program_id(0) % output_tiles * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     weight_row = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + row % OUTPUTS
     work = (x, pairs + expert * tokens + first, count, weight_row, output, row)
-    # Experts' loads differ widely, and a tile's empty columns cost as much arithmetic as the full ones.
+    # Experts' loads differ widely, and a tile's empty columns cost as much arithmetic as the full
+    # ones.
     if TOKEN_TILE >= 64 and count <= TOKEN_TILE // 4:
         _multiply_tile(
             work, weights, scales, INPUTS, OUTPUTS, CHOICES, GATED, TOKEN_TILE // 4, INPUT_TILE
@@ -117,9 +126,13 @@ def _find_tile(
     PADDED_EXPERTS: tl.constexpr,
     TOKEN_TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The expert that owns a tile, the tile's start in that expert's list, and how many pairs there are from there.
+    """Finds the expert that owns a tile.
 
-    The last experts go first. They are the shared ones, whose many full tiles would leave the memory idle at the end.
+    Returns the expert, the tile's start in that expert's list, and how many pairs there are from
+    there.
+
+    The last experts go first. They are the shared ones, whose many full tiles would leave the
+    memory idle at the end.
     """
     expert = EXPERTS - 1 - tl.arange(0, PADDED_EXPERTS)
     count = tl.load(counts + expert, expert >= 0, 0)
@@ -132,8 +145,9 @@ def _find_tile(
 
 @triton.jit
 def _multiply_tile(
-    work: tl.tuple, weights: tl.tensor, scales: tl.tensor, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    CHOICES: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr, INPUT_TILE: tl.constexpr,
+    work: tl.tuple, weights: tl.tensor, scales: tl.tensor,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, CHOICES: tl.constexpr, GATED: tl.constexpr,
+    TOKENS: tl.constexpr, INPUT_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     x, pairs, count, weight_row, output, row = work
     place = tl.arange(0, TOKENS)
@@ -143,7 +157,8 @@ def _multiply_tile(
     x_at = x + (pair // CHOICES if GATED else pair) * INPUTS + channel[:, None]
     weight_at = weights + weight_row[:, None] * INPUTS + channel[None, :]
 
-    # Weights are the left operand: tensor cores want 64 rows there but take few columns, and tokens are few.
+    # Weights are the left operand: tensor cores want 64 rows there but take few columns, and tokens
+    # are few.
     product = tl.zeros([row.shape[0], TOKENS], tl.float32)
     up = tl.zeros([row.shape[0], TOKENS], tl.float32)
     for start in range(0, INPUTS, INPUT_TILE):
@@ -158,7 +173,8 @@ def _multiply_tile(
             up *= tl.load(scales + weight_row + OUTPUTS)[:, None]
     if GATED:
         product = product * tl.sigmoid(product) * up
-    # The next kernel reads this, so the weights that stream through the L2 cache should not push it out.
+    # The next kernel reads this, so the weights that stream through the L2 cache should not push it
+    # out.
     at = output + pair * OUTPUTS + row[:, None]
     wanted = real & (row[:, None] < OUTPUTS)
     tl.store(at, product, wanted, eviction_policy="evict_last")

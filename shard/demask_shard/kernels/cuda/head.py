@@ -1,4 +1,7 @@
-"""The head for greedy rows: each slice of logits becomes three numbers while it is still in registers."""
+"""The head for greedy rows.
+
+Each slice of logits becomes three numbers while it is still in registers.
+"""
 
 import torch
 import triton
@@ -77,8 +80,10 @@ def _summarize_stored_logits(states: Tensor, head: Weight, first_id: int, mask_i
 @triton.jit(do_not_specialize=["rows"])
 def _reduce_slice(
     states: tl.tensor_descriptor, head: tl.tensor_descriptor,
-    log_norms: tl.tensor, top_logits: tl.tensor, top_ids: tl.tensor, rows: int, first_id: int, mask_id: int,
-    WIDTH: tl.constexpr, IDS: tl.constexpr, ROW_TILE: tl.constexpr, ID_TILE: tl.constexpr, INPUT_TILE: tl.constexpr,
+    log_norms: tl.tensor, top_logits: tl.tensor, top_ids: tl.tensor, rows: int, first_id: int,
+    mask_id: int,
+    WIDTH: tl.constexpr, IDS: tl.constexpr, ROW_TILE: tl.constexpr, ID_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     first_row = tl.program_id(0) * ROW_TILE
     vocab_slice = tl.program_id(1)
@@ -112,9 +117,9 @@ def _merge_greedy_slices(
     at = row * SLICES + vocab_slice
     real = vocab_slice < SLICES
     log_norm = logsumexp(tl.load(log_norms + at, real, -float("inf")))
-    top, top_id = best(
-        tl.load(top_logits + at, real, -float("inf")), tl.load(top_ids + at, real, 0).to(tl.int32)
-    )
+    slice_tops = tl.load(top_logits + at, real, -float("inf"))
+    slice_top_ids = tl.load(top_ids + at, real, 0).to(tl.int32)
+    top, top_id = best(slice_tops, slice_top_ids)
     # Without noise or biases, the candidate is the greedy token and every score is its logit.
     store_summary(
         summaries + row * SUMMARY_WIDTH,

@@ -1,4 +1,7 @@
-"""From the geometry of segments to that of single tokens. On the host this would keep the GPU waiting."""
+"""From the geometry of segments to that of single tokens.
+
+On the host this would keep the GPU waiting.
+"""
 
 import torch
 import triton
@@ -33,8 +36,9 @@ def place_tokens(inputs: StepInputs[Tensor]) -> TokenBatch:
 @triton.jit(do_not_specialize=["token_count", "segment_count"])
 def _place_tokens(
     segments: tl.tensor, pages: tl.tensor,
-    positions: tl.tensor, slots: tl.tensor, kinds: tl.tensor, visible_from: tl.tensor, visible_to: tl.tensor,
-    token_count: int, segment_count: int, TOKENS: tl.constexpr, SEGMENTS: tl.constexpr,
+    positions: tl.tensor, slots: tl.tensor, kinds: tl.tensor, visible_from: tl.tensor,
+    visible_to: tl.tensor, token_count: int, segment_count: int,
+    TOKENS: tl.constexpr, SEGMENTS: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
 
@@ -61,9 +65,8 @@ def _place_tokens(
 
     inside = token < token_count
     tl.store(positions + token, position, inside)
-    tl.store(
-        slots + token, tl.where(real, page * PAGE_SIZE + position % PAGE_SIZE, NO_SLOT), inside
-    )
+    slot = tl.where(real, page * PAGE_SIZE + position % PAGE_SIZE, NO_SLOT)
+    tl.store(slots + token, slot, inside)
     tl.store(kinds + token, tl.load(segment + KIND, real, 0), inside)
     tl.store(visible_from + token, tl.maximum(block_start - tl.load(segment + LOOKBACK), 0), inside)
     tl.store(visible_to + token, tl.where(real, block_start + block_length, 0), inside)

@@ -16,7 +16,8 @@ def blend_inputs(
     tokens, width = embedded.shape
     inputs = torch.empty_like(embedded)
     _blend_inputs[(tokens,)](
-        embedded, mask_embedding, kept, batch.inputs.mix, batch.inputs.smoothing, batch.slots, inputs,
+        embedded, mask_embedding, kept, batch.inputs.mix, batch.inputs.smoothing, batch.slots,
+        inputs,
         WIDTH=width, PADDED=triton.next_power_of_2(width),
     )  # fmt: skip
     return inputs
@@ -24,8 +25,9 @@ def blend_inputs(
 
 @triton.jit
 def _blend_inputs(
-    embedded: tl.tensor, mask_embedding: tl.tensor, kept: tl.tensor, mix: tl.tensor, smoothing: tl.tensor,
-    slots: tl.tensor, inputs: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    embedded: tl.tensor, mask_embedding: tl.tensor, kept: tl.tensor, mix: tl.tensor,
+    smoothing: tl.tensor, slots: tl.tensor, inputs: tl.tensor,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     channel = tl.arange(0, PADDED)
@@ -56,14 +58,16 @@ def add_rms_norm(
     normed = torch.empty_like(residual)
     _add_rms_norm[(tokens,)](
         results, shares, residual, weight, normed, eps,
-        WIDTH=width, CHOICES=results.shape[1], PADDED=triton.next_power_of_2(width), num_warps=8, launch_pdl=USE_PDL,
+        WIDTH=width, CHOICES=results.shape[1], PADDED=triton.next_power_of_2(width), num_warps=8,
+        launch_pdl=USE_PDL,
     )  # fmt: skip
     return normed
 
 
 @triton.jit
 def _add_rms_norm(
-    results: tl.tensor, shares: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, eps: float,
+    results: tl.tensor, shares: tl.tensor, residual: tl.tensor, weight: tl.tensor,
+    normed: tl.tensor, eps: float,
     WIDTH: tl.constexpr, CHOICES: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -77,9 +81,8 @@ def _add_rms_norm(
     if shares is None:
         total += tl.load(results + at, inside, 0.0).to(tl.float32)
     else:
-        total += (
-            _weighted_sum(results, shares, token, channel, WIDTH, CHOICES).to(dtype).to(tl.float32)
-        )
+        experts_sum = _weighted_sum(results, shares, token, channel, WIDTH, CHOICES)
+        total += experts_sum.to(dtype).to(tl.float32)
     tl.store(residual + at, total, inside)
 
     # Values are rounded to the model's dtype wherever the models' own code rounds them.

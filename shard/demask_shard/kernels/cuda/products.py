@@ -11,14 +11,17 @@ from demask_shard.kernels.weights import Weight
 TILE = Tile(tokens=64, outputs=64, inputs=64, warps=4, stages=4)
 FLOAT32_TILE = Tile(tokens=32, outputs=32, inputs=32, warps=4, stages=1)
 FEWEST_CUBLAS_ROWS = 32
-VOCAB_SLICES = (
-    16  # that `mix_embeddings` sums apart, since its few outputs would leave the card idle
-)
+# `mix_embeddings` sums this many slices apart, since its few outputs would leave the card idle.
+VOCAB_SLICES = 16
 
 
 def fix_cublas_summation_order() -> None:
-    """Forbids split-K, which cuBLAS would choose by the number of rows. It holds for the whole process."""
-    # Only cuBLASLt can be told so. Choosing it here prints a warning, which servers avoid by a variable.
+    """Forbids split-K, which cuBLAS would choose by the number of rows.
+
+    It holds for the whole process.
+    """
+    # Only cuBLASLt can be told so.
+    # Choosing it here prints a warning, which servers avoid by a variable.
     if torch.backends.cuda.preferred_blas_library() != torch._C._BlasBackend.Cublaslt:
         torch.backends.cuda.preferred_blas_library("cublaslt")
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
@@ -32,7 +35,8 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
 
 
 def linear_float32(x: Tensor, weight: Weight) -> Tensor:
-    # Tensor cores multiply 16-bit operands exactly and add in float32, so upcasting first would gain nothing.
+    # Tensor cores multiply 16-bit operands exactly and add in float32, so upcasting first would
+    # gain nothing.
     if _suits_cublas(x, weight):
         return torch.mm(x, weight.values.T, out_dtype=torch.float32)
     return _multiply(x, weight.values.T, weight.scales, torch.float32)[0]
@@ -45,9 +49,13 @@ def mix_embeddings(probabilities: Tensor, embedding: Tensor) -> Tensor:
 
 
 def _suits_cublas(x: Tensor, weight: Weight) -> bool:
-    """Without split-K, its tensor-core kernels add in the order of the inputs, exactly as Triton's dot does.
+    """Whether cuBLAS would add in the same order as Triton's dot.
 
-    In float32, and for a few rows or unaligned ones, it may choose kernels that add in other orders.
+    Without split-K, its tensor-core kernels add in the order of the inputs, exactly as that dot
+    does.
+
+    In float32, and for a few rows or unaligned ones, it may choose kernels that add in other
+    orders.
     """
     outputs, inputs = weight.values.shape
     is_aligned = outputs % 8 == 0 and inputs % 8 == 0
@@ -57,7 +65,10 @@ def _suits_cublas(x: Tensor, weight: Weight) -> bool:
 def _multiply(
     x: Tensor, matrix: Tensor, scales: Tensor | None, dtype: torch.dtype, slices: int = 1
 ) -> Tensor:
-    """Multiplies [T, inputs] by [inputs, outputs], and returns the product of each slice of the inputs."""
+    """Multiplies [T, inputs] by [inputs, outputs].
+
+    Returns the product of each slice of the inputs.
+    """
     tokens = len(x)
     inputs, outputs = matrix.shape
     tile = FLOAT32_TILE if x.dtype == torch.float32 else TILE
@@ -65,10 +76,11 @@ def _multiply(
     products = x.new_empty(slices, tokens, outputs, dtype=dtype)
     _multiply_tile[(triton.cdiv(tokens, tile.tokens), triton.cdiv(outputs, tile.outputs), slices)](
         x, matrix, scales, products, tokens,
-        INPUTS=inputs, OUTPUTS=outputs, SLICE=triton.cdiv(inputs, slices * tile.inputs) * tile.inputs,
-        TOKEN_STRIDE=x.stride(0), INPUT_STRIDE=matrix.stride(0), OUTPUT_STRIDE=matrix.stride(1),
-        TOKEN_TILE=tile.tokens, OUTPUT_TILE=tile.outputs, INPUT_TILE=tile.inputs,
-        num_warps=tile.warps, num_stages=stages_that_fit(tile.stages, stage_bytes, x.device),
+        INPUTS=inputs, OUTPUTS=outputs,
+        SLICE=triton.cdiv(inputs, slices * tile.inputs) * tile.inputs, TOKEN_STRIDE=x.stride(0),
+        INPUT_STRIDE=matrix.stride(0), OUTPUT_STRIDE=matrix.stride(1), TOKEN_TILE=tile.tokens,
+        OUTPUT_TILE=tile.outputs, INPUT_TILE=tile.inputs, num_warps=tile.warps,
+        num_stages=stages_that_fit(tile.stages, stage_bytes, x.device),
     )  # fmt: skip
     return products
 
@@ -88,9 +100,8 @@ def _multiply_tile(
     for start in range(0, SLICE, INPUT_TILE):
         channel = input_slice * SLICE + start + tl.arange(0, INPUT_TILE)
         inside = channel < INPUTS
-        left = tl.load(
-            x + token * TOKEN_STRIDE + channel[None, :], (token < tokens) & inside[None, :], 0.0
-        )
+        left_at = x + token * TOKEN_STRIDE + channel[None, :]
+        left = tl.load(left_at, (token < tokens) & inside[None, :], 0.0)
         right_at = matrix + channel[:, None] * INPUT_STRIDE + output * OUTPUT_STRIDE
         right = tl.load(right_at, inside[:, None] & (output < OUTPUTS), 0.0)
         product = tl.dot(left, widen_weights(right, left.dtype), product, input_precision="ieee")

@@ -24,7 +24,8 @@ def rotate_and_store(
     _rotate_and_store[(tokens, triton.cdiv(all_heads, HEADS_PER_PROGRAM))](
         qkv, qk_norm, rotary, batch.positions, batch.slots, queries, cache[0], cache[1], eps,
         HEADS=queries.shape[1], KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAIRS=rotary.shape[2],
-        PADDED_DIM=triton.next_power_of_2(head_dim), HEAD_TILE=HEADS_PER_PROGRAM, launch_pdl=USE_PDL,
+        PADDED_DIM=triton.next_power_of_2(head_dim), HEAD_TILE=HEADS_PER_PROGRAM,
+        launch_pdl=USE_PDL,
     )  # fmt: skip
     return queries
 
@@ -44,7 +45,8 @@ def _rotate_and_store(
     is_query = head < HEADS
     is_value = head >= HEADS + KV_HEADS
 
-    # Each channel is read with the one that it rotates against; past the rotary channels that is itself.
+    # Each channel is read with the one that it rotates against; past the rotary channels that is
+    # itself.
     rotates = channel < 2 * PAIRS
     partner = tl.where(rotates, (channel + PAIRS) % (2 * PAIRS), channel)
     angle = rotary + tl.load(positions + token) * 2 * PAIRS + channel % PAIRS

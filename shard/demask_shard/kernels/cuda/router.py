@@ -19,9 +19,10 @@ def route(
     pairs = torch.empty(len(counts), tokens, dtype=torch.int32, device=logits.device)
     _route[(tokens,)](
         logits, bias, slots, weights, pairs, counts, rule.scale,
-        GROUPS=rule.groups, GROUP_SIZE=group_size, TOP_GROUPS=rule.top_groups, TOP_K=rule.top_k, CHOICES=choices,
-        SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, FIRST_HELD=rule.held.start, HELD=len(rule.held),
-        PADDED_GROUPS=triton.next_power_of_2(rule.groups), PADDED_SIZE=triton.next_power_of_2(group_size),
+        GROUPS=rule.groups, GROUP_SIZE=group_size, TOP_GROUPS=rule.top_groups, TOP_K=rule.top_k,
+        CHOICES=choices, SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, FIRST_HELD=rule.held.start,
+        HELD=len(rule.held), PADDED_GROUPS=triton.next_power_of_2(rule.groups),
+        PADDED_SIZE=triton.next_power_of_2(group_size),
         PADDED_CHOICES=triton.next_power_of_2(choices), num_warps=1, launch_pdl=USE_PDL,
     )  # fmt: skip
     return Routing(weights, pairs, counts)
@@ -29,10 +30,12 @@ def route(
 
 @triton.jit
 def _route(
-    logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, weights: tl.tensor, pairs: tl.tensor, counts: tl.tensor,
-    scale: float, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
+    logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, weights: tl.tensor, pairs: tl.tensor,
+    counts: tl.tensor, scale: float,
+    GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
     CHOICES: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, FIRST_HELD: tl.constexpr,
-    HELD: tl.constexpr, PADDED_GROUPS: tl.constexpr, PADDED_SIZE: tl.constexpr, PADDED_CHOICES: tl.constexpr,
+    HELD: tl.constexpr, PADDED_GROUPS: tl.constexpr, PADDED_SIZE: tl.constexpr,
+    PADDED_CHOICES: tl.constexpr,
 ) -> None:  # fmt: skip
     token, tokens = tl.program_id(0), tl.num_programs(0)
     choice = tl.arange(0, PADDED_CHOICES)  # those past TOP_K are the shared experts
@@ -54,7 +57,8 @@ def _route(
         score = tl.exp(logit - tl.max(logit))
         score /= tl.sum(score)
 
-    # A NaN token must still choose distinct, real experts. Its weights stay NaN, so its request fails later.
+    # A NaN token must still choose distinct, real experts.
+    # Its weights stay NaN, so its request fails later.
     biased_score = score + tl.load(bias + expert, real, 0.0)
     biased_score = tl.where(biased_score == biased_score, biased_score, 0.0)
     biased_score = tl.where(real, biased_score, -float("inf"))
@@ -75,7 +79,8 @@ def _route(
 
     here = tl.where(choice < TOP_K, (chosen >= 0) & (chosen < HELD), choice < CHOICES)
     tl.store(weights + pair, tl.where(here, weight, 0.0), choice < CHOICES)
-    # The order within an expert's list varies from run to run, but a token's product does not depend on it.
+    # The order within an expert's list varies from run to run, but a token's product does not
+    # depend on it.
     place = tl.atomic_add(counts + chosen, 1, here, sem="relaxed")
     tl.store(pairs + chosen * tokens + place, pair, here)
 
@@ -86,9 +91,8 @@ def _best_groups(
 ) -> tl.tensor:
     """Marks, as [groups, 1], the groups whose two best experts add up to the most."""
     first, first_at = tl.max(biased_score, 1, return_indices=True, keep_dims=True)
-    score = first + tl.max(
-        tl.where(member == first_at, -float("inf"), biased_score), 1, keep_dims=True
-    )
+    second = tl.max(tl.where(member == first_at, -float("inf"), biased_score), 1, keep_dims=True)
+    score = first + second
     rival_score, rival = tl.trans(score), tl.trans(group)
     ahead = (rival_score > score) | ((rival_score == score) & (rival < group))
     return tl.sum(ahead.to(tl.int32), 1, keep_dims=True) < TOP_GROUPS

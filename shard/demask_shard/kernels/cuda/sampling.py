@@ -32,13 +32,15 @@ def summarize_logits(logits: Tensor, rows: Rows[Tensor], first_id: int, mask_id:
     return merge_summaries(slices)
 
 
-# The rows' columns are views that begin anywhere, and no alignment of theirs may cause a compilation.
+# The rows' columns are views that begin anywhere, and no alignment of theirs may cause a
+# compilation.
 @triton.jit(
     do_not_specialize=["temperatures", "noise_keys", "bias_ids", "bias_amounts", "bias_width"]
 )
 def _summarize_slice(
-    logits: tl.tensor, temperatures: tl.tensor, noise_keys: tl.tensor, bias_ids: tl.tensor, bias_amounts: tl.tensor,
-    slices: tl.tensor, bias_width: int, first_id: int, mask_id: int, IDS: tl.constexpr, SLICE_IDS: tl.constexpr,
+    logits: tl.tensor, temperatures: tl.tensor, noise_keys: tl.tensor, bias_ids: tl.tensor,
+    bias_amounts: tl.tensor, slices: tl.tensor, bias_width: int, first_id: int, mask_id: int,
+    IDS: tl.constexpr, SLICE_IDS: tl.constexpr,
 ) -> None:  # fmt: skip
     vocab_slice = tl.program_id(0)
     row = tl.program_id(1).to(tl.int64)
@@ -56,20 +58,17 @@ def _summarize_slice(
     for entry in range(bias_width):
         biased_id = tl.load(bias_ids + row * bias_width + entry)
         if (biased_id >= slice_start) & (biased_id < slice_start + SLICE_IDS):
-            biased += tl.where(
-                token_id == biased_id, tl.load(bias_amounts + row * bias_width + entry), 0.0
-            )
+            bias_amount = tl.load(bias_amounts + row * bias_width + entry)
+            biased += tl.where(token_id == biased_id, bias_amount, 0.0)
             has_bias = True
     biased_log_norm = log_norm
     if has_bias:
         biased_log_norm = logsumexp(biased)
 
     greedy_score, candidate_id = greedy_logit, greedy_id
-    candidate_logit, candidate_biased_logit, candidate_score = (
-        greedy_logit,
-        greedy_logit,
-        greedy_logit,
-    )
+    candidate_logit = greedy_logit
+    candidate_biased_logit = greedy_logit
+    candidate_score = greedy_logit
     temperature = tl.load(temperatures + row)
     if has_bias | (temperature > 0):
         score = tl.where(token_id == mask_id, -float("inf"), biased)
@@ -109,5 +108,8 @@ def _scramble(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _log(x: tl.tensor) -> tl.tensor:
-    """The hardware's logarithm, good to about 1e-6. An exact one would be most of sampling's cost."""
+    """The hardware's logarithm, good to about 1e-6.
+
+    An exact one would be most of sampling's cost.
+    """
     return tl.log(x) if INTERPRETED else libdevice.fast_logf(x)

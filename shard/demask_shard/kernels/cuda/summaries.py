@@ -1,4 +1,7 @@
-"""The pieces from which kernels build summaries, and the merging of vocabulary slices' summaries."""
+"""The pieces from which kernels build summaries, and the merging of summaries.
+
+Each of the merged summaries covers one vocabulary slice.
+"""
 
 import triton
 import triton.language as tl
@@ -42,11 +45,11 @@ def _merge_summaries(
     _, greedy_slice = best(tl.load(each + GREEDY_LOGIT, real, -float("inf")), vocab_slice)
     _, candidate_slice = best(tl.load(each + CANDIDATE_SCORE, real, -float("inf")), vocab_slice)
 
-    # The raw logits' columns come first, and the candidate's follow. A row of NaN has no best slice.
+    # The raw logits' columns come first, and the candidate's follow.
+    # A row of NaN has no best slice.
     column = tl.arange(0, PADDED_WIDTH)
-    source = tl.minimum(
-        tl.where(column < BIASED_LOG_NORM, greedy_slice, candidate_slice), SLICES - 1
-    )
+    best_slice = tl.where(column < BIASED_LOG_NORM, greedy_slice, candidate_slice)
+    source = tl.minimum(best_slice, SLICES - 1)
     summary = tl.load(row + source * SUMMARY_WIDTH + column, column < SUMMARY_WIDTH)
     summary = tl.where(column == LOG_NORM, log_norm, summary)
     summary = tl.where(column == BIASED_LOG_NORM, biased_log_norm, summary)

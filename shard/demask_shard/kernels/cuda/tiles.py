@@ -1,6 +1,7 @@
 """Tiles of matrix products are tuned on an H100, and fitted to the card at hand.
 
-A dot of 16-bit operands adds its terms in the same order under every tile, so the choice changes no bit.
+A dot of 16-bit operands adds its terms in the same order under every tile, so the choice changes no
+bit.
 """
 
 from functools import cache

@@ -20,7 +20,9 @@ def rotate_and_store(
     cache: Tensor,
     batch: TokenBatch,
 ) -> Tensor:
-    """Normalises and rotates queries and keys, stores keys and values, and returns the [T, H, d] queries.
+    """Normalises and rotates queries and keys, and stores keys and values.
+
+    Returns the [T, H, d] queries.
 
     qkv is [T, H + 2K, d], qk_norm is [2, d], rotary holds [positions, 2, pairs] cosines and sines,
     and the cache is [2, slots, K, d].
@@ -67,9 +69,8 @@ def attend(queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWor
 
         pages = batch.inputs.pages[first_page + positions // PAGE_SIZE]
         slots = pages * PAGE_SIZE + positions % PAGE_SIZE
-        keys, values = (
-            cache.index_select(1, slots).transpose(1, 2).split(1)
-        )  # each [1, K, positions, d]
+        # Each is [1, K, positions, d].
+        keys, values = cache.index_select(1, slots).transpose(1, 2).split(1)
         tile = queries[None, first:end].transpose(1, 2)
         attended = F.scaled_dot_product_attention(tile, keys, values, visible, enable_gqa=True)
         output[first:end] = attended[0].transpose(0, 1)

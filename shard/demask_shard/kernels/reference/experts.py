@@ -54,7 +54,10 @@ def _choose(biased_scores: Tensor, rule: RoutingRule) -> Tensor:
 
 
 def run_experts(x: Tensor, gate_up: Weight, down: Weight, routing: Routing) -> ExpertOutputs:
-    """Runs each token's chosen feed-forwards. x is [T, D], gate_up [held, 2I, D] and down [held, D, I]."""
+    """Runs each token's chosen feed-forwards.
+
+    x is [T, D], gate_up [held, 2I, D] and down [held, D, I].
+    """
     tokens, choices = routing.weights.shape
     results = x.new_zeros(tokens * choices, x.shape[1])
     for expert, count in enumerate(routing.counts.tolist()):

@@ -43,7 +43,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def gated_silu(gate_up: Tensor) -> Tensor:
-    """Maps [T, 2I] to [T, I]. The result overwrites the gate, as these are a dense layer's largest tensors."""
+    """Maps [T, 2I] to [T, I].
+
+    The result overwrites the gate, as these are a dense layer's largest tensors.
+    """
     gate, up = gate_up.chunk(2, dim=-1)
     return F.silu(gate, inplace=True).mul_(up)
 

@@ -41,12 +41,10 @@ def summarize_logits(logits: Tensor, rows: Rows[Tensor], first_id: int, mask_id:
     scores = _without_mask(biased, first_id, mask_id)
     sampled = rows.temperatures > 0
     if sampled.any():
-        noise = gumbel(
-            rows.noise_keys[sampled].cpu().numpy(), np.arange(first_id, first_id + width)
-        )
-        scores[sampled] += rows.temperatures[sampled, None] * torch.from_numpy(noise).to(
-            logits.device
-        )
+        noise_keys = rows.noise_keys[sampled].cpu().numpy()
+        noise = gumbel(noise_keys, np.arange(first_id, first_id + width))
+        temperatures = rows.temperatures[sampled, None]
+        scores[sampled] += temperatures * torch.from_numpy(noise).to(logits.device)
 
     row = torch.arange(len(logits), device=logits.device)
     greedy_logit, greedy = _without_mask(logits, first_id, mask_id).max(-1)
@@ -66,7 +64,10 @@ def summarize_logits(logits: Tensor, rows: Rows[Tensor], first_id: int, mask_id:
 
 
 def merge_summaries(slices: Tensor) -> Tensor:
-    """Merges [R, slices, SUMMARY_WIDTH] summaries of consecutive vocabulary slices into one per row."""
+    """Merges the summaries of consecutive vocabulary slices into one per row.
+
+    They come as [R, slices, SUMMARY_WIDTH].
+    """
     row = torch.arange(len(slices), device=slices.device)
     with_greedy = slices[row, slices[..., COLUMN.greedy_logit].argmax(1)]
     with_candidate = slices[row, slices[..., COLUMN.candidate_score].argmax(1)]

@@ -22,9 +22,8 @@ class Family:
     name: str
     recognizes: Callable[[ConfigReader], bool]
     read_config: Callable[[ConfigReader], ModelConfig]
-    layout: Callable[
-        [ModelConfig, Container[str]], Layout
-    ]  # is given the checkpoint's tensor names
+    # It is given the checkpoint's tensor names.
+    layout: Callable[[ModelConfig, Container[str]], Layout]
     loop: str
     mask: KnownToken | None  # None if the family has no mask
     stops: tuple[KnownToken, ...]

@@ -18,15 +18,15 @@ def read_config(config: ConfigReader) -> ModelConfig:
     config.expect("layer_norm_with_affine", True)
     config.refuse("alibi", "attention_layer_norm", "input_emb_norm", "scale_logits", "clip_qkv")
     config.refuse("include_bias", "include_qkv_bias", "bias_for_layer_norm")
-    hidden_size, heads = config.count("d_model"), config.count("n_heads")
+    hidden_size = config.count("d_model")
+    heads = config.count("n_heads")
+    multi_query = config.get("multi_query_attention", bool, False)
     return ModelConfig(
         vocab_size=config.count("embedding_size" if "embedding_size" in config else "vocab_size"),
         hidden_size=hidden_size,
         num_layers=config.count("n_layers"),
         num_heads=heads,
-        num_kv_heads=config.count(
-            "n_kv_heads", 1 if config.get("multi_query_attention", bool, False) else heads
-        ),
+        num_kv_heads=config.count("n_kv_heads", 1 if multi_query else heads),
         head_dim=hidden_size // heads,
         rotary_dim=hidden_size // heads,
         rope_theta=config.get("rope_theta", float, 10000.0),
@@ -39,13 +39,15 @@ def read_config(config: ConfigReader) -> ModelConfig:
 
 
 def layout(config: ModelConfig, names: Container[str]) -> Layout:
-    root, hidden_size, width = "model.transformer", config.hidden_size, config.ffn_size
+    root = "model.transformer"
+    hidden_size = config.hidden_size
+    width = config.ffn_size
     layers = [
         LayerLayout(
-            Stored.whole(f"{prefix}.attn_norm.weight", hidden_size),
-            attention_under(prefix, config, output="attn_out"),
-            Stored.whole(f"{prefix}.ff_norm.weight", hidden_size),
-            FfnLayout(
+            attention_norm=Stored.whole(f"{prefix}.attn_norm.weight", hidden_size),
+            attention=attention_under(prefix, config, output="attn_out"),
+            mlp_norm=Stored.whole(f"{prefix}.ff_norm.weight", hidden_size),
+            mlp=FfnLayout(
                 gate=Stored.whole(f"{prefix}.ff_proj.weight", width, hidden_size),
                 up=Stored.whole(f"{prefix}.up_proj.weight", width, hidden_size),
                 down=Stored.whole(f"{prefix}.ff_out.weight", hidden_size, width),
@@ -54,7 +56,11 @@ def layout(config: ModelConfig, names: Container[str]) -> Layout:
         for prefix in (f"{root}.blocks.{layer}" for layer in range(config.num_layers))
     ]
     return Layout.around(
-        layers, config, f"{root}.wte.weight", f"{root}.ln_f.weight", head=f"{root}.ff_out.weight"
+        layers,
+        config,
+        embedding=f"{root}.wte.weight",
+        norm=f"{root}.ln_f.weight",
+        head=f"{root}.ff_out.weight",
     )
 
 

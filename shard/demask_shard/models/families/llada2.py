@@ -1,4 +1,7 @@
-"""LLaDA2.0, LLaDA2.1 and DMax: block-causal, with sigmoid routing over groups of experts and a shared expert."""
+"""LLaDA2.0, LLaDA2.1 and DMax.
+
+They are block-causal, with sigmoid routing over groups of experts and a shared expert.
+"""
 
 from collections.abc import Container
 
@@ -21,7 +24,8 @@ def read_config(config: ConfigReader) -> ModelConfig:
     config.expect("norm_topk_prob", True)
     config.expect("score_function", "sigmoid")
     config.expect("hidden_act", "silu")
-    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    hidden_size = config.count("hidden_size")
+    heads = config.count("num_attention_heads")
     head_dim = config.count("head_dim", hidden_size // heads)
     top_k = config.count("num_experts_per_tok", 2)
     return ModelConfig(
@@ -54,26 +58,36 @@ def read_config(config: ConfigReader) -> ModelConfig:
 
 
 def layout(config: ModelConfig, names: Container[str]) -> Layout:
+    hidden_size = config.hidden_size
     layers = []
     for layer in range(config.num_layers):
-        prefix, moe = f"model.layers.{layer}", config.moe_of(layer)
+        prefix = f"model.layers.{layer}"
+        moe = config.moe_of(layer)
+        mlp: FfnLayout | MoeLayout
+        if moe:
+            mlp = _experts(f"{prefix}.mlp", hidden_size, moe, names)
+        else:
+            mlp = FfnLayout.under(f"{prefix}.mlp", hidden_size, config.ffn_size)
         layers.append(
             LayerLayout(
-                Stored.whole(f"{prefix}.input_layernorm.weight", config.hidden_size),
-                _attention(f"{prefix}.attention", config),
-                Stored.whole(f"{prefix}.post_attention_layernorm.weight", config.hidden_size),
-                _experts(f"{prefix}.mlp", config.hidden_size, moe, names)
-                if moe
-                else FfnLayout.under(f"{prefix}.mlp", config.hidden_size, config.ffn_size),
+                attention_norm=Stored.whole(f"{prefix}.input_layernorm.weight", hidden_size),
+                attention=_attention(f"{prefix}.attention", config),
+                mlp_norm=Stored.whole(f"{prefix}.post_attention_layernorm.weight", hidden_size),
+                mlp=mlp,
             )
         )
     return Layout.around(
-        layers, config, "model.word_embeddings.weight", "model.norm.weight", "lm_head.weight"
+        layers,
+        config,
+        embedding="model.word_embeddings.weight",
+        norm="model.norm.weight",
+        head="lm_head.weight",
     )
 
 
 def _attention(prefix: str, config: ModelConfig) -> AttentionLayout:
-    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    queries = config.num_heads * config.head_dim
+    keys = config.num_kv_heads * config.head_dim
     fused = Stored.whole(f"{prefix}.query_key_value.weight", queries + 2 * keys, config.hidden_size)
     norms = (
         Stored.whole(f"{prefix}.query_layernorm.weight", config.head_dim),
@@ -81,16 +95,17 @@ def _attention(prefix: str, config: ModelConfig) -> AttentionLayout:
     )
     output = Stored.whole(f"{prefix}.dense.weight", config.hidden_size, queries)
     return AttentionLayout(
-        fused[:queries],
-        fused[queries:-keys],
-        fused[-keys:],
-        output,
-        norms if config.qk_norm else None,
+        query=fused[:queries],
+        key=fused[queries:-keys],
+        value=fused[-keys:],
+        output=output,
+        qk_norm=norms if config.qk_norm else None,
     )
 
 
 def _experts(prefix: str, hidden_size: int, moe: MoeConfig, names: Container[str]) -> MoeLayout:
-    count, width = moe.num_experts, moe.expert_size
+    count = moe.num_experts
+    width = moe.expert_size
     if f"{prefix}.experts.gate_proj" in names:  # merged by dFactory
         gate = Stored.whole(f"{prefix}.experts.gate_proj", count, width, hidden_size)
         up = Stored.whole(f"{prefix}.experts.up_proj", count, width, hidden_size)
@@ -105,10 +120,10 @@ def _experts(prefix: str, hidden_size: int, moe: MoeConfig, names: Container[str
         )
     shared = FfnLayout.under(f"{prefix}.shared_experts", hidden_size, width * moe.num_shared)
     return MoeLayout(
-        Stored.whole(f"{prefix}.gate.weight", count, hidden_size),
-        experts,
-        Stored.whole(f"{prefix}.gate.expert_bias", count),
-        shared if moe.num_shared else None,
+        router=Stored.whole(f"{prefix}.gate.weight", count, hidden_size),
+        experts=experts,
+        bias=Stored.whole(f"{prefix}.gate.expert_bias", count),
+        shared=shared if moe.num_shared else None,
     )
 
 

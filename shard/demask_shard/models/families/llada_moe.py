@@ -1,4 +1,7 @@
-"""LLaDA-MoE: full attention, with softmax routing whose weights are neither renormalised nor scaled."""
+"""LLaDA-MoE: full attention, with softmax routing.
+
+The routing weights are neither renormalised nor scaled.
+"""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -12,7 +15,8 @@ from demask_shard.models.loading.layout import FfnLayout, Layout, MoeLayout, Sto
 
 
 def read_config(config: ConfigReader) -> ModelConfig:
-    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    hidden_size = config.count("hidden_size")
+    heads = config.count("num_attention_heads")
     layers = config.count("num_hidden_layers")
     if "moe_layer_freq" not in config:
         raise StartupError("config.json has no moe_layer_freq")
@@ -50,7 +54,9 @@ def read_config(config: ConfigReader) -> ModelConfig:
 
 def layout(config: ModelConfig, names: Container[str]) -> Layout:
     assert config.moe
-    count, width, hidden_size = config.moe.num_experts, config.moe.expert_size, config.hidden_size
+    count = config.moe.num_experts
+    width = config.moe.expert_size
+    hidden_size = config.hidden_size
 
     def experts_under(prefix: str) -> MoeLayout:
         if f"{prefix}.w1" in names:  # fused by dInfer

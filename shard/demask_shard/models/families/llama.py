@@ -1,4 +1,7 @@
-"""Causal models of the Llama architecture. They have no mask, and are decoded by Jacobi iteration."""
+"""Causal models of the Llama architecture.
+
+They have no mask, and are decoded by Jacobi iteration.
+"""
 
 from demask_shard.models.config import ModelConfig
 from demask_shard.models.families.family import Family
@@ -16,7 +19,8 @@ def read_config(
     config.refuse("attention_bias", "mlp_bias", "rope_interleaved", "use_sliding_window")
     config.expect("hidden_act", "silu")
     config.expect("partial_rotary_factor", 1)
-    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    hidden_size = config.count("hidden_size")
+    heads = config.count("num_attention_heads")
     head_dim = config.count("head_dim", head_dim or hidden_size // heads)
     return ModelConfig(
         vocab_size=config.count("vocab_size"),

@@ -20,31 +20,35 @@ def dense_layout(config: ModelConfig, names: Container[str]) -> Layout:
 
 
 def layout_with(config: ModelConfig, mlp_under: Callable[[str], FfnLayout | MoeLayout]) -> Layout:
+    hidden_size = config.hidden_size
+    prefixes = [f"model.layers.{layer}" for layer in range(config.num_layers)]
     layers = [
         LayerLayout(
-            Stored.whole(f"model.layers.{layer}.input_layernorm.weight", config.hidden_size),
-            attention_under(f"model.layers.{layer}.self_attn", config),
-            Stored.whole(
-                f"model.layers.{layer}.post_attention_layernorm.weight", config.hidden_size
-            ),
-            mlp_under(f"model.layers.{layer}.mlp"),
+            attention_norm=Stored.whole(f"{prefix}.input_layernorm.weight", hidden_size),
+            attention=attention_under(f"{prefix}.self_attn", config),
+            mlp_norm=Stored.whole(f"{prefix}.post_attention_layernorm.weight", hidden_size),
+            mlp=mlp_under(f"{prefix}.mlp"),
         )
-        for layer in range(config.num_layers)
+        for prefix in prefixes
     ]
     return Layout.around(
-        layers, config, "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+        layers,
+        config,
+        embedding="model.embed_tokens.weight",
+        norm="model.norm.weight",
+        head="lm_head.weight",
     )
 
 
 def attention_under(prefix: str, config: ModelConfig, output: str = "o_proj") -> AttentionLayout:
-    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    query_norm, key_norm = (
-        Stored.whole(f"{prefix}.{name}_norm.weight", config.head_dim) for name in "qk"
-    )
+    queries = config.num_heads * config.head_dim
+    keys = config.num_kv_heads * config.head_dim
+    query_norm = Stored.whole(f"{prefix}.q_norm.weight", config.head_dim)
+    key_norm = Stored.whole(f"{prefix}.k_norm.weight", config.head_dim)
     return AttentionLayout(
-        Stored.whole(f"{prefix}.q_proj.weight", queries, config.hidden_size),
-        Stored.whole(f"{prefix}.k_proj.weight", keys, config.hidden_size),
-        Stored.whole(f"{prefix}.v_proj.weight", keys, config.hidden_size),
-        Stored.whole(f"{prefix}.{output}.weight", config.hidden_size, queries),
-        (query_norm, key_norm) if config.qk_norm else None,
+        query=Stored.whole(f"{prefix}.q_proj.weight", queries, config.hidden_size),
+        key=Stored.whole(f"{prefix}.k_proj.weight", keys, config.hidden_size),
+        value=Stored.whole(f"{prefix}.v_proj.weight", keys, config.hidden_size),
+        output=Stored.whole(f"{prefix}.{output}.weight", config.hidden_size, queries),
+        qk_norm=(query_norm, key_norm) if config.qk_norm else None,
     )

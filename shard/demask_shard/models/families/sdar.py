@@ -1,4 +1,7 @@
-"""SDAR's dense models: Qwen3, which is Llama with query and key norms, under a block-causal mask."""
+"""SDAR's dense models: Qwen3 under a block-causal mask.
+
+Qwen3 is Llama with query and key norms.
+"""
 
 from functools import partial
 

@@ -25,9 +25,8 @@ class Attention:
 
         query_width = len(self._heads) * spec.head_dim
         kv_width = len(self._kv_heads) * spec.head_dim
-        self.qkv = Linear(
-            backend.empty_weight(query_width + 2 * kv_width, hidden_size), backend.kernels
-        )
+        qkv_width = query_width + 2 * kv_width
+        self.qkv = Linear(backend.empty_weight(qkv_width, hidden_size), backend.kernels)
         self.output = Linear(backend.empty_weight(hidden_size, query_width), backend.kernels)
         self.qk_norm = backend.empty(2, spec.head_dim) if spec.qk_norm else None
 

@@ -12,7 +12,10 @@ from demask_shard.parallel.split import as_slice
 
 
 class Experts:
-    """The router, and this rank's channels of the experts that its group holds. Its output is a partial sum."""
+    """The router, and this rank's channels of the experts that its group holds.
+
+    Its output is a partial sum.
+    """
 
     def __init__(self, spec: MoeConfig, hidden_size: int, backend: Backend) -> None:
         split = backend.split

@@ -1,4 +1,7 @@
-"""A checkpoint's files, from a folder or the Hugging Face hub. Code inside a checkpoint is never fetched or run."""
+"""A checkpoint's files, from a folder or the Hugging Face hub.
+
+Code inside a checkpoint is never fetched or run.
+"""
 
 import json
 import re
@@ -14,27 +17,33 @@ DEMO_MODEL = Path(__file__).parents[2] / "demo_model"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 SMALL_FILES = [
-    "config.json", "generation_config.json", "hf_quant_config.json", INDEX, "tokenizer.json", "tokenizer_config.json",
-    "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
-    "chat_template.jinja",
+    "config.json", "generation_config.json", "hf_quant_config.json", INDEX, "tokenizer.json",
+    "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "merges.txt", "chat_template.jinja",
 ]  # fmt: skip
 
 
 class Checkpoint:
-    """A recognised model. Only small files are read at first, so an unsupported one is refused before any download."""
+    """A recognised model.
+
+    Only small files are read at first, so an unsupported one is refused before any download.
+    """
 
     def __init__(self, model: str | None) -> None:
         self._hub_id = None
         if model is None:
-            self.name, self.folder = "demask-demo", DEMO_MODEL
+            self.name = "demask-demo"
+            self.folder = DEMO_MODEL
         elif (folder := Path(model).expanduser()).is_dir():
-            self.name, self.folder = _name_of(folder), folder
+            self.name = _name_of(folder)
+            self.folder = folder
         elif folder.exists():
             raise StartupError(
                 f"{model} is a file; --model takes the checkpoint's folder or a hub id"
             )
         elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
-            self.name = self._hub_id = model
+            self.name = model
+            self._hub_id = model
             self.folder = _download(model, SMALL_FILES)
         else:
             raise StartupError(
@@ -75,7 +84,10 @@ class Checkpoint:
         return values
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, downloaded if need be. Others in the folder are no part of the checkpoint."""
+        """The safetensors files, downloaded if need be.
+
+        Others in the folder are no part of the checkpoint.
+        """
         names = [SINGLE_FILE]
         if self.has(INDEX):
             weight_map = self.read_json(INDEX).get("weight_map")
@@ -83,9 +95,8 @@ class Checkpoint:
                 raise StartupError(f"{self.folder / INDEX} has no weight_map")
             names = sorted({str(name) for name in weight_map.values()})
         if self._hub_id:
-            _download(
-                self._hub_id, names, revision=self.folder.name
-            )  # the folder is named after its commit
+            # The folder is named after its commit.
+            _download(self._hub_id, names, revision=self.folder.name)
         for name in names:
             if not self.has(name):
                 raise StartupError(
@@ -99,9 +110,8 @@ def _name_of(folder: Path) -> str:
     cached = re.search(r"models--([^/]+?)--([^/]+)/snapshots/[^/]+$", folder.resolve().as_posix())
     if cached:
         return f"{cached[1]}/{cached[2]}"
-    return (
-        folder.name if folder.name not in ("", "..") else folder.resolve().name
-    )  # a link's own name counts
+    # A link's own name counts.
+    return folder.name if folder.name not in ("", "..") else folder.resolve().name
 
 
 def _download(hub_id: str, names: list[str], revision: str | None = None) -> Path:
@@ -109,9 +119,8 @@ def _download(hub_id: str, names: list[str], revision: str | None = None) -> Pat
 
     try:
         return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names))
-    except (
-        Exception
-    ) as error:  # the hub's client raises its own errors, its HTTP library's and OSError
+    except Exception as error:
+        # The hub's client raises its own errors, its HTTP library's and OSError.
         cause = " ".join(str(error).split()) or type(error).__name__
         raise StartupError(
             f"there is no folder {hub_id}, and fetching it from the hub failed: {cause}"

@@ -40,12 +40,16 @@ class ConfigReader:
         return value
 
     def expect(self, key: str, supported: object, default: object = None) -> None:
-        """Refuses any other value than the one we implement. `default` is what the model's own code assumes."""
+        """Refuses any other value than the one we implement.
+
+        `default` is what the model's own code assumes.
+        """
         value = self._values.get(key, default)
         if value is not None and value != supported:
             source = "" if key in self else " (its default)"
             raise StartupError(
-                f"config.json: {key} = {json.dumps(value)}{source} is not supported, only {json.dumps(supported)}"
+                f"config.json: {key} = {json.dumps(value)}{source} is not supported, "
+                f"only {json.dumps(supported)}"
             )
 
     def refuse(self, *keys: str) -> None:
@@ -60,8 +64,8 @@ class ConfigReader:
         for key in ("rope_scaling", "rope_parameters"):
             value = self._values.get(key)
             unnamed = "default" if key == "rope_parameters" else None
-            if (
-                not isinstance(value, dict)
-                or value.get("rope_type", value.get("type", unnamed)) != "default"
-            ):
-                self.refuse(key)
+            if isinstance(value, dict):
+                rope_type = value.get("rope_type", value.get("type", unnamed))
+                if rope_type == "default":
+                    continue
+            self.refuse(key)

@@ -1,4 +1,7 @@
-"""Where a checkpoint keeps each weight of the transformer. A weight of shape [out, in] maps x to x·Wᵀ."""
+"""Where a checkpoint keeps each weight of the transformer.
+
+A weight of shape [out, in] maps x to x·Wᵀ.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -54,7 +57,10 @@ class FfnLayout(NamedTuple):
         )
 
     def channels(self, part: slice) -> "FfnLayout":
-        """The feed-forward made of some hidden channels. The outputs of all such parts add up to the whole's."""
+        """The feed-forward made of some hidden channels.
+
+        The outputs of all such parts add up to the whole's.
+        """
         return FfnLayout(self.gate[part], self.up[part], self.down[:, part])
 
 

@@ -22,7 +22,10 @@ class WeightSource(Protocol):
 
 
 def digest(source: WeightSource) -> str:
-    """Hashes a few rows from all over the model. Fine-tuning changes them, and no layout, split or dtype does."""
+    """Hashes a few rows from all over the model.
+
+    Fine-tuning changes them, and no layout, split or dtype does.
+    """
     samples = [source.layout.embedding, source.layout.head]
     for layer in source.layout.layers:
         ffn = layer.mlp.experts[0] if isinstance(layer.mlp, MoeLayout) else layer.mlp
@@ -38,11 +41,15 @@ class SafetensorsSource:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         files = [_open(path) for path in checkpoint.weight_files()]
-        self._tensors = {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
+        self._tensors = {}
+        for file in files:
+            names = file.keys()
+            self._tensors.update({name: file.get_slice(name) for name in names})
         self.layout = checkpoint.family.layout(checkpoint.config, self._tensors)
         check_names(self.layout, self._tensors)
         for name, expected in self.layout.shapes().items():
-            shape, dtype = self._tensors[name].get_shape(), self._tensors[name].get_dtype()
+            shape = self._tensors[name].get_shape()
+            dtype = self._tensors[name].get_dtype()
             if tuple(shape) != expected:
                 raise StartupError(
                     f"tensor {name} has shape {shape}, but config.json implies {list(expected)}"
@@ -77,12 +84,16 @@ def check_names(layout: Layout, names: Collection[str]) -> None:
     ]
     if unread:
         raise StartupError(
-            f"the checkpoint has {len(unread)} tensor(s) that are not supported, such as {min(unread)}"
+            f"the checkpoint has {len(unread)} tensor(s) that are not supported, "
+            f"such as {min(unread)}"
         )
 
 
 class RandomSource:
-    """Weights for benchmarks, which route about as widely as a trained model does (docs/performance.md)."""
+    """Weights for benchmarks.
+
+    They route about as widely as a trained model does (docs/performance.md).
+    """
 
     def __init__(self, checkpoint: Checkpoint, mask_id: int | None, device: torch.device) -> None:
         self.layout = checkpoint.family.layout(checkpoint.config, ())
@@ -99,9 +110,7 @@ class RandomSource:
         self._generator.manual_seed(zlib.crc32(stored.name.encode()))
         is_embedding = stored.name == self.layout.embedding.name
         tensor.normal_(0, 1 if is_embedding else 0.02, generator=self._generator)
-        if self._mask_id is not None and stored.name in (
-            self.layout.embedding.name,
-            self.layout.head.name,
-        ):
+        is_head = stored.name == self.layout.head.name
+        if self._mask_id is not None and (is_embedding or is_head):
             tensor[self._mask_id] *= 0.02 if is_embedding else 0
         return tensor[stored.slices]

@@ -15,9 +15,8 @@ from demask_shard.models.loading.checkpoint import Checkpoint
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        settings = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json(
-            "tokenizer_config.json"
-        )
+        special_tokens = checkpoint.read_json("special_tokens_map.json")
+        settings = special_tokens | checkpoint.read_json("tokenizer_config.json")
         # Templates refer to tokens by these names, such as "eos_token".
         spellings = {
             key: _spelling(value) for key, value in settings.items() if key.endswith("_token")
@@ -29,9 +28,8 @@ class Vocabulary:
             self._tokenizer = self._load_tokenizer()
             self.chat_template = self._find_chat_template(settings.get("chat_template"))
             if self.chat_template is not None:
-                ChatTemplate(
-                    self.chat_template, self.named_tokens
-                )  # compiled here, or only the router would fail
+                # It is compiled here, or only the router would fail.
+                ChatTemplate(self.chat_template, self.named_tokens)
         except TemplateError as error:
             raise StartupError(
                 f"the chat template in {checkpoint.folder} is not valid: {error}"
@@ -56,7 +54,8 @@ class Vocabulary:
         self, mask_id: int | None, stop_ids: Sequence[int]
     ) -> tuple[int | None, list[int]]:
         """The mask and stop ids: those given, or else what the checkpoint or its family tells."""
-        family, name = self._checkpoint.family, self._checkpoint.name
+        family = self._checkpoint.family
+        name = self._checkpoint.name
         if family.mask is None and mask_id is not None:
             raise StartupError(f"--mask-id does not apply: {family.name} models have no mask")
         if family.mask and mask_id is None:
@@ -112,9 +111,8 @@ class Vocabulary:
             return None
         # tokenizer_config.json may add tokens that tokenizer.json lacks.
         added = [token for _, token in sorted(self._added.items())]
-        tokenizer.add_tokens(
-            [token for token in added if tokenizer.token_to_id(token.content) is None]
-        )
+        missing = [token for token in added if tokenizer.token_to_id(token.content) is None]
+        tokenizer.add_tokens(missing)
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
@@ -123,25 +121,27 @@ class Vocabulary:
         if self._checkpoint.has("chat_template.jinja"):
             return self._checkpoint.read_text("chat_template.jinja")
         if isinstance(configured, list):
-            return next(
-                (entry["template"] for entry in configured if entry["name"] == "default"), None
-            )
+            defaults = (entry["template"] for entry in configured if entry["name"] == "default")
+            return next(defaults, None)
         return configured
 
 
 def _convert(checkpoint: Checkpoint) -> Tokenizer:
-    """Older tokenizer files leave the rest of the pipeline to a class. Only those of transformers itself are used."""
+    """Older tokenizer files leave the rest of the pipeline to a class.
+
+    Only those of transformers itself are used.
+    """
     import transformers  # takes seconds
 
     name = checkpoint.read_json("tokenizer_config.json").get("tokenizer_class")
     kind = getattr(transformers, str(name).removesuffix("Fast"), None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedTokenizerBase)):
         raise ValueError(
-            f"there is no tokenizer.json, and tokenizer_class {name!r} is not one that transformers has"
+            f"there is no tokenizer.json, and tokenizer_class {name!r} "
+            "is not one that transformers has"
         )
-    tokenizer: Tokenizer = kind.from_pretrained(
-        checkpoint.folder, trust_remote_code=False
-    ).backend_tokenizer
+    loaded = kind.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    tokenizer: Tokenizer = loaded.backend_tokenizer
     return tokenizer
 
 
