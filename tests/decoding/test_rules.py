@@ -17,7 +17,7 @@ from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules import RULES
 from demask_shard.kernels.reference import summarize_logits
 from demask_shard.step.rows import greedy_rows
-from demask_shard.step.segments import NO_MIX
+from demask_shard.step.segments import NO_BLEND
 from tests.decoding.plain_rules import PLAIN_RULES
 from tests.support.engines import on_device
 
@@ -122,10 +122,14 @@ def plain_twin(loop):
 def assert_same_inputs(loop, twin):
     [segment] = loop.offer.segments
     token_ids, shares = zip(*twin.inputs(), strict=True)
-    mix = np.full(len(token_ids), NO_MIX) if segment.mix is None else segment.mix[-len(token_ids) :]
+    blend = (
+        np.full(len(token_ids), NO_BLEND)
+        if segment.blend is None
+        else segment.blend[-len(token_ids) :]
+    )
     assert segment.token_ids[-len(token_ids) :].tolist() == list(token_ids)
-    assert mix.tolist() == pytest.approx(
-        [NO_MIX if share is None else share for share in shares], abs=1e-5
+    assert blend.tolist() == pytest.approx(
+        [NO_BLEND if share is None else share for share in shares], abs=1e-5
     )
 
 

@@ -172,5 +172,5 @@ def test_loading_again_in_place_gives_the_answers_of_a_fresh_engine(device, quan
     before = run(engine, [each])
 
     source = SafetensorsSource(Checkpoint(str(folder)))
-    load_weights(engine.model.loads(source.layout), source)
+    load_weights(engine.model.weight_copies(source.layout), source)
     assert run(engine, [each]) == run(make_engine(folder, **options), [each]) != before

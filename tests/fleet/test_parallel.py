@@ -76,7 +76,7 @@ def empty_share(name, rank=0, tp=1, ep=1):
     model = Transformer(
         checkpoint.config, checkpoint.family.describe_layers(checkpoint.config), MASK, backend
     )
-    return model.loads(SafetensorsSource(checkpoint).layout)
+    return model.weight_copies(SafetensorsSource(checkpoint).layout)
 
 
 def bytes_allocated(loads):

@@ -54,7 +54,7 @@ def plain_logprobs(folder, dtype):
         checkpoint.config, checkpoint.family.describe_layers(checkpoint.config), MASK, backend
     )
     source = RandomSource(checkpoint, MASK, device)
-    load_weights(model.loads(source.layout), source)
+    load_weights(model.weight_copies(source.layout), source)
     roughen(model)
     rows = []
     for prompt in PROMPTS:

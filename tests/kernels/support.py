@@ -9,7 +9,7 @@ import torch
 
 from demask_shard.kernels import reference
 from demask_shard.running.packing import pack
-from demask_shard.step.segments import NO_MIX, Pass
+from demask_shard.step.segments import NO_BLEND, Pass
 from tests.support.engines import on_device, segment
 
 gpu = pytest.mark.gpu
@@ -36,12 +36,12 @@ def mixed_inputs():
 
     Padding follows them.
     """
-    mix, smoothing = np.full(40, NO_MIX, np.float32), np.zeros(21, np.float32)
-    mix[3:6] = 0.25, 1.0, 0.0
+    blend, smoothing = np.full(40, NO_BLEND, np.float32), np.zeros(21, np.float32)
+    blend[3:6] = 0.25, 1.0, 0.0
     smoothing[2] = 0.3
     inputs = pack(
         [
-            segment(0, [0] * 40, [7, 2], block_length=8, mix=mix),
+            segment(0, [0] * 40, [7, 2], block_length=8, blend=blend),
             segment(96, [0] * 64, [5, 0, 11, 3, 9], block_length=32),
             segment(29, [0] * 5, [14, 1], kind=Pass.ADAPTED),
             segment(10, [0] * 21, [4, 13, 6], block_length=70, smoothing=smoothing),
@@ -49,7 +49,7 @@ def mixed_inputs():
         ]
     )
     padding = {
-        name: np.pad(getattr(inputs, name), (0, 3)) for name in ("token_ids", "mix", "smoothing")
+        name: np.pad(getattr(inputs, name), (0, 3)) for name in ("token_ids", "blend", "smoothing")
     }
     return on_device(inputs._replace(segments=np.pad(inputs.segments, ((0, 2), (0, 0))), **padding))
 

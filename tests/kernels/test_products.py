@@ -19,14 +19,14 @@ def test_linear(dtype, tokens, inputs, outputs, fp8):
 
 
 @pytest.mark.parametrize(("ids", "width"), [(700, 48), pytest.param(157184, 2048, marks=gpu)])
-def test_mix_embeddings(dtype, ids, width):
+def test_expected_embeddings(dtype, ids, width):
     probabilities, embedding = (
         torch.randn(70, ids).softmax(1).to(dtype),
         torch.randn(ids, width, dtype=dtype),
     )
-    mixed = cuda.mix_embeddings(probabilities, embedding)
-    assert_close(mixed, reference.mix_embeddings(probabilities, embedding))
-    assert_same_bits(cuda.mix_embeddings(probabilities[37:40], embedding), mixed[37:40])
+    mixed = cuda.expected_embeddings(probabilities, embedding)
+    assert_close(mixed, reference.expected_embeddings(probabilities, embedding))
+    assert_same_bits(cuda.expected_embeddings(probabilities[37:40], embedding), mixed[37:40])
 
 
 # As (outputs, inputs): LLaDA2.0-mini, LLaDA-8B, SDAR-4B, SmolLM2, their halves on two ranks, and

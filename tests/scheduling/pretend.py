@@ -38,7 +38,8 @@ class HashingRunner:
         self._waves = waves
 
     def collect(self, meanwhile):
-        meanwhile()
+        for _ in range(3):
+            meanwhile()
         return map(self._summarize, self._waves)
 
     def _summarize(self, rows):

@@ -81,3 +81,23 @@ def test_a_long_prompts_chunks_shrink_and_leave_steps_free_while_a_stream_decode
 
 def test_a_long_prompt_does_not_make_way_for_less_urgent_streams():
     assert steps_of([stream(priority=1), prompt(30_000)], 2) == [[32, 8160]] * 2
+
+
+def test_no_more_is_reserved_for_prompts_than_they_want():
+    assert steps_of([*(stream() for _ in range(28)), prompt(40)], 1, budget=1024) == [
+        [32] * 28 + [64]
+    ]
+
+
+def test_a_prompt_that_needs_a_step_to_itself_takes_none_from_more_urgent_streams():
+    requests = [stream(priority=-1), stream(priority=-1), prompt(4096, block_length=1024)]
+    assert steps_of(requests, 4, budget=1024) == [[32, 32, 0]] * 4
+
+
+def test_a_short_prompt_does_not_wait_for_the_end_of_a_long_one():
+    assert steps_of([prompt(30_000), prompt(40)], 1) == [[8128, 64]]
+
+
+def test_tiny_blocks_do_not_keep_a_block_that_fills_the_budget_waiting_for_long():
+    steps = steps_of([stream(1024), stream(4, max_tokens=400)], 100, budget=1024)
+    assert sum(bool(large) for large, _ in steps) >= 3

@@ -10,7 +10,7 @@ def test_the_least_recently_used_page_goes_first():
         pages = pool.take(1)
         pool.publish(key, pages[0])
         pool.release(pages)
-    pool.share([pool.find("a")])
+    pool.add_holder([pool.find("a")])
     pool.release([pool.find("a")])
     pool.take(1)
     assert [pool.find(key) is not None for key in "abc"] == [True, False, True]
@@ -27,7 +27,7 @@ def test_a_page_that_is_found_holds_what_was_published_and_a_held_page_is_never_
             if held:
                 pool.release([held.pop(action % len(held))[1]])
         elif (page := pool.find(action)) is not None:
-            pool.share([page])
+            pool.add_holder([page])
             held.append((action, page))
         elif pool.free:
             [page] = pool.take(1)

@@ -34,7 +34,7 @@ def request_of(step, cancel_after, opening, prompt_length, **fields):
 def assert_sound(scheduler, max_running):
     held = {page for job in scheduler.running for page in job.loop.table.pages}
     assert len(held) == PAGES - scheduler.pool.free
-    assert not any(job.pages_held for job in scheduler.waiting)
+    assert not any(job.pages for job in scheduler.waiting)
     assert len(scheduler.running) <= max_running
     for job in scheduler.waiting:  # No request has passed an earlier one of its priority.
         assert not [
@@ -110,8 +110,8 @@ def test_a_flood_of_small_requests_starves_no_large_one_of_equal_priority(
     pytest.fail("the large request never finished")
 
 
-def stream(length=32, max_tokens=128, seed=0, **fields):
-    return request(random_prompt(length, seed), max_tokens, rule="fixed", steps=2, **fields)
+def stream(length=32, max_tokens=128, seed=0, steps=2, **fields):
+    return request(random_prompt(length, seed), max_tokens, rule="fixed", steps=steps, **fields)
 
 
 def test_the_least_urgent_gives_its_pages_back_and_the_newest_among_equals():
@@ -171,3 +171,28 @@ def test_a_preempted_request_finds_its_own_pages_again_and_does_not_count_them_a
         [32, 0],
     ]
     assert engine.engine.scheduler.jobs[first.key].progress.stats.cached_tokens == 0
+
+
+def test_no_request_is_preempted_for_pages_that_a_more_urgent_one_also_holds():
+    engine = pretend_engine(pages=16)
+    requests = [stream(160, 32, steps=32, priority=priority) for priority in (0, 5, 5, 5)]
+    engine.add(*requests)
+    for _ in range(3):
+        engine.step()
+    engine.add(stream(352, 32, seed=1))  # It needs 12 pages: 7 are free, and 3 more could be.
+    assert tokens_in_step(engine, requests) == [32] * 4
+
+
+def test_a_burst_with_one_prefix_preempts_no_one_for_pages_that_it_will_share():
+    engine = pretend_engine(pages=170)
+    batch = [stream(224, 32, steps=32, seed=seed, priority=5) for seed in range(16)]
+    engine.add(*batch)
+    engine.step()
+    results = answers(engine, [stream(512, 32, seed=99) for _ in range(8)])
+    assert [answer.stats.cached_tokens for answer in results] == [0] + [512] * 7
+    assert engine.load.forwards == 32  # The batch has taken part in every step.
+
+
+def test_no_phase_of_a_request_takes_negative_time():
+    [answer] = answers(pretend_engine(), [stream()])
+    assert min(answer.stats.queue_seconds, answer.stats.prefill_seconds) >= 0

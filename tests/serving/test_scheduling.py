@@ -125,3 +125,16 @@ def test_answers_that_outgrow_the_cache_together_take_turns_and_lose_nothing():
     for reply, expected in zip(replies, undisturbed, strict=True):
         assert (reply.token_ids, reply.fixed_at) == (expected.token_ids, expected.fixed_at)
         assert reply.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+
+
+def test_a_preempted_request_leaves_the_queue_to_others():
+    endless = {"max_tokens": 6000, "drafts": True, **ONE_TOKEN_A_STEP}
+    flags = reference_flags("llada2", max_running=1, max_waiting=1)
+    with Stack(**flags) as stack, ThreadPoolExecutor(1) as threads, ExitStack() as streams:
+        for priority in (0, -1):
+            events = stack.client.stream([1], priority=priority, **endless)
+            next(streams.enter_context(closing(events)))
+        queued = threads.submit(stack.client.generate, [2], max_tokens=4, ignore_eos=True)
+        wait_until(lambda: queued.done() or stack.shard.load().waiting == 2)
+        streams.close()
+        assert len(queued.result().token_ids) == 4

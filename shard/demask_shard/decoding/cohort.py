@@ -32,6 +32,9 @@ class Cohort(ABC):
     def settle(self) -> None:  # noqa: B027
         """Finishes whatever `advance` put off."""
 
+    def rehearse(self) -> None:  # noqa: B027
+        """Runs the pure part of `advance` on made-up summaries, to warm the CPU's caches."""
+
 
 class PrefillCohort(Cohort):
     """Prefill chunks need no prediction, but each asks for one at its last token.

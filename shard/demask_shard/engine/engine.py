@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn, Protocol
 
 from demask_shard.decoding.loops.loop import Loop
+from demask_shard.engine.rehearsal import rehearsals
 from demask_shard.engine.waves import Outcome, Wave, form_waves
 from demask_shard.running.packing import pack
 from demask_shard.running.runner import Runner
@@ -35,8 +36,8 @@ class EndedStep(NamedTuple):
 class Engine:
     """Runs on rank 0, which alone schedules and chooses tokens, so that the ranks cannot diverge.
 
-    A step's inputs depend on the last step's results, so the GPU is idle from `collect` to the next
-    launch. All work that can wait is therefore done after that launch.
+    A step's inputs depend on the last step's results, so the GPU is idle from their arrival to the
+    next launch. All work that can wait is therefore done after that launch.
     """
 
     def __init__(
@@ -45,8 +46,8 @@ class Engine:
         self.runner = runner
         self.limits = limits
         self.scheduler = Scheduler(limits)
-        # It hands what is launched to the other ranks.
-        self.share: Callable[[object], None] = lambda _: None
+        # With several ranks, this hands the others all that is launched.
+        self.broadcast: Callable[[object], None] = lambda _: None
         self._loop = loop
         self._mask_id = mask_id
         self._prefix_cache = prefix_cache
@@ -61,7 +62,6 @@ class Engine:
 
     def step(self, front: Front) -> None:
         self._receive(front, wait=self.idle)
-        began = time.monotonic()
         schedule = self.scheduler.schedule()
         for job in self.scheduler.overflow():
             self._fail(job, Failure.QUEUE_FULL)
@@ -69,27 +69,33 @@ class Engine:
             self.report(front)
             return
 
-        inputs = pack(schedule.segments())
-        self.share(inputs)
+        began = time.monotonic()
+        segments = schedule.segments()
+        inputs = pack(segments)
+        self.broadcast(inputs)
         self.runner.launch_layers(inputs)
 
-        # The GPU is busy from here until `collect` returns.
+        # The GPU is busy now. The last step is settled first, since waves start from its state.
         self.report(front)
         waves = form_waves(schedule)
         rows = [wave.rows for wave in waves]
-        self.share(rows)
+        self.broadcast(rows)
         self.runner.launch_head(rows)
-        results = self.runner.collect(meanwhile=lambda: self._receive(front, wait=False))
+        idle_tasks = rehearsals(schedule.decoding, segments, waves)
 
-        for wave, summaries in zip(waves, results, strict=True):
+        def meanwhile() -> None:
+            self._receive(front, wait=False)
+            next(idle_tasks)()
+
+        for wave, summaries in zip(waves, self.runner.collect(meanwhile), strict=True):
             self._retire(wave.advance(summaries))
-        self._publish_prefixes(schedule.prompts)  # Other requests may be waiting for these pages.
+        self._publish_prefixes(schedule.prefilling)  # Others may be waiting for these pages.
         self._forwards += 1
         stats = StepStats(began, time.monotonic(), self.runner.experts_touched)
         self._unreported = EndedStep(schedule, waves, stats)
 
     def report(self, front: Front) -> None:
-        """Sends the last step's updates, if they have not been sent, and the present load."""
+        """Settles the last step if that has not been done, and sends its updates and the load."""
         updates, self._failures = self._failures, []
         ended, self._unreported = self._unreported, None
         if ended is None:

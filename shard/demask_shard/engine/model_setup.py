@@ -66,10 +66,10 @@ def load_model(
             source = RandomSource(checkpoint, mask_id, backend.device)
         else:
             source = SafetensorsSource(checkpoint)
-        loads = model.loads(source.layout)
-        load_weights(loads, source)
+        copies = model.weight_copies(source.layout)
+        load_weights(copies, source)
 
-    weight_bytes = bytes_held(loads)
+    weight_bytes = bytes_held(copies)
     log.info("weights: %.2f GiB%s", weight_bytes / 2**30, " per rank" if options.tp > 1 else "")
     return LoadedModel(model, digest(source) + quantized, weight_bytes)
 

@@ -71,6 +71,10 @@ class Wave:
             first_row = end_row
         return outcome
 
+    def rehearse(self) -> None:
+        for cohort, _ in self._cohorts:
+            cohort.rehearse()
+
     def settle(self) -> None:
         for cohort, _ in self._cohorts:
             cohort.settle()

@@ -44,7 +44,7 @@ class Kernels:
     summarize_greedily: Callable[[Tensor, Weight, int, int], Tensor]
     summarize_logits: Callable[[Tensor, Rows[Tensor], int, int], Tensor]
     merge_summaries: Callable[[Tensor], Tensor]
-    mix_embeddings: Callable[[Tensor, Tensor], Tensor]
+    expected_embeddings: Callable[[Tensor, Tensor], Tensor]
 
     @classmethod
     def from_module(cls, module: ModuleType) -> "Kernels":

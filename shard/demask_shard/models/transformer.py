@@ -23,7 +23,7 @@ from demask_shard.models.layers.experts import Experts
 from demask_shard.models.layers.feed_forward import FeedForward
 from demask_shard.models.layers.rotary import rotary_table
 from demask_shard.models.loading.layout import Layout
-from demask_shard.models.loading.weights import Load
+from demask_shard.models.loading.weights import WeightCopy
 from demask_shard.models.specs import LayerSpec
 from demask_shard.step.segments import StepInputs
 
@@ -44,7 +44,7 @@ class Layer:
 
 
 class Transformer:
-    """It starts with empty weights, which `loads` says how to fill."""
+    """It starts with empty weights, which `weight_copies` says how to fill."""
 
     def __init__(
         self, config: ModelConfig, specs: Sequence[LayerSpec], mask_id: int | None, backend: Backend
@@ -79,7 +79,7 @@ class Transformer:
         residual = kernels.blend_inputs(embedded, self.tables.mask_embedding, cache.kept, batch)
         del embedded
         update: Tensor | ExpertOutputs = torch.zeros_like(residual)
-        # Each tensor takes the name of the last, which frees that one before the next is allocated.
+        # Reusing the name `update` frees each tensor early.
         for layer, kv, expert_load in zip(self.layers, cache.kv, self.expert_load, strict=True):
             update = kernels.add_rms_norm(update, residual, layer.attention_norm, eps)
             update = layer.attention(update, kv, batch, work[layer.attention.spec])
@@ -88,15 +88,15 @@ class Transformer:
             update = self._all_reduce(_run_mlp(layer.mlp, update, batch, expert_load))
         return kernels.add_rms_norm(update, residual, self.final_norm, eps)
 
-    def loads(self, layout: Layout) -> list[Load]:
-        loads = []
+    def weight_copies(self, layout: Layout) -> list[WeightCopy]:
+        copies = []
         for layer, stored in zip(self.layers, layout.layers, strict=True):
-            loads.append(Load(Weight(layer.attention_norm), stored.attention_norm))
-            loads += layer.attention.loads(stored.attention)
-            loads.append(Load(Weight(layer.mlp_norm), stored.mlp_norm))
-            loads += layer.mlp.loads(stored.mlp)
-        loads.append(Load(Weight(self.final_norm), layout.final_norm))
-        return loads + self.tables.loads(layout)
+            copies.append(WeightCopy(Weight(layer.attention_norm), stored.attention_norm))
+            copies += layer.attention.weight_copies(stored.attention)
+            copies.append(WeightCopy(Weight(layer.mlp_norm), stored.mlp_norm))
+            copies += layer.mlp.weight_copies(stored.mlp)
+        copies.append(WeightCopy(Weight(self.final_norm), layout.final_norm))
+        return copies + self.tables.weight_copies(layout)
 
     def new_cache(self, slots: int, smoothing: bool) -> Cache:
         kv = [self.backend.empty(*layer.attention.kv_shape(slots)) for layer in self.layers]

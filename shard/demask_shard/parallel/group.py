@@ -28,7 +28,8 @@ class Group:
     def all_reduce(self, partial: Tensor) -> Tensor:
         """Adds a tensor up over all ranks, in place.
 
-        Two terms have only one sum. Among more ranks, NCCL chooses the order by the tensor's size.
+        With two ranks the order cannot matter, since a + b equals b + a. Among more, NCCL chooses
+        the order by the tensor's size.
         """
         if self.size > 1:
             dist.all_reduce(partial)

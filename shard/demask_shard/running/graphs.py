@@ -11,7 +11,7 @@ from demask_shard.running.packing import HostInputs
 from demask_shard.running.runner import CudaRunner
 from demask_shard.running.staging import Column, StagedColumns
 from demask_shard.step.pages import pages_for
-from demask_shard.step.segments import GEOMETRY_WIDTH, NO_MIX, StepInputs
+from demask_shard.step.segments import GEOMETRY_WIDTH, NO_BLEND, StepInputs
 
 # A graph uploads this many page numbers itself: for blocks of 32, enough for contexts of 4,096.
 PAGES_PER_TOKEN = 4
@@ -42,7 +42,7 @@ def graph_sizes(largest: int) -> list[int]:
 class GraphRunner(CudaRunner):
     """Pads a step to the next captured size.
 
-    Any mix of prefill and decoding fits, since segments are data.
+    Any blend of prefill and decoding fits, since segments are data.
 
     The head needs no graph: its few kernels are queued while the layers run, for exactly the rows
     that there are.
@@ -88,12 +88,12 @@ class GraphRunner(CudaRunner):
         segments = min(size, self._most_segments)
         columns = StepInputs(
             token_ids=Column((size,)),
-            mix=Column((size,), torch.float32, NO_MIX),
+            blend=Column((size,), torch.float32, NO_BLEND),
             smoothing=Column((size,), torch.float32),
             segments=Column((segments, GEOMETRY_WIDTH)),
             pages=Column((segments * self._pages_per_segment,)),
         )
-        staged = StagedColumns(columns, self._device, usual=size * PAGES_PER_TOKEN)
+        staged = StagedColumns(columns, self._device, always_sent=size * PAGES_PER_TOKEN)
         staged.clear()
         staged.send()
         inputs: StepInputs[Tensor] = StepInputs._make(staged.tensors)

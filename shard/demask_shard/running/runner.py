@@ -25,6 +25,10 @@ class Runner:
     There is no second processor to hand a step to, so `collect` computes it.
     """
 
+    # These hold what has been launched.
+    _inputs: HostInputs
+    _waves: list[GroupedRows]
+
     def __init__(self, model: Transformer, cache: Cache) -> None:
         self.model = model
         self.cache = cache
@@ -69,7 +73,7 @@ class Runner:
     def _count_experts(self, expert_load: Tensor) -> None:
         layers = self.model.expert_layers
         if layers:
-            routed = len(layers[0].rule.held)
+            routed = len(layers[0].routing_rule.held)
             touched = int(np.count_nonzero(expert_load.numpy()[:, :routed]))
             self.experts_touched = touched / len(layers)
 

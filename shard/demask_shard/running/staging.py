@@ -23,15 +23,15 @@ class StagedColumns:
     They share one buffer.
 
     The last column is reached only through offsets in the others, so it is not padded, and most of
-    it may be unused. `send` always copies its first `usual` entries, so that a graph can capture
-    the copy. When a step uses more, `fill` copies the rest itself.
+    it may be unused. `send` always copies its first `always_sent` entries, so that a graph can
+    capture the copy. When a step uses more, `fill` copies the rest itself.
     """
 
-    def __init__(self, columns: Sequence[Column], device: torch.device, usual: int) -> None:
+    def __init__(self, columns: Sequence[Column], device: torch.device, always_sent: int) -> None:
         self._columns = columns
         sizes = [math.ceil(math.prod(column.shape) / ALIGNMENT) * ALIGNMENT for column in columns]
         self._last_begins = sum(sizes[:-1])
-        self._always_sent = self._last_begins + usual
+        self._sent_end = self._last_begins + always_sent
         self._host = torch.empty(
             sum(sizes), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
         )
@@ -47,15 +47,15 @@ class StagedColumns:
                 view[len(value) :] = column.padding
 
         used = self._last_begins + values[-1].size
-        if used > self._always_sent:
-            self._copy(slice(self._always_sent, used))
+        if used > self._sent_end:
+            self._copy(slice(self._sent_end, used))
 
     def clear(self) -> None:
         """Fills in nothing but padding."""
         self.fill([view[:0] for view in self._host_views])
 
     def send(self) -> None:
-        self._copy(slice(self._always_sent))
+        self._copy(slice(self._sent_end))
 
     def _copy(self, entries: slice) -> None:
         self._device[entries].copy_(self._host[entries], non_blocking=True)
@@ -74,7 +74,7 @@ def to_device(values: Sequence[NDArray[Any]], device: torch.device) -> list[Tens
         Column(value.shape, torch.float32 if value.dtype.kind == "f" else torch.int32)
         for value in values
     ]
-    staged = StagedColumns(columns, device, usual=values[-1].size)
+    staged = StagedColumns(columns, device, always_sent=values[-1].size)
     staged.fill(values)
     staged.send()
     return staged.tensors

@@ -37,7 +37,7 @@ class Sampler:
         if chunk.need is Need.EXPECTED_EMBEDDING:
             assert self._kept is not None
             probabilities = logits.sub_(summaries[:, COLUMN.log_norm, None]).exp_().to(states.dtype)
-            expected = kernels.mix_embeddings(probabilities, tables.embedding)
+            expected = kernels.expected_embeddings(probabilities, tables.embedding)
             self._kept[rows.keep_slots] = self._group.all_reduce(expected)
         return summaries
 

@@ -22,24 +22,27 @@ class Job:
         self.is_running = False
         # An abandoned job was cancelled or has failed, so its last step is not reported.
         self.is_abandoned = False
-        self.steps_left_out = 0  # in a row, because they were too full for all streams
-        self.last_turn = 0  # Streams are numbered as they are let into such steps.
-        self.steps_to_rest = 0  # before its next prefill chunk
+
+        # TokenBudget keeps these three.
+        self.steps_left_out = 0  # how many full steps in a row it has missed
+        self.last_turn = 0  # when it was last let into a full step
+        self.steps_to_rest = 0  # how many steps must pass before its next prefill chunk
 
         self._table = loop.table
         self._prefix: Prefix | None = None
         loop.restart_prefill()
         if prefix_cache and loop.exact_cache:
             self._prefix = Prefix(loop.canvas, loop.visibility, request.cache_salt)
-            self._prefix.hash_up_to(loop.prefill_end)  # Requests arrive while the GPU is busy.
+            # Hash now, while the GPU is busy, rather than between two steps.
+            self._prefix.hash_up_to(loop.prefill_end)
 
     @property
     def prefilling(self) -> bool:
         return self.loop.cached < self.loop.prefill_end
 
     @property
-    def pages_held(self) -> int:
-        return len(self._table.pages) + len(self._table.scratch)
+    def pages(self) -> list[int]:
+        return [*self._table.pages, *self._table.scratch]
 
     @property
     def pages_lacking(self) -> int:
@@ -48,7 +51,7 @@ class Job:
 
     def free_pages_to_start(self, pool: PagePool) -> int:
         """How many free pages `start` would use up."""
-        held_by_others = sum(map(pool.is_held, self._find_prefix(pool)))
+        held_by_others = sum(pool.holders(page) > 0 for page in self.find_prefix(pool))
         return self.pages_lacking + self.loop.scratch_pages - held_by_others
 
     def start(self, pool: PagePool) -> None:
@@ -85,36 +88,35 @@ class Job:
 
         It frees the pages that it had for that.
         """
-        shared = self._find_prefix(pool)
+        shared = self.find_prefix(pool)
         if not (shared and self._prefix):
             return
         first = self._prefix.whole_pages(self.loop.cached)
         replaced = slice(first, first + len(shared))
-        pool.share(shared)
+        pool.add_holder(shared)
         pool.release(self._table.pages[replaced])
         self._table.pages[replaced] = array("i", shared)
 
         cached = replaced.stop * PAGE_SIZE
-        # After a preemption it mostly finds its own pages again, which spares it nothing new.
+        # Pages found after a preemption are mostly its own, so they do not count as cached.
         if not self.progress.stats.preemptions:
             self.progress.stats.cached_tokens += cached - self.loop.cached
         self.loop.mark_cached(cached)
 
     def publish_prefix(self, pool: PagePool) -> None:
-        """Call it only after its last step gave finite summaries.
-
-        They show that no NaN hides in the KV.
-        """
+        """Its last step must have given finite summaries, which show that its KV holds no NaN."""
         if self._prefix:
             self._prefix.publish(pool, self._table.pages, self.loop.cached)
 
-    def next_prefix_key(self) -> PageKey | None:
-        """Names what its prefill computes next, if other requests could share that."""
+    def next_prefix_key(self, pool: PagePool) -> PageKey | None:
+        """Names the first pages that it must compute itself, if others could share them."""
         if not self._prefix:
             return None
-        return self._prefix.next_key(self.loop.cached, self.loop.prefill_end)
+        page = self._prefix.whole_pages(self.loop.cached) + len(self.find_prefix(pool))
+        return self._prefix.key_of(page, self.loop.prefill_end)
 
-    def _find_prefix(self, pool: PagePool) -> list[int]:
+    def find_prefix(self, pool: PagePool) -> list[int]:
+        """The published pages with which its prefill could go on."""
         if not self._prefix:
             return []
         return self._prefix.find(pool, self.loop.cached, self.loop.prefill_end)

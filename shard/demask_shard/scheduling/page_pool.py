@@ -27,8 +27,8 @@ class PagePool:
     def find(self, key: Hashable) -> int | None:
         return self._page_of_key.get(key)
 
-    def is_held(self, page: int) -> bool:
-        return self._holders[page] > 0
+    def holders(self, page: int) -> int:
+        return self._holders[page]
 
     def take(self, count: int) -> list[int]:
         """Returns pages for the caller alone to write. That many must be free."""
@@ -37,7 +37,7 @@ class PagePool:
             self._holders[page] = 1
         return pages
 
-    def share(self, pages: Sequence[int]) -> None:
+    def add_holder(self, pages: Sequence[int]) -> None:
         """Makes the caller one more holder of published pages."""
         for page in pages:
             self._unheld.pop(page, None)

@@ -45,9 +45,8 @@ class Prefix:
         """How many pages the whole units in the first `length` positions take."""
         return length // self._unit * self._unit_pages
 
-    def next_key(self, cached: int, length: int) -> PageKey | None:
-        """The key of the unit that holds position `cached`, if that unit ends within `length`."""
-        page = self.whole_pages(cached)
+    def key_of(self, page: int, length: int) -> PageKey | None:
+        """The key of the request's nth page, if that page's unit ends within `length`."""
         return self._keys[page] if page < self.hash_up_to(length) else None
 
     def find(self, pool: PagePool, cached: int, length: int) -> list[int]:

@@ -17,7 +17,7 @@ class StepStats(NamedTuple):
 
 
 class Progress:
-    """The next step waits for `commit`, so all that it does not need is left to `report_step`."""
+    """`commit` delays the next launch, so it does the minimum. `report_step` does the rest."""
 
     def __init__(self, request: Request, loop: Loop) -> None:
         self.stats = Stats()

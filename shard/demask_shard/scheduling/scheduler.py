@@ -1,13 +1,13 @@
 """Decides which requests hold pages, and which take part in each step."""
 
 from bisect import insort
+from collections import Counter
 from operator import attrgetter
 
 from demask_shard.scheduling.budget import Schedule, TokenBudget
 from demask_shard.scheduling.job import Job
 from demask_shard.scheduling.limits import Limits
 from demask_shard.scheduling.page_pool import PagePool
-from demask_shard.step.pages import PAGE_SIZE
 
 PRECEDENCE = attrgetter("precedence")
 
@@ -46,15 +46,13 @@ class Scheduler:
             self.waiting.remove(job)
 
     def schedule(self) -> Schedule:
+        # Reusing a prefix frees pages, so it comes before anything that may preempt for them.
+        for job in self._prompts():
+            job.reuse_prefix(self.pool)
         self._grow_running()
         self._start_waiting()
         streams = [job for job in self.running if not job.prefilling]
-        if len(streams) == len(self.running):
-            return self._budget.divide(streams, prompts=[])
-
-        prompts = self._prompts_to_read()
-        # The prefix cache may have ended some prefills.
-        streams = [job for job in self.running if not job.prefilling]
+        prompts = self._first_readers() if len(streams) < len(self.running) else []
         return self._budget.divide(streams, prompts)
 
     def overflow(self) -> list[Job]:
@@ -69,11 +67,7 @@ class Scheduler:
         return queued[self._limits.max_waiting :]
 
     def _grow_running(self) -> None:
-        growing = [
-            job
-            for job in self.running
-            if job.loop.positions_needed > len(job.loop.table.pages) * PAGE_SIZE
-        ]
+        growing = [job for job in self.running if job.pages_lacking > 0]
         for job in growing:
             while job.is_running and self.pool.free < job.pages_lacking:
                 victim = next(other for other in reversed(self.running) if other.preemptible)
@@ -90,43 +84,59 @@ class Scheduler:
 
     def _make_room(self, job: Job) -> bool:
         """Returns whether the job can start, after preempting less urgent ones if that can help."""
+        priority = job.request.priority
         while True:
             has_place = len(self.running) < self._limits.max_running
-            if not has_place and self.running[-1].request.priority <= job.request.priority:
+            someone_is_less_urgent = (
+                bool(self.running) and self.running[-1].request.priority > priority
+            )
+            if not (has_place or someone_is_less_urgent):
                 return False
             pages_short = job.free_pages_to_start(self.pool) - self.pool.free
             if has_place and pages_short <= 0:
                 return True
 
-            priority = job.request.priority
             victims = [
                 other
                 for other in self.running
                 if other.request.priority > priority and other.preemptible
             ]
-            if not victims or sum(victim.pages_held for victim in victims) < pages_short:
+            if not victims or (
+                pages_short > 0 and not self._needs_pages_of(victims, job, pages_short)
+            ):
                 return False
             self._preempt(victims[-1])
+
+    def _needs_pages_of(self, victims: list[Job], job: Job, pages_short: int) -> bool:
+        """Whether the victims' pages would let the job start, and waiting a little would not."""
+        key = job.next_prefix_key(self.pool)
+        readers = [other for other in self._prompts() if other.precedence < job.precedence]
+        if key is not None and any(other.next_prefix_key(self.pool) == key for other in readers):
+            return False  # It will need fewer pages once that request has read their common prefix.
+
+        # A page comes free only if none but victims hold it, and the job itself would not reuse it.
+        holds = Counter(page for victim in victims for page in victim.pages)
+        freed = {page for page, count in holds.items() if count == self.pool.holders(page)}
+        return len(freed.difference(job.find_prefix(self.pool))) >= pages_short
 
     def _preempt(self, job: Job) -> None:
         self.running.remove(job)
         job.preempt(self.pool)
         insort(self.waiting, job, key=PRECEDENCE)
 
-    def _prompts_to_read(self) -> list[Job]:
-        """Of the requests that would compute the same pages next, only the first does.
+    def _prompts(self) -> list[Job]:
+        return [job for job in self.running if job.prefilling]
 
-        The others then reuse them.
+    def _first_readers(self) -> list[Job]:
+        """Of the prompts that would compute the same pages next, only the first does.
+
+        The others reuse those pages in a later step.
         """
-        prompts = []
+        readers = []
         claimed = set()
-        for job in self.running:
-            if job.prefilling:
-                job.reuse_prefix(self.pool)
-            if not job.prefilling:
-                continue
-            key = job.next_prefix_key()
+        for job in self._prompts():
+            key = job.next_prefix_key(self.pool)
             if key is None or key not in claimed:
                 claimed.add(key)
-                prompts.append(job)
-        return prompts
+                readers.append(job)
+        return readers

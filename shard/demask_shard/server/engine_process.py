@@ -77,17 +77,17 @@ class EngineProcess:
         self._group.kill()
 
     def _is_full_for(self, request: Request) -> bool:
-        """The engine bounds its queue too, but this refuses without waiting for a step to end."""
+        """Refuses at once what the engine would refuse when its step ends."""
         max_running = self._options.max_running
         excess = len(self._mailboxes) - max_running - self._options.max_waiting
         if excess < 0:
             return False
-        # An urgent request may take the place of a running one, which then waits beside the full
-        # queue.
-        may_preempt = any(
-            mailbox.priority > request.priority for mailbox in self._mailboxes.values()
+        # Requests that give way to more urgent ones wait beside the queue, up to `max_running` of
+        # them. Only the engine knows whether there are any.
+        is_one_priority = all(
+            each.priority == request.priority for each in self._mailboxes.values()
         )
-        return excess >= max_running or not may_preempt
+        return is_one_priority or excess >= max_running
 
     async def _relay(self) -> None:
         while True:

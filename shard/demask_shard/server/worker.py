@@ -101,11 +101,11 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
 
 
 def lead(engine: Engine, front: LinkedFront, followers: list[BlockingLink]) -> NoReturn:
-    def share(launched: object) -> None:
+    def broadcast(launched: object) -> None:
         for follower in followers:
             follower.send(launched)
 
-    engine.share = share
+    engine.broadcast = broadcast
     engine.run(front)
 
 

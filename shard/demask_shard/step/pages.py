@@ -21,5 +21,5 @@ class PageTable:
 
     # Entry n holds the positions from n * PAGE_SIZE on.
     pages: "array[int]" = field(default_factory=lambda: array("i"))
-    # These hold KV that is needed for one step only.
+    # These hold KV that matters for one step only. The next step may overwrite it.
     scratch: "array[int]" = field(default_factory=lambda: array("i"))

@@ -4,16 +4,15 @@ A *row* is a token of the step that needs a prediction.
 """
 
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from demask_shard.step.pages import NO_SLOT
+from demask_shard.step.segments import Array
 
 NO_BIAS = -1  # the id in unused entries of a row's biases
-
-Array = TypeVar("Array")  # NumPy's on the host, and torch's on the device
 
 
 class Rows(NamedTuple, Generic[Array]):

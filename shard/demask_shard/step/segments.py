@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from demask_shard.step.pages import PAGE_SIZE, PageTable
 
 NO_MASK = -1  # the mask id of a model that has none
-NO_MIX = -1.0
+NO_BLEND = -1.0
 UNLIMITED = 1 << 30  # more positions than any model has
 
 Array = TypeVar("Array")  # NumPy's on the host, and torch's on the device
@@ -21,7 +21,8 @@ class Pass(enum.IntEnum):
     """The way in which the model runs on a segment."""
 
     PLAIN = 0
-    ADAPTED = 1  # Layers that have an adapter apply it.
+    # Layers that have an adapter apply it. KV that is shared must not come from such a pass.
+    ADAPTED = 1
 
 
 class Visibility(NamedTuple):
@@ -53,8 +54,8 @@ class Segment:
     # it.
     # Such a segment starts on a page boundary.
     first_scratch_page: int | None = None
-    # [length] Each input token's share in a blend with the mask, or NO_MIX.
-    mix: NDArray[np.float32] | None = None
+    # [length] Each input token's share in a blend with the mask, or NO_BLEND.
+    blend: NDArray[np.float32] | None = None
     # [length] How much of each position's kept vector is added to its input.
     smoothing: NDArray[np.float32] | None = None
 
@@ -71,7 +72,7 @@ class Segment:
 
 
 class Geometry(NamedTuple, Generic[Array]):
-    """The columns of a segment's row in `StepInputs.segments`. A row of zeros is padding."""
+    """The fields of a segment's record in `StepInputs.segments`. A record of zeros is padding."""
 
     first_token: Array  # its place among the step's tokens
     length: Array
@@ -94,7 +95,7 @@ class StepInputs(NamedTuple, Generic[Array]):
     """
 
     token_ids: Array  # [T] int32
-    mix: Array  # [T] float32
+    blend: Array  # [T] float32
     smoothing: Array  # [T] float32
     segments: Array  # [S, GEOMETRY_WIDTH] int32
     pages: Array  # int32: the segments' page tables, end to end

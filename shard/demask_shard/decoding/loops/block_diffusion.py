@@ -33,7 +33,7 @@ class BlockDiffusion(MaskedLoop):
     def on_launch(self) -> None:
         if self.cached < self.block_start:
             self.mark_cached(self.block_start)
-            self._make_offer()
+            self._renew_offer()
 
     def _next_segments(self) -> list[Segment]:
         return [self._segment(self.cached, self.block_end)]

@@ -98,7 +98,12 @@ class Jacobi(Loop):
 
         count = max(0, min(self.settings.block_length, self.length - end) - 1)
         earlier = self._after_pair.get((text[end - 2], text[end - 1]))
-        pattern = text[earlier : earlier + count] if earlier else unaccepted or text[-1:]
+        if earlier:
+            pattern = text[earlier : earlier + count]
+        elif unaccepted:
+            pattern = unaccepted
+        else:
+            pattern = text[-1:]
         self._guesses = [pattern[index % len(pattern)] for index in range(count)]
         self.positions_needed = end + count
         self.canvas[end : end + count] = self._guesses

@@ -1,6 +1,5 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -21,8 +20,8 @@ class Offer(NamedTuple):
 class Loop(ABC):
     """Decodes one request. It offers segments to a step, and a cohort brings it the results.
 
-    Its canvas and its rule's state are all that it needs to go on, so it can lose its KV at any
-    time.
+    With an exact cache, its canvas and its rule's state are all that it needs to go on, so it can
+    lose its KV at any time.
     """
 
     reads: ClassVar[tuple[str, ...]]  # the settings that matter under any rule
@@ -56,15 +55,15 @@ class Loop(ABC):
         self.cached = 0  # The positions below this have their final KV.
         self.prefill_end = 0  # While `cached` is below this, the request is in prefill.
         self.steps = 0
+        self._offer: Offer | None = None
 
-    @cached_property
+    @property
     def offer(self) -> Offer:
         """Its next decoding step, with any prefill that is left.
 
         It is kept until the geometry changes.
         """
-        segments = self._next_segments()
-        return Offer(segments, sum([len(segment.token_ids) for segment in segments]))
+        return self._offer or self._renew_offer()
 
     def prefill_chunk(self, most_tokens: int) -> Segment:
         """The next part of its prefill: as many whole blocks as fit, and at least one."""
@@ -120,9 +119,11 @@ class Loop(ABC):
         """Its token ids are a view of the canvas, so it stays true as the canvas changes."""
         return Segment(start, self.canvas[start:end], self.table, self.visibility)
 
-    def _make_offer(self) -> Offer:
-        """Makes the next offer early, while the GPU may still be busy."""
-        return self.offer
+    def _renew_offer(self) -> Offer:
+        """Loops call this once they know their next offer, while the GPU may still be busy."""
+        segments = self._next_segments()
+        self._offer = Offer(segments, sum([len(segment.token_ids) for segment in segments]))
+        return self._offer
 
     def _drop_offer(self) -> None:
-        self.__dict__.pop("offer", None)
+        self._offer = None

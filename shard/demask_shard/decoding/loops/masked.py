@@ -15,8 +15,8 @@ from demask_shard.decoding.predictions import Ids, Predictions
 from demask_shard.decoding.rules import RULES
 from demask_shard.decoding.rules.rule import Blend
 from demask_shard.step.noise import noise_keys
-from demask_shard.step.rows import HostRows, Summaries, greedy_rows
-from demask_shard.step.segments import NO_MIX, Segment
+from demask_shard.step.rows import COLUMN, SUMMARY_WIDTH, HostRows, Summaries, greedy_rows
+from demask_shard.step.segments import NO_BLEND, Segment
 
 
 class MaskedLoop(Loop):
@@ -34,7 +34,7 @@ class MaskedLoop(Loop):
         super().__init__(prompt, max_tokens, settings, mask_id)
         self.rule = RULES[settings.rule]
         # It holds a share for each position, once the rule has blended an input.
-        self._mix: NDArray[np.float32] | None = None
+        self._blend: NDArray[np.float32] | None = None
         prompt_tail = len(prompt) % settings.block_length if self.whole_blocks else 0
         self._open_block(len(prompt) - prompt_tail)
 
@@ -73,18 +73,18 @@ class MaskedLoop(Loop):
         """Its offer is running, and `steps` does not count that step yet."""
 
     def blend_inputs(self, blend: Blend, index: int) -> None:
-        if self._mix is None:
-            self._mix = np.full(len(self.canvas), NO_MIX, np.float32)
+        if self._blend is None:
+            self._blend = np.full(len(self.canvas), NO_BLEND, np.float32)
             self._drop_offer()
         self.block_inputs[:] = blend.token_ids[index]
         block_end = self.block_start + len(self.block_inputs)
-        self._mix[self.block_start : block_end] = blend.shares[index]
+        self._blend[self.block_start : block_end] = blend.shares[index]
 
     def finish_block(self, blocks: Blocks, index: int) -> Commit:
         """Commits the open block, which is one of `blocks`, and opens the next."""
-        if self._mix is not None:  # The block's final KV comes from its plain tokens.
+        if self._blend is not None:  # The block's final KV comes from its plain tokens.
             self.block_inputs[:] = blocks.tokens[index]
-            self._mix[self.block_start : self.block_end] = NO_MIX
+            self._blend[self.block_start : self.block_end] = NO_BLEND
         answer = (index, self._answer_columns)
         commit = Commit(
             token_ids=blocks.tokens[answer].tolist(),
@@ -92,7 +92,7 @@ class MaskedLoop(Loop):
             fixed_at=blocks.fixed_at[answer] + self._steps_before_block,
         )
         self._open_block(self.block_end)
-        self._make_offer()
+        self._renew_offer()
         return commit
 
     def _open_block(self, start: int) -> None:
@@ -108,8 +108,8 @@ class MaskedLoop(Loop):
 
     def _segment(self, start: int, end: int) -> Segment:
         segment = super()._segment(start, end)
-        if self._mix is not None:
-            segment.mix = self._mix[start:end]
+        if self._blend is not None:
+            segment.blend = self._blend[start:end]
         return segment
 
 
@@ -152,6 +152,13 @@ class DenoisingCohort(Cohort):
                 loop.blend_inputs(blend, index)
         finished = blocks.finished.nonzero()[0].tolist()
         return {index: self._loops[index].finish_block(blocks, index) for index in finished}
+
+    def rehearse(self) -> None:
+        summaries = np.zeros((len(self.rows.tokens), SUMMARY_WIDTH), np.float32)
+        # The confidences all differ, as real ones do.
+        summaries[:, COLUMN.biased_log_norm] = np.arange(len(summaries)) / len(summaries)
+        predictions = Predictions.gather(summaries, self._row_of_position)
+        self._rule.blend(self._rule.step(self._blocks, predictions, self._settings))
 
     def settle(self) -> None:
         for index, loop in enumerate(self._loops):

@@ -40,6 +40,7 @@ class Credit(Threshold):
         token_ids[entry] = favourites.ravel()
         credits[entry] = new_credit.ravel()
         credits *= DECAY * after.masked[..., None]
+        # The spare entry is dropped again if no position has used it.
         width = credits.shape[-1] if credits[..., -1].any() else credits.shape[-1] - 1
         memory: Memory = {"token_ids": token_ids[..., :width], "credits": credits[..., :width]}
         return after._replace(memory=memory)

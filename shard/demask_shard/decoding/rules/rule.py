@@ -23,7 +23,7 @@ class Blend(NamedTuple):
     """Inputs that stand in for a block's tokens. Both arrays are [N, B]."""
 
     token_ids: Ids
-    shares: Floats  # each token's share in a blend with the mask, or NO_MIX
+    shares: Floats  # each token's share in a blend with the mask, or NO_BLEND
 
 
 class Rule(ABC):

@@ -3,9 +3,9 @@ import numpy as np
 from demask_shard.decoding.blocks import Blocks, Memory
 from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules.rule import Blend, Rule, SettingColumns
-from demask_shard.step.segments import NO_MIX
+from demask_shard.step.segments import NO_BLEND
 
-SETTLED = 0.9  # A block whose favourites are all this probable needs no further step.
+CONFIDENT = 0.9  # A block whose favourites are all this probable needs no further step.
 
 
 class Soft(Rule):
@@ -28,7 +28,7 @@ class Soft(Rule):
         filled = blocks.filled
         return Blend(
             token_ids=np.where(filled, blocks.memory["favourites"], blocks.tokens),
-            shares=np.where(filled, blocks.memory["probabilities"], NO_MIX),
+            shares=np.where(filled, blocks.memory["probabilities"], NO_BLEND),
         )
 
     def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
@@ -40,11 +40,11 @@ class Soft(Rule):
 
         summary = predictions.summary()
         probabilities = np.exp(summary.greedy_logit - summary.log_norm)
-        settled = ((probabilities >= SETTLED) | ~blocks.writable).all(axis=1)
+        all_confident = ((probabilities >= CONFIDENT) | ~blocks.writable).all(axis=1)
         unchanged = (after.tokens == blocks.tokens).all(axis=1)
         out_of_steps = after.step[:, 0] >= blocks.tokens.shape[1]
         return after._replace(
-            finished=after.finished & (settled | unchanged | out_of_steps),
+            finished=after.finished & (all_confident | unchanged | out_of_steps),
             memory={
                 "favourites": summary.greedy_id.astype(np.int32),
                 "probabilities": probabilities,

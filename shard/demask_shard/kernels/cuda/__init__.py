@@ -12,13 +12,13 @@ from demask_shard.kernels.cuda.head import summarize_greedily
 from demask_shard.kernels.cuda.placement import place_tokens
 from demask_shard.kernels.cuda.pointwise import add_rms_norm, blend_inputs, gated_silu, sum_experts
 from demask_shard.kernels.cuda.products import (
+    expected_embeddings,
     fix_cublas_summation_order,
     linear,
     linear_float32,
-    mix_embeddings,
 )
 from demask_shard.kernels.cuda.rotary import rotate_and_store
-from demask_shard.kernels.cuda.router import route
+from demask_shard.kernels.cuda.routing import route
 from demask_shard.kernels.cuda.sampling import summarize_logits
 from demask_shard.kernels.cuda.summaries import merge_summaries
 
@@ -26,12 +26,12 @@ __all__ = [
     "add_rms_norm",
     "attend",
     "blend_inputs",
+    "expected_embeddings",
     "fix_cublas_summation_order",
     "gated_silu",
     "linear",
     "linear_float32",
     "merge_summaries",
-    "mix_embeddings",
     "place_tokens",
     "plan_attention",
     "rotate_and_store",

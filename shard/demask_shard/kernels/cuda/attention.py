@@ -2,7 +2,7 @@
 
 Such ranges cover causal, block and full masks.
 
-Each KV split is summed from nothing, and the splits are merged in the order of their numbers. That
+Each KV split is summed on its own, and the splits are merged in the order of their numbers. That
 happens in registers if one task has them all, and otherwise in a second kernel with the same
 arithmetic. Keys that a token cannot see add exact zeros. So a token gets the same bits whether it
 is read as part of a prompt or of a block, alone or in company. `attention_plan` defines the terms.
@@ -17,9 +17,18 @@ from torch import Tensor
 
 from demask_shard.kernels.batch import AttentionWork, TokenBatch
 from demask_shard.kernels.cuda.attention_plan import (
+    BEGIN,
+    COUNT,
+    END,
+    FIRST,
+    FIRST_PARTIAL,
     KEY_TILE,
     KV_SPLITS,
     MERGE_WIDTH,
+    PARTIAL,
+    PARTIALS,
+    SPLIT,
+    TABLE,
     TASK_WIDTH,
     count_key_tiles,
     query_tile_tokens,
@@ -96,17 +105,17 @@ def _attend(
     channel = tl.arange(0, PADDED_DIM)[None, :]
     in_head = channel < HEAD_DIM
 
-    while tl.load(tasks + index * TASK_WIDTH + 1, index < task_count, 0) > 0:
+    while tl.load(tasks + index * TASK_WIDTH + COUNT, index < task_count, 0) > 0:
         task = tasks + index * TASK_WIDTH
-        table = pages + tl.load(task + 2)
-        begin, end = tl.load(task + 3), tl.load(task + 4)
-        split, partial = tl.load(task + 5), tl.load(task + 6)
+        table = pages + tl.load(task + TABLE)
+        begin, end = tl.load(task + BEGIN), tl.load(task + END)
+        split, partial = tl.load(task + SPLIT), tl.load(task + PARTIAL)
         token, head, real = _locate_rows(task, row, kv_head, KV_HEADS, GROUP, PADDED_GROUP)
         row_begin = tl.load(visible_from + token, real, 0)[:, None]
         row_end = tl.load(visible_to + token, real, 0)[:, None]
         # Most key tiles lie in the range that all rows see, and need no mask.
-        all_see_from = tl.load(visible_from + tl.load(task) + tl.load(task + 1) - 1)
-        all_see_to = tl.load(visible_to + tl.load(task))
+        all_see_from = tl.load(visible_from + tl.load(task + FIRST) + tl.load(task + COUNT) - 1)
+        all_see_to = tl.load(visible_to + tl.load(task + FIRST))
         await_inputs()
         query = tl.load(queries + head[:, None] * HEAD_DIM + channel, real[:, None] & in_head, 0.0)
 
@@ -180,7 +189,7 @@ def _merge_splits(
     row = tl.program_id(0) * MERGED_ROWS + tl.arange(0, MERGED_ROWS)
     kv_head = tl.program_id(1)
     merge = merges + tl.program_id(2) * MERGE_WIDTH
-    first_partial, splits = tl.load(merge + 2), tl.load(merge + 3)
+    first_partial, splits = tl.load(merge + FIRST_PARTIAL), tl.load(merge + PARTIALS)
     _, head, real = _locate_rows(merge, row, kv_head, KV_HEADS, GROUP, PADDED_GROUP)
     # Most programs have no work, and leave at once to make room.
     if (splits > 0) | (tl.program_id(2) == 0):
@@ -190,7 +199,8 @@ def _merge_splits(
 
     channel = tl.arange(0, PADDED_DIM)[None, :]
     splits_of_row = tl.where(real, splits, 0)
-    all_peak, all_total, all_summed = _no_keys(MERGED_ROWS, PADDED_DIM)
+    # All loads come first, so that they wait for memory together.
+    loaded: tl.tuple = ()
     for split in tl.static_range(KV_SPLITS):
         partial_row = ((first_partial + split) * KV_HEADS + kv_head) * ROWS + row
         used = split < splits_of_row
@@ -198,6 +208,11 @@ def _merge_splits(
         summed = tl.load(summed_at, used[:, None], 0.0)
         peak = tl.load(partial_norms + 2 * partial_row, used, NO_PEAK)
         total = tl.load(partial_norms + 2 * partial_row + 1, used, 0.0)
+        loaded = loaded + ((peak, total, summed),)  # noqa: RUF005
+
+    all_peak, all_total, all_summed = _no_keys(MERGED_ROWS, PADDED_DIM)
+    for split in tl.static_range(KV_SPLITS):
+        peak, total, summed = loaded[split]
         all_peak, all_total, all_summed = _merge(
             all_peak, all_total, all_summed, peak, total, summed
         )
@@ -210,7 +225,8 @@ def _merge_splits(
 def _first_key_tile(split: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
     """Where the nth of the splits that have keys in [begin, end) starts.
 
-    The splits are counted in the order of their numbers.
+    The splits are counted in the order of their numbers. Key tiles 14 to 17 open splits 14, 15, 0
+    and 1, so for that range the answers are 16, 17, 14 and 15.
     """
     first = begin // KEY_TILE
     splits = tl.minimum(count_key_tiles(begin, end), KV_SPLITS)
@@ -263,7 +279,7 @@ def _locate_rows(
     """
     offset = row // PADDED_GROUP
     member = row % PADDED_GROUP
-    token = tl.load(tile) + offset
+    token = tl.load(tile + FIRST) + offset
     head = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + member
-    real = (offset < tl.load(tile + 1)) & (member < GROUP)
+    real = (offset < tl.load(tile + COUNT)) & (member < GROUP)
     return token, head, real

@@ -25,15 +25,14 @@ KV_SPLITS = tl.constexpr(16)
 QUERY_ROWS = 64
 MERGE_COST = 2  # Merging a query tile's splits takes about as long as this many key tiles.
 
-# Query tiles, tasks and merges are rows that begin with a query tile's first token and its token
-# count.
-
-# A query tile goes on with its page table, and the two ends of the range that it sees.
-TILE_WIDTH = tl.constexpr(5)
-# A task goes on with those three, its split in merging order, and its partial result or -1.
-TASK_WIDTH = tl.constexpr(7)
-# A merge goes on with its first partial result, and how many it has.
-MERGE_WIDTH = tl.constexpr(4)
+# A query tile's record holds its first token and how many it has, where its page table begins, and
+# the two ends of the range that it sees.
+FIRST, COUNT, TABLE, BEGIN, END, TILE_WIDTH = map(tl.constexpr, range(6))
+# A task's record goes on with its split, in merging order, and the place of its partial result.
+# That place is -1 if the task takes all splits.
+SPLIT, PARTIAL, TASK_WIDTH = map(tl.constexpr, range(5, 8))
+# A merge's record has FIRST and COUNT, the place of its first partial result, and their number.
+FIRST_PARTIAL, PARTIALS, MERGE_WIDTH = map(tl.constexpr, range(2, 5))
 
 
 def query_tile_tokens(group_size: int) -> int:
@@ -44,9 +43,9 @@ def query_tile_tokens(group_size: int) -> int:
 def plan_attention(batch: TokenBatch, heads: int, kv_heads: int) -> AttentionWork:
     """Lists the step's tasks and merges.
 
-    A query tile is split if it holds more than two multiprocessors' share of the step's key tiles.
-
-    Fewer than `shares` query tiles can be that large. Rows of zeros end both lists.
+    A query tile takes one program per key/value head. So the card has room for `shares` of them
+    with two multiprocessors for each program. A query tile is split if it holds more than one such
+    share of the step's key tiles, which fewer than `shares` can. Records of zeros end both lists.
     """
     segments = batch.inputs.segments
     tile_tokens = query_tile_tokens(heads // kv_heads)
@@ -81,8 +80,8 @@ def _list_query_tiles(
     first_token = tl.load(segment + FIRST_TOKEN)
     length = tl.load(segment + LENGTH)
     table = tl.load(segment + FIRST_PAGE) + tl.zeros([ROUND], tl.int32)
-    # Each earlier segment ends in at most one short tile, so their tiles all lie before this row.
-    first_row = first_token // TILE_TOKENS + tl.program_id(0)
+    # Each earlier segment ends in at most one short tile, so their tiles all lie before this place.
+    first_place = first_token // TILE_TOKENS + tl.program_id(0)
 
     for start in range(0, tl.cdiv(length, TILE_TOKENS), ROUND):
         tile = start + tl.arange(0, ROUND)
@@ -90,8 +89,8 @@ def _list_query_tiles(
         count = tl.minimum(length - tile * TILE_TOKENS, TILE_TOKENS)
         begin = tl.load(visible_from + first, count > 0, 0)
         end = tl.load(visible_to + first + count - 1, count > 0, 0)
-        _store_rows(
-            tiles + (first_row + tile) * TILE_WIDTH, (first, count, table, begin, end), count > 0
+        _store_records(
+            tiles + (first_place + tile) * TILE_WIDTH, (first, count, table, begin, end), count > 0
         )
 
 
@@ -102,8 +101,8 @@ def _list_tasks(
 ) -> None:  # fmt: skip
     all_key_tiles = 1
     for start in range(0, tile_count, ROUND):
-        columns = _load_query_tiles(tiles, start, tile_count, ROUND)
-        all_key_tiles += tl.sum(count_key_tiles(columns[3], columns[4]))
+        tile = _load_query_tiles(tiles, start, tile_count, ROUND)
+        all_key_tiles += tl.sum(count_key_tiles(tile[BEGIN], tile[END]))
     share = tl.cdiv(all_key_tiles, SHARES)
 
     tasks_used, partials_used, merges_used = 0, 0, 0
@@ -116,13 +115,15 @@ def _list_tasks(
         first_partial, partials_used = _allot(tl.where(is_split, task_count, 0), partials_used)
         merge, merges_used = _allot(is_split.to(tl.int32), merges_used)
 
-        _store_rows(
+        _store_records(
             merges + merge * MERGE_WIDTH, (first, count, first_partial, task_count), is_split
         )
         for split in range(tl.max(task_count)):
             partial = tl.where(is_split, first_partial + split, -1)
             task = tasks + (first_task + split) * TASK_WIDTH
-            _store_rows(task, (first, count, table, begin, end, split, partial), split < task_count)
+            _store_records(
+                task, (first, count, table, begin, end, split, partial), split < task_count
+            )
 
 
 @triton.jit
@@ -138,11 +139,11 @@ def _load_query_tiles(
     tile = tiles + index * TILE_WIDTH
     real = index < tile_count
     return (
-        tl.load(tile, real, 0),
-        tl.load(tile + 1, real, 0),
-        tl.load(tile + 2, real, 0),
-        tl.load(tile + 3, real, 0),
-        tl.load(tile + 4, real, 0),
+        tl.load(tile + FIRST, real, 0),
+        tl.load(tile + COUNT, real, 0),
+        tl.load(tile + TABLE, real, 0),
+        tl.load(tile + BEGIN, real, 0),
+        tl.load(tile + END, real, 0),
     )
 
 
@@ -153,6 +154,6 @@ def _allot(sizes: tl.tensor, used: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _store_rows(rows: tl.tensor, columns: tl.tuple, wanted: tl.tensor) -> None:
+def _store_records(records: tl.tensor, columns: tl.tuple, wanted: tl.tensor) -> None:
     for column in tl.static_range(len(columns)):
-        tl.store(rows + column, columns[column], wanted)
+        tl.store(records + column, columns[column], wanted)

@@ -16,7 +16,7 @@ def blend_inputs(
     tokens, width = embedded.shape
     inputs = torch.empty_like(embedded)
     _blend_inputs[(tokens,)](
-        embedded, mask_embedding, kept, batch.inputs.mix, batch.inputs.smoothing, batch.slots,
+        embedded, mask_embedding, kept, batch.inputs.blend, batch.inputs.smoothing, batch.slots,
         inputs,
         WIDTH=width, PADDED=triton.next_power_of_2(width),
     )  # fmt: skip
@@ -25,7 +25,7 @@ def blend_inputs(
 
 @triton.jit
 def _blend_inputs(
-    embedded: tl.tensor, mask_embedding: tl.tensor, kept: tl.tensor, mix: tl.tensor,
+    embedded: tl.tensor, mask_embedding: tl.tensor, kept: tl.tensor, shares: tl.tensor,
     smoothing: tl.tensor, slots: tl.tensor, inputs: tl.tensor,
     WIDTH: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -33,7 +33,7 @@ def _blend_inputs(
     channel = tl.arange(0, PADDED)
     inside = channel < WIDTH
     x = tl.load(embedded + token * WIDTH + channel, inside, 0.0).to(tl.float32)
-    share = tl.load(mix + token)
+    share = tl.load(shares + token)
     if share >= 0:
         mask = tl.load(mask_embedding + channel, inside, 0.0).to(tl.float32)
         blend = share * x + (1 - share) * mask

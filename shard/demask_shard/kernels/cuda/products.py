@@ -11,7 +11,7 @@ from demask_shard.kernels.weights import Weight
 TILE = Tile(tokens=64, outputs=64, inputs=64, warps=4, stages=4)
 FLOAT32_TILE = Tile(tokens=32, outputs=32, inputs=32, warps=4, stages=1)
 FEWEST_CUBLAS_ROWS = 32
-# `mix_embeddings` sums this many slices apart, since its few outputs would leave the card idle.
+# `expected_embeddings` sums this many slices apart, or its few outputs would idle the card.
 VOCAB_SLICES = 16
 
 
@@ -42,7 +42,7 @@ def linear_float32(x: Tensor, weight: Weight) -> Tensor:
     return _multiply(x, weight.values.T, weight.scales, torch.float32)[0]
 
 
-def mix_embeddings(probabilities: Tensor, embedding: Tensor) -> Tensor:
+def expected_embeddings(probabilities: Tensor, embedding: Tensor) -> Tensor:
     slices = _multiply(probabilities, embedding, None, torch.float32, VOCAB_SLICES)
     # A running sum has one order, where `sum` chooses its own by the tensor's size.
     return slices.cumsum(0)[-1].to(embedding.dtype)

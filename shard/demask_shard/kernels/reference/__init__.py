@@ -13,7 +13,7 @@ from demask_shard.kernels.reference.pointwise import (
     gated_silu,
     sum_experts,
 )
-from demask_shard.kernels.reference.products import linear, linear_float32, mix_embeddings
+from demask_shard.kernels.reference.products import expected_embeddings, linear, linear_float32
 from demask_shard.kernels.reference.sampling import (
     merge_summaries,
     summarize_greedily,
@@ -24,11 +24,11 @@ __all__ = [
     "add_rms_norm",
     "attend",
     "blend_inputs",
+    "expected_embeddings",
     "gated_silu",
     "linear",
     "linear_float32",
     "merge_summaries",
-    "mix_embeddings",
     "place_tokens",
     "plan_attention",
     "rotate_and_store",

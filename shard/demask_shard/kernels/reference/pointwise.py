@@ -6,22 +6,22 @@ from torch import Tensor
 
 from demask_shard.kernels.batch import TokenBatch
 from demask_shard.kernels.experts import ExpertOutputs
-from demask_shard.step.segments import NO_MIX
+from demask_shard.step.segments import NO_BLEND
 
 
 def blend_inputs(
     embedded: Tensor, mask_embedding: Tensor, kept: Tensor | None, batch: TokenBatch
 ) -> Tensor:
-    """Applies the step's `mix` and `smoothing` to [T, D] embeddings. `kept` is [slots, D]."""
+    """Applies the step's `blend` and `smoothing` to [T, D] embeddings. `kept` is [slots, D]."""
     token = embedded.float()
     mask = mask_embedding.float()
-    share = batch.inputs.mix[:, None]
+    share = batch.inputs.blend[:, None]
 
     # A blend is scaled so that its length is the same blend of the two lengths.
     blend = share * token + (1 - share) * mask
     length = share * token.norm(dim=-1, keepdim=True) + (1 - share) * mask.norm()
     blend = blend * length / (blend.norm(dim=-1, keepdim=True) + 1e-6)
-    blended = torch.where(share == NO_MIX, token, blend)
+    blended = torch.where(share == NO_BLEND, token, blend)
 
     if kept is not None:
         smoothing = batch.inputs.smoothing

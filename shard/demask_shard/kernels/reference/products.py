@@ -17,6 +17,6 @@ def linear_float32(x: Tensor, weight: Weight) -> Tensor:
     return F.linear(x.float(), weight.read(torch.float32))
 
 
-def mix_embeddings(probabilities: Tensor, embedding: Tensor) -> Tensor:
+def expected_embeddings(probabilities: Tensor, embedding: Tensor) -> Tensor:
     """The expected embedding of each row: [R, V] times [V, D]."""
     return probabilities @ embedding

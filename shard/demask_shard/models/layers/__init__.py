@@ -1,4 +1,5 @@
 """The few layers from which models are built.
 
-Each allocates this rank's share of its weights, and `loads` says which stored tensors fill them.
+Each allocates this rank's share of its weights. Its `weight_copies` says which stored tensors
+fill them.
 """

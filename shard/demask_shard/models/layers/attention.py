@@ -5,7 +5,7 @@ from demask_shard.kernels.weights import Weight
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.layers.linear import Linear
 from demask_shard.models.loading.layout import AttentionLayout
-from demask_shard.models.loading.weights import Load, stacked
+from demask_shard.models.loading.weights import WeightCopy, stacked
 from demask_shard.models.specs import AttentionSpec
 from demask_shard.parallel.split import as_slice
 
@@ -46,13 +46,13 @@ class Attention:
         heads = self._kernels.attend(heads, kv, batch, work)
         return self.output(heads.flatten(1), batch)
 
-    def loads(self, layout: AttentionLayout) -> list[Load]:
+    def weight_copies(self, layout: AttentionLayout) -> list[WeightCopy]:
         heads = as_slice(self._heads, self.spec.head_dim)
         kv_heads = as_slice(self._kv_heads, self.spec.head_dim)
-        loads = stacked(
+        copies = stacked(
             self.qkv.weight, layout.query[heads], layout.key[kv_heads], layout.value[kv_heads]
         )
-        loads.append(Load(self.output.weight, layout.output[:, heads]))
+        copies.append(WeightCopy(self.output.weight, layout.output[:, heads]))
         if self.qk_norm is not None and layout.qk_norm:
-            loads += stacked(Weight(self.qk_norm.flatten()), *layout.qk_norm)
-        return loads
+            copies += stacked(Weight(self.qk_norm.flatten()), *layout.qk_norm)
+        return copies

@@ -5,7 +5,7 @@ from demask_shard.kernels.weights import Weight
 from demask_shard.models.config import ModelConfig
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.loading.layout import Layout
-from demask_shard.models.loading.weights import Load
+from demask_shard.models.loading.weights import WeightCopy
 from demask_shard.parallel.split import as_slice
 from demask_shard.step.segments import NO_MASK
 
@@ -31,11 +31,11 @@ class TokenTables:
         embedded = F.embedding(own_rows, self.embedding)
         return self._group.all_reduce(embedded.masked_fill_((rows != own_rows)[:, None], 0))
 
-    def loads(self, layout: Layout) -> list[Load]:
+    def weight_copies(self, layout: Layout) -> list[WeightCopy]:
         own = as_slice(self.token_ids)
-        loads = [Load(Weight(self.embedding), layout.embedding[own])]
+        copies = [WeightCopy(Weight(self.embedding), layout.embedding[own])]
         if self.head.values is not self.embedding:
-            loads.append(Load(self.head, layout.head[own]))
+            copies.append(WeightCopy(self.head, layout.head[own]))
         if self.mask_id != NO_MASK:
-            loads.append(Load(Weight(self.mask_embedding), layout.embedding[self.mask_id]))
-        return loads
+            copies.append(WeightCopy(Weight(self.mask_embedding), layout.embedding[self.mask_id]))
+        return copies

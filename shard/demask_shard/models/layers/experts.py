@@ -7,7 +7,7 @@ from demask_shard.kernels.weights import Weight
 from demask_shard.models.config import MoeConfig
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.loading.layout import FfnLayout, MoeLayout
-from demask_shard.models.loading.weights import Load, stacked
+from demask_shard.models.loading.weights import WeightCopy, stacked
 from demask_shard.parallel.split import as_slice
 
 
@@ -21,7 +21,7 @@ class Experts:
         split = backend.split
         self._spec = spec
         self._kernels = backend.kernels
-        self.rule = RoutingRule(
+        self.routing_rule = RoutingRule(
             top_k=spec.top_k,
             sigmoid=spec.sigmoid,
             groups=spec.groups,
@@ -32,7 +32,7 @@ class Experts:
             held=split.experts(spec.num_experts),
         )
         self._channels = split.expert_channels(spec.expert_size)
-        self.count = len(self.rule.held) + self.rule.num_shared
+        self.count = len(self.routing_rule.held) + self.routing_rule.num_shared
 
         width = len(self._channels)
         self.router = backend.empty_weight(spec.num_experts, hidden_size)
@@ -48,23 +48,23 @@ class Experts:
         """Counts each expert's tokens in the zeroed `token_counts`."""
         logits = self._kernels.linear_float32(x, self.router)
         routing = self._kernels.route(
-            logits, self.bias, self.rule, batch.slots, token_counts[: self.count]
+            logits, self.bias, self.routing_rule, batch.slots, token_counts[: self.count]
         )
         return self._kernels.run_experts(x, self.gate_up, self.down, routing)
 
-    def loads(self, layout: FfnLayout | MoeLayout) -> list[Load]:
+    def weight_copies(self, layout: FfnLayout | MoeLayout) -> list[WeightCopy]:
         assert isinstance(layout, MoeLayout)
-        loads = [Load(self.router, layout.router)]
+        copies = [WeightCopy(self.router, layout.router)]
         if layout.bias:
-            loads.append(Load(Weight(self.bias), layout.bias))
+            copies.append(WeightCopy(Weight(self.bias), layout.bias))
 
-        experts = [layout.experts[number] for number in self.rule.held]
+        experts = [layout.experts[number] for number in self.routing_rule.held]
         if layout.shared:
             size = self._spec.expert_size
-            for number in range(self.rule.num_shared):
+            for number in range(self.routing_rule.num_shared):
                 experts.append(layout.shared.channels(slice(number * size, (number + 1) * size)))
         for index, expert in enumerate(experts):
             own = expert.channels(as_slice(self._channels))
-            loads += stacked(self.gate_up.select(index), own.gate, own.up)
-            loads.append(Load(self.down.select(index), own.down))
-        return loads
+            copies += stacked(self.gate_up.select(index), own.gate, own.up)
+            copies.append(WeightCopy(self.down.select(index), own.down))
+        return copies

@@ -4,7 +4,7 @@ from demask_shard.kernels.batch import TokenBatch
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.layers.linear import Linear
 from demask_shard.models.loading.layout import FfnLayout, MoeLayout
-from demask_shard.models.loading.weights import Load, stacked
+from demask_shard.models.loading.weights import WeightCopy, stacked
 from demask_shard.models.specs import FeedForwardSpec
 from demask_shard.parallel.split import as_slice
 
@@ -22,7 +22,10 @@ class FeedForward:
     def __call__(self, x: Tensor, batch: TokenBatch) -> Tensor:
         return self.down(self._kernels.gated_silu(self.gate_up(x, batch)), batch)
 
-    def loads(self, layout: FfnLayout | MoeLayout) -> list[Load]:
+    def weight_copies(self, layout: FfnLayout | MoeLayout) -> list[WeightCopy]:
         assert isinstance(layout, FfnLayout)
         own = layout.channels(as_slice(self._channels))
-        return [*stacked(self.gate_up.weight, own.gate, own.up), Load(self.down.weight, own.down)]
+        return [
+            *stacked(self.gate_up.weight, own.gate, own.up),
+            WeightCopy(self.down.weight, own.down),
+        ]

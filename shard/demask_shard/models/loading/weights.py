@@ -14,31 +14,33 @@ log = logging.getLogger(__name__)
 PROGRESS_SECONDS = 2.0
 
 
-class Load(NamedTuple):
+class WeightCopy(NamedTuple):
     destination: Weight  # a view of the model's own memory
     stored: Stored
 
 
-def stacked(destination: Weight, *parts: Stored) -> list[Load]:
+def stacked(destination: Weight, *parts: Stored) -> list[WeightCopy]:
     """Fills a weight with stored tensors, one after another along its first axis."""
-    loads = []
+    copies = []
     first_row = 0
     for stored in parts:
         end_row = first_row + stored.shape[0]
-        loads.append(Load(destination.select(slice(first_row, end_row)), stored))
+        copies.append(WeightCopy(destination.select(slice(first_row, end_row)), stored))
         first_row = end_row
-    return loads
+    return copies
 
 
-def load_weights(loads: Sequence[Load], source: WeightSource) -> None:
+def load_weights(copies: Sequence[WeightCopy], source: WeightSource) -> None:
     """Reads one tensor at a time, so that a card need never hold more than one beside the model."""
     reported = time.monotonic()
-    for number, (destination, stored) in enumerate(loads, start=1):
+    for number, (destination, stored) in enumerate(copies, start=1):
         destination.write(source.read(stored))
-        if number == len(loads) or time.monotonic() - reported > PROGRESS_SECONDS:
-            log.info("loading weights: tensor %d of %d", number, len(loads))
+        if number == len(copies) or time.monotonic() - reported > PROGRESS_SECONDS:
+            log.info("loading weights: tensor %d of %d", number, len(copies))
             reported = time.monotonic()
 
 
-def bytes_held(loads: Sequence[Load]) -> int:
-    return sum(tensor.nbytes for load in loads for tensor in load.destination if tensor is not None)
+def bytes_held(copies: Sequence[WeightCopy]) -> int:
+    return sum(
+        tensor.nbytes for copy in copies for tensor in copy.destination if tensor is not None
+    )
