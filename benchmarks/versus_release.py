@@ -53,7 +53,7 @@ async def compare_throughput(clients: list[AsyncClient], workload: Workload) -> 
 
     Its speed depends on the experts that its answer happens to touch.
     """
-    runs = 24 if workload.requests == 1 and workload.prompt_tokens < LONG_PROMPT else 5
+    runs = 20 if workload.requests == 1 and workload.prompt_tokens < LONG_PROMPT else 5
     one_run = replace(workload, runs=1, warmup_runs=0)
     results = [
         [await measure(client, one_run, SETTINGS, f"{workload} {run}") for client in clients]

@@ -90,10 +90,10 @@ def build(kind: type[M], /, **fields: Any) -> M:
             _refuse_lookalikes(kind, name, value)
             message.MergeFrom(kind(**{name: value}))
         except (TypeError, ValueError, OverflowError) as error:
-            shown = "the value given" if name in SECRET_FIELDS else reprlib.repr(value)
-            raise invalid(
-                f"{name} cannot be {shown}: {_expectation(kind, name) or error}"
-            ) from None
+            reason = _expectation(kind, name) or error
+            if name in SECRET_FIELDS:
+                raise invalid(f"{name} is not valid: {reason}") from None
+            raise invalid(f"{name} cannot be {reprlib.repr(value)}: {reason}") from None
     return message
 
 

@@ -51,6 +51,17 @@ def test_a_long_prompt_is_read_in_chunks_while_a_stream_advances_in_every_step()
     assert [long.key in step for step in steps] == [False, False, False, False, True]
 
 
+def test_a_small_request_takes_part_in_most_steps_beside_ten_huge_blocks():
+    engine = make_engine(kv_tokens=16384)
+    huge = {"block_length": 1024, "rule": "fixed", "steps": 1024}
+    small = request([1], 31, rule="fixed", steps=32)
+    engine.add(*(request([seed], 1, **huge) for seed in range(10)))
+    engine.step()
+    engine.add(small)
+    while not any(update.key == small.key for update in engine.step()):
+        assert engine.load.forwards < 1.5 * 31
+
+
 def test_a_fast_request_never_waits_for_a_slow_ones_block(engine):
     slow, fast = (request(random_prompt(32), 128, rule="fixed", steps=steps) for steps in (32, 2))
     engine.add(slow)

@@ -442,7 +442,7 @@ class Stats(_message.Message):
     prefill_seconds: _builtins.float
     """Time from admission to the start of the first denoising step."""
     decode_seconds: _builtins.float
-    """Time from the start of the first denoising step to the end of the last."""
+    """Time from the start of the first denoising step to the end of the last, with any wait after a preemption."""
     experts_touched: _builtins.float
     """Distinct routed experts that those steps touched per layer, on average, for all the requests that shared them.
     Step time depends mostly on this. 0 for a dense model; under expert parallelism, those of the first group.

@@ -68,7 +68,9 @@ def _warm_up_sizes(
     captured = limits.token_budget if options.cuda_graphs else 0
     powers_of_two = [1 << bits for bits in range(largest.bit_length())]
     uncaptured = [size for size in powers_of_two if captured < size < largest]
-    return [1, PAGE_SIZE, largest, *uncaptured]
+    # The head runs outside the graphs, and cuBLAS loads other kernels for other numbers of rows.
+    head_sizes = [size for size in (1, 32, 64, 128, 192, 256, 320) if size < largest]
+    return [largest, *uncaptured, *head_sizes]
 
 
 def _largest_step(loop: type[Loop], context_length: int, token_budget: int) -> int:

@@ -12,9 +12,8 @@ from demask_shard.scheduling.budget import Schedule
 from demask_shard.scheduling.job import Job
 from demask_shard.step.rows import Summaries, join_rows
 
-# From this many streams on, the last quarter of them forms a second wave. The host then applies the
-# first wave's rules while the GPU computes the second, which saves more than another read of the
-# head costs.
+# From this many streams on, the last quarter of them forms a second wave. The host then applies
+# the first wave's rules while the GPU computes the second, at the price of reading the head again.
 TWO_WAVES_FROM = 48
 
 

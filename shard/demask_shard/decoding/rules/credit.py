@@ -1,6 +1,7 @@
 import numpy as np
+from numpy.typing import NDArray
 
-from demask_shard.decoding.blocks import Blocks, Mask, Memory
+from demask_shard.decoding.blocks import Blocks, Memory
 from demask_shard.decoding.predictions import Floats, Ids, Predictions
 from demask_shard.decoding.rules.rule import Biases, SettingColumns
 from demask_shard.decoding.rules.threshold import Threshold
@@ -32,13 +33,13 @@ class Credit(Threshold):
         summary = predictions.summary()
         favourites = summary.greedy_id.astype(np.int32)
         token_ids, credits, entry = _find_entries(blocks.memory, favourites)
-        old_credit = credits[entry].reshape(favourites.shape)
-        new_credit = old_credit + np.exp(summary.greedy_logit - summary.log_norm) ** GAIN_EXPONENT
+        old_credit = credits.take(entry)
+        new_credit = old_credit + np.exp(GAIN_EXPONENT * (summary.greedy_logit - summary.log_norm))
         with_gain = _with_gain(predictions, summary, old_credit, new_credit)
         after = super().step(blocks, with_gain, settings)
 
-        token_ids[entry] = favourites.ravel()
-        credits[entry] = new_credit.ravel()
+        token_ids.put(entry, favourites)
+        credits.put(entry, new_credit)
         credits *= DECAY * after.masked[..., None]
         # The spare entry is dropped again if no position has used it.
         width = credits.shape[-1] if credits[..., -1].any() else credits.shape[-1] - 1
@@ -46,10 +47,10 @@ class Credit(Threshold):
         return after._replace(memory=memory)
 
 
-def _find_entries(memory: Memory, favourites: Ids) -> tuple[Ids, Floats, Mask]:
+def _find_entries(memory: Memory, favourites: Ids) -> tuple[Ids, Floats, NDArray[np.intp]]:
     """Copies the memory with one spare entry.
 
-    It also marks where each position's favourite is or will be.
+    It also returns the flat index at which each position's favourite is or will be.
     """
     width = memory["credits"].shape[-1] + 1
     token_ids = widen(memory["token_ids"], width, 0)
@@ -58,7 +59,8 @@ def _find_entries(memory: Memory, favourites: Ids) -> tuple[Ids, Floats, Mask]:
     holds_favourite = ~unused & (token_ids == favourites[..., None])
     # The favourite's own entry counts 2 and an unused one 1, so argmax prefers the former.
     preference = 2 * holds_favourite.astype(np.int8) + unused
-    return token_ids, credits, np.arange(width) == preference.argmax(axis=-1, keepdims=True)
+    first_entry = np.arange(0, credits.size, width).reshape(favourites.shape)
+    return token_ids, credits, first_entry + preference.argmax(axis=-1)
 
 
 def _with_gain(

@@ -16,6 +16,7 @@ from demask_shard.step import noise
 from demask_shard.step.rows import Rows
 
 VOCAB_SLICE = 2048  # token ids per program
+WARPS = 4
 LARGEST_BELOW_ONE = tl.constexpr(noise.LARGEST_BELOW_ONE)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -27,7 +28,7 @@ def summarize_logits(logits: Tensor, rows: Rows[Tensor], first_id: int, mask_id:
     slices = logits.new_empty(count, slice_count, SUMMARY_WIDTH.value)
     _summarize_slice[(slice_count, count)](
         logits, rows.temperatures, rows.noise_keys, rows.bias_ids, rows.bias_amounts, slices,
-        rows.bias_ids.shape[1], first_id, mask_id, IDS=ids, SLICE_IDS=slice_ids,
+        rows.bias_ids.shape[1], first_id, mask_id, IDS=ids, SLICE_IDS=slice_ids, num_warps=WARPS,
     )  # fmt: skip
     return merge_summaries(slices)
 
@@ -48,21 +49,19 @@ def _summarize_slice(
     token_id = first_id + column
     row_logits = logits + row * IDS
     logit = tl.load(row_logits + column, column < IDS, -float("inf"))
+    row_bias_ids = bias_ids + row * bias_width
+    slice_start = first_id + vocab_slice * SLICE_IDS
+    has_bias = _any_in_range(row_bias_ids, bias_width, slice_start, slice_start + SLICE_IDS)
     log_norm = logsumexp(logit)
     greedy_logit, greedy_id = best(tl.where(token_id == mask_id, -float("inf"), logit), token_id)
 
-    # Few slices hold a biased id, so the others skip that work.
     biased = logit
-    has_bias = False
-    slice_start = first_id + vocab_slice * SLICE_IDS
-    for entry in range(bias_width):
-        biased_id = tl.load(bias_ids + row * bias_width + entry)
-        if (biased_id >= slice_start) & (biased_id < slice_start + SLICE_IDS):
-            bias_amount = tl.load(bias_amounts + row * bias_width + entry)
-            biased += tl.where(token_id == biased_id, bias_amount, 0.0)
-            has_bias = True
     biased_log_norm = log_norm
     if has_bias:
+        for entry in range(bias_width):
+            biased_id = tl.load(row_bias_ids + entry)
+            amount = tl.load(bias_amounts + row * bias_width + entry)
+            biased += tl.where(token_id == biased_id, amount, 0.0)
         biased_log_norm = logsumexp(biased)
 
     greedy_score, candidate_id = greedy_logit, greedy_id
@@ -86,6 +85,17 @@ def _summarize_slice(
         (log_norm, greedy_id, greedy_logit, greedy_score),
         (biased_log_norm, candidate_id, candidate_logit, candidate_biased_logit, candidate_score),
     )
+
+
+@triton.jit
+def _any_in_range(token_ids: tl.tensor, count: int, start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Few slices hold one of a row's biased ids, and this lets the others skip that work."""
+    hits = tl.zeros([32], tl.int32)
+    for first in range(0, count, 32):
+        entry = first + tl.arange(0, 32)
+        token_id = tl.load(token_ids + entry, entry < count, -1)
+        hits += ((token_id >= start) & (token_id < end)).to(tl.int32)
+    return tl.sum(hits) > 0
 
 
 @triton.jit
