@@ -1,6 +1,8 @@
 """How clients connect."""
 
+import ipaddress
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.use_local_subchannel_pool", 1),  # a new channel is a new connection
     ("grpc.max_receive_message_length", -1),
 ]
+# gRPC takes a bare HOST:PORT, or one after a scheme such as `dns:///` or `ipv4:`.
+SCHEME = re.compile(r"^(dns|ipv4|ipv6):(//[^/]*/|/)?")
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,44 @@ class Tls:
 
 
 def open_channel(address: str, tls: Tls | None) -> grpc.Channel:
+    options = _channel_options(address, tls, direct=False)
     if tls is None:
-        return grpc.insecure_channel(address, CHANNEL_OPTIONS)
-    return grpc.secure_channel(address, tls.credentials(), tls.options())
+        return grpc.insecure_channel(address, options)
+    return grpc.secure_channel(address, tls.credentials(), options)
 
 
-def open_async_channel(address: str, tls: Tls | None) -> grpc.aio.Channel:
+def open_async_channel(address: str, tls: Tls | None, *, direct: bool = False) -> grpc.aio.Channel:
+    """A `direct` channel ignores the environment's proxy, wherever the address is."""
+    options = _channel_options(address, tls, direct=direct)
     if tls is None:
-        return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-    return grpc.aio.secure_channel(address, tls.credentials(), tls.options())
+        return grpc.aio.insecure_channel(address, options)
+    return grpc.aio.secure_channel(address, tls.credentials(), options)
+
+
+def _channel_options(address: str, tls: Tls | None, *, direct: bool) -> list[tuple[str, Any]]:
+    options = tls.options() if tls else list(CHANNEL_OPTIONS)
+    # gRPC would send even a call to loopback through `https_proxy` or `http_proxy`.
+    if direct or _is_this_machine(address):
+        options.append(("grpc.enable_http_proxy", 0))
+    return options
+
+
+def _is_this_machine(address: str) -> bool:
+    """Goes by the spelling alone, because a name may be one that only the proxy can look up."""
+    host = SCHEME.sub("", address).partition(",")[0]
+    if host.startswith("["):
+        host = host[1:].partition("]")[0]
+    elif host.count(":") == 1:
+        host = host.partition(":")[0]
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        last_label = host.lower().removesuffix(".").rpartition(".")[2]
+        return last_label == "localhost"
+    if isinstance(ip, ipaddress.IPv6Address) and ip.ipv4_mapped:
+        ip = ip.ipv4_mapped
+    # A server on all interfaces announces the unspecified address, 0.0.0.0 or ::.
+    return ip.is_loopback or ip.is_unspecified
 
 
 def key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:

@@ -130,5 +130,5 @@ class Shard:
         await self._channel.close(None)
 
     def _connect(self) -> None:
-        self._channel = open_async_channel(self.address, self._tls)
+        self._channel = open_async_channel(self.address, self._tls, direct=True)
         self._stub = ShardStub(self._channel)
