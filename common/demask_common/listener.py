@@ -6,21 +6,26 @@ They serve gRPC with health, reflection and keepalive, and optionally plain heal
 import asyncio
 import logging
 import socket
+import sys
+import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from http.server import ThreadingHTTPServer
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from prometheus_client import start_http_server
+from prometheus_client import MetricsHandler
 
 from demask.errors import DemaskError
 from demask_common.errors import StartupError
 from demask_common.metrics import Metrics
 from demask_common.options import option
 from demask_common.security import SecurityOptions
+from demask_common.sockets import ip_of, listening_sockets
+from demask_common.sockets import join_address as join_address
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +49,7 @@ SERVER_OPTIONS = [
 
 @dataclass(frozen=True, kw_only=True)
 class ListenOptions(SecurityOptions):
-    host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
+    host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 or :: for all.")
     port: int = option(50051, "The gRPC port; 0 picks a free one.", low=0, high=65535)
     health_port: int | None = option(
         None, "A port with health alone and no TLS, for probes.", low=0, high=65535
@@ -88,13 +93,12 @@ class Listener:
             health_address = self._bind(health_server, options.health_port)
             log.info("plain health checks on %s", health_address)
         if options.metrics_port is not None:
-            probe_port(options.host, options.metrics_port)
-            http_server, _ = start_http_server(
-                options.metrics_port, options.host.strip("[]"), metrics.registry
-            )
-            log.info(
-                "metrics on http://%s/metrics", join_address(options.host, http_server.server_port)
-            )
+            sockets = listening_sockets(options.host, options.metrics_port)
+            for listening in sockets:
+                metrics_server = _MetricsServer(listening, metrics)
+                threading.Thread(target=metrics_server.serve_forever, daemon=True).start()
+            metrics_address = join_address(options.host, sockets[0].getsockname()[1])
+            log.info("metrics on http://%s/metrics", metrics_address)
 
     async def start(self) -> None:
         await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
@@ -119,32 +123,44 @@ class Listener:
     def _bind(
         self, server: grpc.aio.Server, port: int, credentials: grpc.ServerCredentials | None = None
     ) -> str:
-        probe_port(self._host, port)
-        address = join_address(self._host, port)
-        try:
-            if credentials:
-                bound_port = server.add_secure_port(address, credentials)
-            else:
-                bound_port = server.add_insecure_port(address)
-        except RuntimeError as error:
-            raise StartupError(f"cannot listen on {address}: {error}") from None
+        for ip in probe_port(self._host, port):
+            address = join_address(ip, port)
+            try:
+                if credentials:
+                    port = server.add_secure_port(address, credentials)
+                else:
+                    port = server.add_insecure_port(address)
+            except RuntimeError as error:
+                raise StartupError(f"cannot listen on {address}: {error}") from None
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         self._servers.append(server)
-        return join_address(self._host, bound_port)
+        return join_address(self._host, port)
 
 
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
+class _MetricsServer(ThreadingHTTPServer):
+    """Serves on a socket of ours. Prometheus's own server would choose one address family."""
+
+    def __init__(self, listening: socket.socket, metrics: Metrics) -> None:
+        handler = MetricsHandler.factory(metrics.registry)
+        super().__init__(listening.getsockname(), handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = listening
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):
+            log.exception("a request for metrics failed")
 
 
-def probe_port(host: str, port: int) -> None:
-    """gRPC would report a busy port in a page of C++ log, and omit the reason from its error."""
-    try:
-        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()
-    except (OSError, UnicodeError) as error:
-        reason = str(getattr(error, "strerror", None) or error).split(" (while")[0]
-        raise StartupError(f"cannot listen on {join_address(host, port)}: {reason}") from None
+def probe_port(host: str, port: int) -> list[str]:
+    """Returns the host's IP addresses, having checked that the port is free on them.
+
+    gRPC would report a busy port in a page of C++ log, and omit the reason from its error.
+    """
+    ips = []
+    for listening in listening_sockets(host, port):
+        with listening:
+            ips.append(ip_of(listening.getsockname()))
+    return ips
 
 
 @asynccontextmanager

@@ -8,9 +8,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from demask import DemaskError
-from demask_common.errors import StartupError
-from demask_common.listener import MAX_MESSAGE_BYTES, ListenOptions, join_address, probe_port
+from demask_common.listener import MAX_MESSAGE_BYTES, ListenOptions
 from demask_common.security import WRONG_KEY
+from demask_common.sockets import join_address, listening_sockets
 from demask_router.http.errors import ApiError
 from demask_router.http.routes import Routes
 from demask_router.router import Router
@@ -34,16 +34,10 @@ class HttpFront:
 
     async def start(self, port: int) -> None:
         host = self._listen.host
-        probe_port(host, port)
         await self._runner.setup()
         tls = self._listen.tls_context()
-        try:
-            site = web.TCPSite(self._runner, host.strip("[]"), port, ssl_context=tls, backlog=4096)
-            await site.start()
-        except OSError as error:
-            raise StartupError(
-                f"cannot listen on {join_address(host, port)}: {error.strerror}"
-            ) from None
+        for listening in listening_sockets(host, port):
+            await web.SockSite(self._runner, listening, ssl_context=tls, backlog=4096).start()
         scheme = "https" if tls else "http"
         bound_port = self._runner.addresses[0][1]
         log.info("OpenAI API on %s://%s/v1", scheme, join_address(host, bound_port))
