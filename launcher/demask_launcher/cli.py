@@ -12,7 +12,7 @@ from demask_launcher.commands.bench import bench
 from demask_launcher.commands.generate import generate
 from demask_launcher.commands.profile import profile
 from demask_launcher.commands.servers import router, serve, shard
-from demask_launcher.flags import KNOWN_VARIABLES
+from demask_launcher.flags import KNOWN_VARIABLES, is_service_link
 
 
 class Commands(click.Group):
@@ -34,7 +34,7 @@ def main() -> None:
     Every flag is also an environment variable: --max-running is DEMASK_MAX_RUNNING.
     """
     for name in sorted(os.environ.keys() - KNOWN_VARIABLES):
-        if not name.startswith("DEMASK_"):
+        if not name.startswith("DEMASK_") or is_service_link(name):
             continue
         meant = difflib.get_close_matches(name, KNOWN_VARIABLES, n=1, cutoff=0.9)
         if meant:

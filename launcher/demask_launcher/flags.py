@@ -1,10 +1,12 @@
 """Flags and DEMASK_* environment variables from option dataclasses, and back."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import Field, fields
 from typing import Any, TypeVar, get_args, get_origin
 
 import click
+from click.core import ParameterSource
 
 from demask_common.options import spec_of
 
@@ -12,6 +14,28 @@ T = TypeVar("T")
 Command = Callable[..., Any]
 
 KNOWN_VARIABLES: set[str] = set()  # filled as the commands are declared
+
+
+def is_service_link(variable: str) -> bool:
+    """Kubernetes sets NAME_PORT=tcp://IP:PORT for each Service, and Docker for each link.
+
+    So a Service named `demask` or `demask-metrics` sets one of our variables by accident.
+    """
+    value = os.environ.get(variable, "")
+    return variable.endswith("_PORT") and value.startswith(("tcp://", "udp://", "sctp://"))
+
+
+class Flag(click.Option):
+    """An option that ignores service links, and whose errors name the variable at fault."""
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        return None if is_service_link(str(self.envvar)) else super().resolve_envvar_value(ctx)
+
+    def get_error_hint(self, ctx: click.Context | None) -> str:
+        hint = super().get_error_hint(ctx)
+        if ctx and ctx.get_parameter_source(str(self.name)) is ParameterSource.ENVIRONMENT:
+            return f"{hint} (set by {self.envvar})"
+        return hint
 
 
 class WholeText(click.types.StringParamType):
@@ -27,7 +51,7 @@ def flag(name: str, *, switch: bool = False, **details: Any) -> Callable[[Comman
         details["type"] = WholeText()
     KNOWN_VARIABLES.add(f"DEMASK_{name.upper()}")
     declaration = f"--{spelling}/--no-{spelling}" if switch else f"--{spelling}"
-    return click.option(declaration, name, envvar=f"DEMASK_{name.upper()}", **details)
+    return click.option(declaration, name, cls=Flag, envvar=f"DEMASK_{name.upper()}", **details)
 
 
 def flags(*kinds: Any, unset: bool = False, **defaults: Any) -> Callable[[Command], Command]:

@@ -1,5 +1,6 @@
 """`demask serve`, `shard` and `router`."""
 
+import logging
 import os
 import secrets
 from collections.abc import Callable
@@ -14,13 +15,15 @@ from demask_common.listener import ListenOptions
 from demask_common.logs import LogOptions, configure_logging
 from demask_common.settings import Settings
 from demask_launcher.child import READY_LINE, exit_with_parent
-from demask_launcher.flags import collect, flag, flags, given
+from demask_launcher.flags import KNOWN_VARIABLES, collect, flag, flags, given, is_service_link
 from demask_launcher.supervisor import FleetOptions, supervise
 from demask_router.discovery import discover
 from demask_router.options import RouterOptions, ShardAccess
 from demask_router.server import Membership, run_router
 from demask_shard.server.front import run_shard
 from demask_shard.server.options import ShardConfig, ShardOptions
+
+log = logging.getLogger(__name__)
 
 
 @click.command()
@@ -110,6 +113,8 @@ def _begin(role: str, values: dict[str, Any]) -> Callable[[str], None]:
         if os.environ.get(name) == "":
             raise StartupError(f"{name} is set but empty")
     configure_logging(role, collect(LogOptions, values))
+    for name in sorted(filter(is_service_link, KNOWN_VARIABLES)):
+        log.warning("%s is ignored: it holds the URL of a Kubernetes Service, not a port", name)
     exit_with_parent()
     # One write, where print may take two: a parent closes the pipe as soon as it has read
     # something.
