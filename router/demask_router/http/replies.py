@@ -39,6 +39,18 @@ class Completion:
         kind = "chat.completion" if self._call.chat else "text_completion"
         return {**self._header, "object": kind, "choices": choices, "usage": self._usage()}
 
+    def opening_chunks(self) -> list[Json]:
+        """Introduces several choices in index order, with an empty chunk each.
+
+        OpenAI's client lists choices in the order in which they first appear, and then looks them
+        up by index.
+        """
+        count = len(self._call.requests)
+        if count == 1:
+            return []
+        empty = pb.GenerateStreamResponse(commit=pb.Commit())
+        return [self.chunk(index, empty) for index in range(count)]
+
     def chunk(self, index: int, event: pb.GenerateStreamResponse) -> Json:
         """Adds the event, and returns what a stream says of it."""
         is_first = not self._commits[index]

@@ -126,6 +126,8 @@ async def _stream(
 
     with suppress(ConnectionError):
         await response.prepare(request)
+        for chunk in completion.opening_chunks():
+            await send(chunk)
         await send(completion.chunk(*first))
         try:
             async for index, event in events:
