@@ -85,7 +85,11 @@ def _prompt_field(prompt: Prompt) -> dict[str, Any]:
 def build(kind: type[M], /, **fields: Any) -> M:
     """Makes a message. Unlike protobuf's own errors, ours name the field."""
     message = kind()
+    known = kind.DESCRIPTOR.fields_by_name
     for name, value in fields.items():
+        # protobuf cannot even look up a name that is not valid Unicode.
+        if not name.isascii() or name not in known:
+            raise invalid(f"{name!r:.80} is not a field; these are: {', '.join(known)}")
         try:
             _refuse_lookalikes(kind, name, value)
             message.MergeFrom(kind(**{name: value}))

@@ -118,6 +118,8 @@ def test_a_bad_line_is_reported_and_costs_no_other(demo):
         ({"prompt": "a", "timeout": "soon"}, "timeout must be"),
         ({"prompt": "a", "temperature": "hot"}, "temperature"),
         ({"prompt": "\ud800"}, "content"),
+        ({"prompt": "a", "\ud800": 1}, "unknown key"),
+        ({"messages": [{"role": "user", "\ud800": "a"}]}, "is not a field"),
         ({"prompt": "a" * 5_000_000}, "larger than max"),
         ({"prompt": "a", "max_tokens": 0, "id": "kept"}, "max_tokens must be"),
     ]
@@ -130,6 +132,13 @@ def test_a_bad_line_is_reported_and_costs_no_other(demo):
         assert message.startswith(f"line {number}: ") and cause in message
     assert (result.returncode, errors[-1]["id"], good["text"]) == (1, "kept", SORTED)
     assert summary == f"Error: {len(bad)} of {len(bad) + 1} lines failed"
+
+
+def test_no_depth_of_nesting_ends_the_batch(demo):
+    depths = [*range(940, 1000), *range(1480, 1500)]  # around the limits of Python's versions
+    lines = [b'{"id": %s}' % (b"[" * depth + b"]" * depth) for depth in depths]
+    result = run_demask("generate", input="-", stdin=jsonl(*lines), address=demo.address)
+    assert result.stdout.count(b'"error"') == len(lines)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])

@@ -71,6 +71,9 @@ class Answerer:
             if await self._would_fail_every_line(error):
                 raise
             return record | error_fields(error)
+        except Exception as error:  # whatever one line causes, the others go on
+            failure = DemaskError(Code.INTERNAL, f"the line could not be handled: {error!r:.200}")
+            return record | error_fields(failure)
 
     async def _generate(self, prompt: Prompt, timeout: float | None, **options: Any) -> Reply:
         """Waits for room while the server is full. The timeout covers all attempts."""

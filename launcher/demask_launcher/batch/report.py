@@ -12,7 +12,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from demask_launcher.batch.records import Record, to_json
+from demask.errors import invalid
+from demask_launcher.batch.records import Record, error_fields, to_json
 from demask_launcher.display import CONTROL_CHARACTERS
 
 
@@ -29,7 +30,12 @@ class Report:
         self._task = self._bar.add_task("", total=total)
 
     def write(self, record: Record) -> None:
-        self._output.write(f"{to_json(record)}\n".encode())
+        try:
+            text = to_json(record)
+        except RecursionError:  # Python can read JSON that is a little too deep for it to write
+            record = {"line": record["line"]} | error_fields(invalid("id is nested too deeply"))
+            text = to_json(record)
+        self._output.write(f"{text}\n".encode())
         self._output.flush()
         self.written += 1
         self._bar.advance(self._task)
