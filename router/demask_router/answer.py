@@ -21,7 +21,9 @@ class Answer:
         self._model = model
         self._include_stop = request.include_stop
         self._stop_ids = frozenset(prepared.stop_token_ids)
-        self._detokenizer = Detokenizer(model.tokenizer, list(request.stop), request.include_stop)
+        self._detokenizer = Detokenizer(
+            model.tokenizer, list(request.stop), request.include_stop, prepared.prompt_ids
+        )
         self._token_ids: list[int] = []
         self._logprobs: list[float] = []
         self._fixed_at: list[int] = []
@@ -127,4 +129,4 @@ class Answer:
         """The text of a token on its own, without any part of a character."""
         if self._model.tokenizer is None:
             return ""
-        return self._model.tokenizer.decode([token_id]).replace("\ufffd", "")
+        return self._model.tokenizer.token_bytes(token_id).decode(errors="ignore")

@@ -6,8 +6,7 @@ It is released only once it can no longer change or turn out to be part of a sto
 from collections import deque
 from collections.abc import Sequence
 
-from tokenizers.decoders import DecodeStream
-
+from demask_router.text_stream import TextStream
 from demask_router.tokenizer import ModelTokenizer
 
 
@@ -15,14 +14,16 @@ class Detokenizer:
     """The result does not depend on how the tokens are grouped into calls."""
 
     def __init__(
-        self, tokenizer: ModelTokenizer | None, stops: Sequence[str], include_stop: bool
+        self,
+        tokenizer: ModelTokenizer | None,
+        stops: Sequence[str],
+        include_stop: bool,
+        prompt_ids: Sequence[int] = (),
     ) -> None:
         self.stopped = False
-        self._tokenizer = tokenizer
         self._stops = stops
         self._include_stop = include_stop
-        self._stream = DecodeStream(skip_special_tokens=False)
-        self._undecoded: list[int] = []  # the ids of an unfinished character
+        self._stream = TextStream(tokenizer, prompt_ids) if tokenizer else None
         self._held = ""
         self._released_length = 0
         # Each item says where a held token's text starts in the whole answer.
@@ -30,24 +31,19 @@ class Detokenizer:
 
     def push(self, token_ids: Sequence[int], last: bool = False) -> tuple[str, int]:
         """Returns the text that is now safe to send, and how many more tokens go with it."""
-        tokenizer = self._tokenizer
-        if tokenizer is None:
+        stream = self._stream
+        if stream is None:
             return "", len(token_ids)
         for token_id in token_ids:
-            self._held_starts.append(self._released_length + len(self._held))
-            if not tokenizer.has_text(token_id):
-                continue
-            self._undecoded.append(token_id)
-            piece = self._stream.step(tokenizer.backend, token_id)
-            if piece is None:
-                continue
-            self._undecoded.clear()
+            decoded_length = self._released_length + len(self._held)
+            self._held_starts.append(decoded_length + stream.offset_of(token_id))
+            piece = stream.step(token_id)
             self._held += piece
             cut = self._find_stop(len(piece)) if self._stops else None
             if cut is not None:
                 return self._release(cut)
         if last:
-            piece = tokenizer.decode(self._undecoded)
+            piece = stream.pending_text()
             self._held += piece
             cut = self._find_stop(len(piece))
             if cut is not None:

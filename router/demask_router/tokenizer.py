@@ -55,6 +55,8 @@ class ModelTokenizer:
         self._any_control = _one_of(self._control_ids)
         self._mask = _one_of(added[i].content for i in mask_ids if i in added)
 
+        self._fallback_bytes = _fallback_bytes(self.backend)
+
         self._literal = Tokenizer.from_buffer(files["tokenizer.json"])
         self._literal.add_special_tokens(
             [AddedToken(spelling, normalized=False) for spelling in self._control_ids]
@@ -96,17 +98,22 @@ class ModelTokenizer:
         text: str = self.backend.decode(shown, skip_special_tokens=False)
         return text
 
+    def fallback_byte(self, token_id: int) -> int | None:
+        """The byte that a SentencePiece token such as <0xE4> stands for. Others have none."""
+        return self._fallback_bytes.get(token_id)
+
     def token_bytes(self, token_id: int) -> bytes:
-        """Returns a token's bytes, even if they are only a part of a character."""
-        text = self.decode([token_id])
+        """Returns the bytes that a token adds to a text, even if they are part of a character."""
+        if not self.has_text(token_id):
+            return b""
+        if (byte := self.fallback_byte(token_id)) is not None:
+            return bytes([byte])
+        alone = self.decode([token_id])
         spelling = self.backend.id_to_token(token_id) or ""
-        if "\ufffd" not in text:
-            return text.encode()
-        if fallback := re.fullmatch(r"<0x(..)>", spelling):
-            return bytes.fromhex(fallback[1])
-        if all(character in BYTE_OF for character in spelling):
+        if "\ufffd" in alone and all(character in BYTE_OF for character in spelling):
             return bytes(BYTE_OF[character] for character in spelling)
-        return text.encode()
+        # SentencePiece drops the space that opens a text, so only a second copy shows it.
+        return self.decode([token_id, token_id])[len(alone) :].encode()
 
     def _chat_frame(self) -> str:
         if self._template is None:
@@ -139,6 +146,16 @@ class ModelTokenizer:
         parts = text.split(self._fence)
         parts[1::2] = [self.backend.id_to_token(int(token_id)) or "" for token_id in parts[1::2]]
         return "".join(parts)
+
+
+def _fallback_bytes(tokenizer: Tokenizer) -> dict[int, int]:
+    bytes_by_id = {}
+    for byte in range(256):
+        spelling = f"<0x{byte:02X}>"
+        token_id = tokenizer.token_to_id(spelling)
+        if token_id is not None and tokenizer.decode([token_id]) != spelling:
+            bytes_by_id[token_id] = byte
+    return bytes_by_id
 
 
 def _one_of(spellings: Iterable[str]) -> re.Pattern[str]:

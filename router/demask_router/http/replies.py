@@ -94,6 +94,11 @@ class Completion:
             for commit in commits
             for token_id in commit.token_ids
         ]
+        if pieces and not offset:
+            # After a prompt without text, SentencePiece drops the space that opens the answer.
+            text = "".join(commit.text for commit in commits).encode()
+            if _leading_spaces(b"".join(pieces)) > _leading_spaces(text):
+                pieces[0] = pieces[0].removeprefix(b" ")
         tokens = [piece.decode(errors="backslashreplace") for piece in pieces]
         logprobs = [logprob for commit in commits for logprob in commit.logprobs]
         if self._call.chat:
@@ -128,3 +133,7 @@ class Completion:
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+
+
+def _leading_spaces(text: bytes) -> int:
+    return len(text) - len(text.lstrip(b" "))
