@@ -15,6 +15,7 @@ from demask_launcher.child import Child
 from demask_launcher.gpus import shard_environments, visible_gpus
 from demask_router.pool import ShardPool
 from demask_router.shard import Shard
+from demask_shard.models.loading.hub import resolve_revision_async
 
 log = logging.getLogger(__name__)
 
@@ -112,6 +113,9 @@ async def supervise(
     fleet: FleetOptions, flags: dict[str, Any], api_key: str | None, pool: ShardPool
 ) -> None:
     secret = {"DEMASK_API_KEY": api_key} if api_key else {}  # not a flag, which any user could read
+    # Every shard loads this commit, even one that is restarted after the branch has moved.
+    commit = await resolve_revision_async(flags.get("model"), flags.get("revision"))
+    flags = flags | {"revision": commit}
     metrics_port = flags.get("metrics_port")
     environments = await asyncio.to_thread(_environments, fleet, flags)
     shards = []

@@ -1,3 +1,4 @@
+import logging
 import os
 import time
 import weakref
@@ -12,9 +13,12 @@ from demask_common.errors import StartupError
 from demask_launcher.dinfer.fleet import Fleet, in_dinfer_terms
 from demask_launcher.dinfer.params import SamplingParams
 from demask_launcher.gpus import shard_environments, visible_gpus
+from demask_shard.models.loading.hub import resolve_revision
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 BACKENDS = (None, "native", "sglang", "vllm")
 ROWS_PER_SHARD = 128  # in flight at once, so that no batch overflows a queue
@@ -52,6 +56,7 @@ class DiffusionLLMServing:
         self.sample_params = params = sample_params or SamplingParams()
         self.num_forwards = 0  # the most that any row of the last call took part in
         self._timeout, self._shards = timeout, dp_size or 1
+        self._warned_block_lengths: set[int] = set()
 
         gpus = visible_gpus() if num_gpus != 0 else []
         if gpus and not 0 <= (num_gpus or 0) <= len(gpus):
@@ -62,8 +67,15 @@ class DiffusionLLMServing:
             environments = shard_environments(gpus, self._shards, ranks)
         except StartupError as error:
             raise ValueError(str(error)) from None
+        commit = None
+        if model is not None and self._shards > 1:  # They must all load the same commit.
+            try:
+                commit = resolve_revision(os.fspath(model), None)
+            except StartupError as error:
+                raise RuntimeError(str(error)) from None
         flags = {
             "model": model,
+            "revision": commit,
             "device": "cuda" if gpus else "cpu",
             "tp": ranks,
             "ep": params.ep_size,
@@ -121,6 +133,7 @@ class DiffusionLLMServing:
             "block_length": block_length,
         }
         replies = self._answer_all(rows, options)
+        self._warn_of_block_length(block_length)
         self.num_forwards = max((reply.stats.forwards for reply in replies), default=0)
         texts = [row + reply.token_ids for row, reply in zip(rows, replies, strict=True)]
         width = max(map(len, texts), default=0)
@@ -139,6 +152,22 @@ class DiffusionLLMServing:
 
     def __exit__(self, *_: object) -> None:
         self.stop_serving()
+
+    def _warn_of_block_length(self, length: int | None) -> None:
+        """Warns once of each length that a block-causal model was not trained with."""
+        trained = self._model.defaults.block_length  # Our shards' default is never changed.
+        if self._model.loop != "block_diffusion" or length is None or length == trained:
+            return
+        if length not in self._warned_block_lengths:
+            self._warned_block_lengths.add(length)
+            log.warning(
+                "block_length is %d, but %s was trained with %d; answers may be much worse. "
+                "Pass block_length=%d to generate",
+                length,
+                self._model.name,
+                trained,
+                trained,
+            )
 
     def _without_padding(self, row: list[int]) -> list[int]:
         while row and self._model.HasField("mask_id") and row[-1] == self._model.mask_id:

@@ -39,6 +39,7 @@ PRESETS = [
     ),
     Preset("llada2.1-speed", "llada2", Settings(rule="joint", threshold=0.5, edit_threshold=0.0)),
     Preset("llada2.0", "llada2", Settings(threshold=0.9), model_names=ANY_NAME),
+    Preset("llada2.0-quality", "llada2", Settings(threshold=0.95)),
     Preset("llada-moe", "llada_moe", replace(LLADA_MOE, threshold=0.8), model_names=ANY_NAME),
     Preset("llada-moe-credit", "llada_moe", replace(LLADA_MOE, rule="credit", threshold=0.8)),
     Preset(

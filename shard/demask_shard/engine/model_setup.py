@@ -51,7 +51,9 @@ def load_model(
     quantized = " with fp8 experts" if options.quantization == "fp8" else ""
 
     with explaining_out_of_memory(checkpoint):
-        model = Transformer(config, checkpoint.family.describe_layers(config), mask_id, backend)
+        # The model comes first, so that one that does not fit is refused before any download.
+        layers = checkpoint.family.describe_layers(config)
+        model = Transformer(config, layers, mask_id, backend)
         backend.group.connect(rendezvous, backend.device)
         precision = str(backend.dtype).removeprefix("torch.") + quantized
         log.info(
@@ -66,6 +68,9 @@ def load_model(
             source = RandomSource(checkpoint, mask_id, backend.device)
         else:
             source = SafetensorsSource(checkpoint)
+        if checkpoint.config != config:  # The files hold a head that config.json denies.
+            del model  # Two may not fit.
+            model = Transformer(checkpoint.config, layers, mask_id, backend)
         copies = model.weight_copies(source.layout)
         load_weights(copies, source)
 

@@ -10,6 +10,7 @@ class EngineOptions:
     model: str | None = option(
         None, "A checkpoint folder or hub id. Default: the bundled demo model."
     )
+    revision: str | None = option(None, "A hub model's commit, tag or branch. Default: main.")
     load_format: str = option(
         "safetensors",
         "'random' makes up the weights, for benchmarks.",

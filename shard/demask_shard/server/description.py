@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
@@ -28,11 +28,12 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
     loop = LOOPS[family.loop]
     mask_id, stop_ids = vocabulary.control_ids(options.mask_id, options.stop_id)
     preset = choose_preset(options.preset, family.name, checkpoint.name)
+    settings = replace(
+        preset.settings, block_length=checkpoint.block_length or preset.settings.block_length
+    )
     readable = {*loop.reads, *(setting for rule in loop.rules for setting in RULES[rule].reads)}
     defaults = {
-        name: value
-        for name, value in asdict(preset.settings).items()
-        if name in readable - {"seed"}
+        name: value for name, value in asdict(settings).items() if name in readable - {"seed"}
     }
     model = pb.ModelInfo(
         name=checkpoint.name,
@@ -61,6 +62,14 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
     except DemaskError as error:
         raise StartupError(error.message) from None
     return model
+
+
+def trained_block_length(checkpoint: Checkpoint, model: pb.ModelInfo) -> int | None:
+    """None unless the model is block-causal: no other is trained for one block length."""
+    if model.loop != "block_diffusion":
+        return None
+    preset = choose_preset(model.preset, model.family, model.name)
+    return checkpoint.block_length or preset.settings.block_length
 
 
 def log_description(model: pb.ModelInfo) -> None:

@@ -3,12 +3,14 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
+from dataclasses import replace
 
 import grpc
 
 from demask.errors import DemaskError
 from demask_common.errors import FatalError
 from demask_common.lifetime import first_of
+from demask_shard.models.loading.hub import remove_partial_files, resolve_revision_async
 from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Update
 from demask_shard.server.launch import RankGroup
 from demask_shard.server.link import Pause, ProfilingSet, Ready, SetProfiling
@@ -21,6 +23,7 @@ WATCHDOG_TICK = 0.1  # seconds
 class EngineProcess:
     def __init__(self, config: ShardConfig, on_step: Callable[[float], None]) -> None:
         self.load = Load()
+        self._config = config
         self._options = config.options
         self._on_step = on_step
         self._group = RankGroup(config)
@@ -32,7 +35,10 @@ class EngineProcess:
 
     async def start(self) -> Ready:
         """Returns once the model is loaded and warm on every rank."""
-        ready: Ready = (await asyncio.gather(*(rank.start() for rank in self._group.ranks)))[0]
+        commit = await resolve_revision_async(self._options.model, self._options.revision)
+        config = replace(self._config, options=replace(self._options, revision=commit))
+        starts = [rank.start(config) for rank in self._group.ranks]
+        ready: Ready = (await asyncio.gather(*starts))[0]
         self.load = ready.load
         return ready
 
@@ -75,6 +81,7 @@ class EngineProcess:
 
     def kill(self) -> None:
         self._group.kill()
+        remove_partial_files(self._options.model)
 
     def _is_full_for(self, request: Request) -> bool:
         """Refuses at once what the engine would refuse when its step ends."""

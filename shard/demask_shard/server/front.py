@@ -27,7 +27,7 @@ async def run_shard(
     add_ShardServicer_to_server(service, listener.server)
 
     async def serve() -> None:
-        service.loaded = await engine.start()
+        service.set_loaded(await engine.start())
         await listener.set_ready(not service.draining)
         on_ready(listener.address)
         await engine.run()

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,13 @@ class Rank:
                 start_new_session=True,  # away from a terminal's Ctrl-C
             )
 
-    async def start(self) -> Any:
-        """Returns its first message, which it sends once it is warm."""
+    async def start(self, config: ShardConfig) -> Any:
+        """Returns its first message, which it sends once it is warm.
+
+        `config` adds what was found out since the process began: the commit to load.
+        """
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
-        self.send(self._setup)
+        self.send(replace(self._setup, config=config))
         message = await self.receive()
         if isinstance(message, StartupError):
             raise message

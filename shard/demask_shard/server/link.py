@@ -53,6 +53,7 @@ class Ready:
     description: shard_pb2.DescribeResponse
     tokenizer_files: dict[str, bytes]
     load: Load
+    trained_block_length: int | None = None  # of a block-causal model
 
 
 def encode(message: object) -> bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
@@ -19,6 +20,8 @@ from demask_shard.decoding.answer import Finish
 from demask_shard.scheduling.messages import Failure, Load, Request, Update
 from demask_shard.server.engine_process import EngineProcess
 from demask_shard.server.link import Ready
+
+log = logging.getLogger(__name__)
 
 FILE_PIECE_BYTES = 1 << 20
 LOAD_REPORT_SECONDS = 0.1
@@ -51,12 +54,17 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self._engine = engine
         self._metrics = metrics
         self._keys = itertools.count()
+        self._warned_block_lengths: set[int] = set()
         running = metrics.gauge("running", "Requests that hold KV pages")
         running.set_function(lambda: engine.load.running)
         waiting = metrics.gauge("waiting", "Requests in the queue")
         waiting.set_function(lambda: engine.load.waiting)
         kv_use = metrics.gauge("kv_use", "The share of KV pages in use")
         kv_use.set_function(lambda: _kv_use(engine.load))
+
+    def set_loaded(self, loaded: Ready) -> None:
+        self.loaded = loaded
+        self._warn_of_block_length(loaded.description.model.defaults.block_length, "the default")
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with reporting_errors(context):
@@ -92,6 +100,8 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                         grpc.StatusCode.FAILED_PRECONDITION, "the shard serves another model"
                     )
                 check_generation(request, description.model)
+                if request.decoding.HasField("block_length"):
+                    self._warn_of_block_length(request.decoding.block_length, "a request's")
                 await self._generate(self._engine_request(request), context, record)
 
     async def StartProfile(
@@ -125,6 +135,21 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                     await context.write(response)
         finally:
             del self.work[request.key]
+
+    def _warn_of_block_length(self, length: int, whose: str) -> None:
+        """Warns once of each length that the model was not trained with."""
+        assert self.loaded
+        trained = self.loaded.trained_block_length
+        if trained in (None, length) or length in self._warned_block_lengths:
+            return
+        self._warned_block_lengths.add(length)
+        log.warning(
+            "%s block_length is %d, but %s was trained with %d; answers may be much worse",
+            whose,
+            length,
+            self.loaded.description.model.name,
+            trained,
+        )
 
     def _work_of(self, request: Request, committed: int) -> int:
         assert self.loaded

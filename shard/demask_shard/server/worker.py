@@ -18,7 +18,12 @@ from demask_shard.models.loading.checkpoint import Checkpoint
 from demask_shard.models.loading.vocabulary import Vocabulary
 from demask_shard.running.runner import Runner
 from demask_shard.scheduling.messages import Cancel, Report, Request
-from demask_shard.server.description import describe, fingerprint, log_description
+from demask_shard.server.description import (
+    describe,
+    fingerprint,
+    log_description,
+    trained_block_length,
+)
 from demask_shard.server.launch import die_with_front
 from demask_shard.server.link import BlockingLink, Ready, SetProfiling, Setup
 from demask_shard.server.profiler import Profiler
@@ -77,7 +82,7 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
     options = setup.config.options
     if options.engine_option or options.trust_remote_code:
         raise StartupError("--engine-option and --trust-remote-code apply only to --engine sglang")
-    checkpoint = Checkpoint(options.model)
+    checkpoint = Checkpoint(options.model, options.revision)
     vocabulary = Vocabulary(checkpoint)
     info = describe(checkpoint, vocabulary, setup.config)
     mask_id = info.mask_id if info.HasField("mask_id") else None
@@ -97,7 +102,7 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
     files = vocabulary.files()
     identity = fingerprint(checkpoint, loaded.digest, info, files)
     description = shard_pb2.DescribeResponse(model=info, fingerprint=identity)
-    return engine, Ready(description, files, engine.load)
+    return engine, Ready(description, files, engine.load, trained_block_length(checkpoint, info))
 
 
 def lead(engine: Engine, front: LinkedFront, followers: list[BlockingLink]) -> NoReturn:

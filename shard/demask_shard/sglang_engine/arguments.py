@@ -9,6 +9,7 @@ import torch
 from demask.v1 import inference_pb2 as pb
 from demask_common.errors import StartupError
 from demask_shard.decoding.rules import RULES
+from demask_shard.models.loading.checkpoint import INDEX
 from demask_shard.server.options import ShardOptions
 from demask_shard.sglang_engine.folder import SglangCheckpoint, stage_folder
 
@@ -56,6 +57,8 @@ def engine_arguments(
             )
     if not options.trust_remote_code:
         stage_folder(checkpoint, scratch, with_weights=options.load_format != "random")
+    elif options.load_format != "random":
+        _check_readable_in_place(checkpoint)
     settings = {name: getattr(model.defaults, name) for name in model.rules[0].settings}
     algorithm_file = scratch / "algorithm.yaml"
     lines = [
@@ -72,6 +75,8 @@ def engine_arguments(
         "dllm_algorithm": ALGORITHMS[model.defaults.rule],
         "dllm_algorithm_config": str(algorithm_file),
     }
+    if options.trust_remote_code and checkpoint.commit:
+        required["revision"] = checkpoint.commit
     extra = _parse(options.engine_option)
     if reserved := sorted(extra.keys() & required.keys()):
         raise StartupError(
@@ -82,6 +87,22 @@ def engine_arguments(
     model.has_prefix_cache = not arguments.get("disable_radix_cache")
     model.has_cache_salt = not model.has_prefix_cache
     return arguments
+
+
+def _check_readable_in_place(checkpoint: SglangCheckpoint) -> None:
+    """With --trust-remote-code SGLang reads the checkpoint's own folder, and believes all of it."""
+    if checkpoint.has(INDEX) and not checkpoint.uses_index():
+        raise StartupError(
+            f"with --trust-remote-code, SGLang would follow {INDEX}, which does not list "
+            "model.safetensors: remove whichever is out of date"
+        )
+    if checkpoint.read_json("config.json").get("tie_word_embeddings") and (
+        checkpoint.native and not checkpoint.config.tied_head
+    ):
+        raise StartupError(
+            "with --trust-remote-code, SGLang would ignore the stored head: "
+            "set tie_word_embeddings to false in config.json"
+        )
 
 
 def _from_flags(options: ShardOptions) -> dict[str, Any]:

@@ -21,6 +21,7 @@ class Kind(NamedTuple):
 KINDS = {  # by model_type
     "llada2_moe": Kind("LLaDA2MoeModelLM", llada2.FAMILY),
     "llada2_moe_veomni": Kind("LLaDA2MoeModelLM", llada2.FAMILY),
+    "llada21_moe": Kind("LLaDA2MoeModelLM", llada2.FAMILY),
     "sdar": Kind("SDARForCausalLM", sdar.FAMILY),
     "sdar_moe": Kind("SDARMoeForCausalLM", sdar.FAMILY),
 }
@@ -79,12 +80,12 @@ def stage_folder(checkpoint: Checkpoint, folder: Path, with_weights: bool) -> No
     (folder / "config.json").write_text(json.dumps(values))
     (folder / "demask_config.py").write_text(CONFIG_CLASS.format(model_type=values["model_type"]))
     if with_weights:
-        extras = [
-            checkpoint.folder / name
-            for name in (INDEX, "hf_quant_config.json")
-            if checkpoint.has(name)
-        ]
-        for path in (*checkpoint.weight_files(), *extras):
+        paths = checkpoint.weight_files()
+        if checkpoint.uses_index():
+            paths.append(checkpoint.folder / INDEX)
+        if checkpoint.has("hf_quant_config.json"):
+            paths.append(checkpoint.folder / "hf_quant_config.json")
+        for path in paths:
             (folder / path.name).symlink_to(path.resolve())
 
 

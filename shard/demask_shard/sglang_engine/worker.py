@@ -21,7 +21,12 @@ from demask_shard.models.loading.layout import MoeLayout
 from demask_shard.models.loading.sources import SafetensorsSource, digest
 from demask_shard.models.loading.vocabulary import Vocabulary
 from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Stats, Update
-from demask_shard.server.description import describe, fingerprint, log_description
+from demask_shard.server.description import (
+    describe,
+    fingerprint,
+    log_description,
+    trained_block_length,
+)
 from demask_shard.server.launch import die_with_front
 from demask_shard.server.link import Ready, Setup, encode, receive_async
 from demask_shard.sglang_engine.admission import Admission, QueueFullError
@@ -117,7 +122,7 @@ async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Read
             "as in pip install '.[sglang]'"
         )
     options = setup.config.options
-    checkpoint = SglangCheckpoint(options.model)
+    checkpoint = SglangCheckpoint(options.model, options.revision)
     vocabulary = Vocabulary(checkpoint)
     model = describe(checkpoint, vocabulary, setup.config)
     restrict(model, checkpoint)
@@ -148,7 +153,8 @@ async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Read
     files = vocabulary.files()
     identity = fingerprint(checkpoint, weights_digest, model, files)
     description = shard_pb2.DescribeResponse(model=model, fingerprint=identity)
-    return worker, Ready(description, files, await worker.load())
+    trained = trained_block_length(checkpoint, model)
+    return worker, Ready(description, files, await worker.load(), trained)
 
 
 def _digest(checkpoint: SglangCheckpoint) -> str:
@@ -161,6 +167,11 @@ def _digest(checkpoint: SglangCheckpoint) -> str:
         sizes = [path.stat().st_size for path in checkpoint.weight_files()]
         return repr((config, sizes))
     source = SafetensorsSource(checkpoint)
+    if source.renames_tensors:
+        raise StartupError(
+            "--engine sglang needs the published tensor names, without a prefix such as "
+            "'_orig_mod.' or 'module.', and with a tied head saved as the embedding"
+        )
     mlp = source.layout.layers[-1].mlp
     if isinstance(mlp, MoeLayout) and len(mlp.experts[0].gate.full_shape) == 3:
         raise StartupError(

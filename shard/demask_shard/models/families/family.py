@@ -28,4 +28,6 @@ class Family:
     mask: KnownToken | None  # None if the family has no mask
     stops: tuple[KnownToken, ...]
     published_vocab_size: int | None = None
+    # A pattern whose group finds, in a model's name, the block length that it was trained with.
+    block_length_in_name: str | None = None
     describe_layers: Callable[[ModelConfig], list[LayerSpec]] = uniform_layers

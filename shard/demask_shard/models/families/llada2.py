@@ -17,6 +17,9 @@ from demask_shard.models.loading.layout import (
     Stored,
 )
 
+# As published, as dFactory saves it, and as the dllm trainer saves LLaDA2.1.
+MODEL_TYPES = ("llada2_moe", "llada2_moe_veomni", "llada21_moe")
+
 
 def read_config(config: ConfigReader) -> ModelConfig:
     config.refuse("use_sliding_window", "norm_head", "expert_capacity", "use_qkv_bias")
@@ -129,7 +132,7 @@ def _experts(prefix: str, hidden_size: int, moe: MoeConfig, names: Container[str
 
 FAMILY = Family(
     name="llada2",
-    recognizes=lambda config: config.get("model_type", str) in ("llada2_moe", "llada2_moe_veomni"),
+    recognizes=lambda config: config.get("model_type", str) in MODEL_TYPES,
     read_config=read_config,
     layout=layout,
     loop="block_diffusion",

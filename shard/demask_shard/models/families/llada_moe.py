@@ -14,6 +14,14 @@ from demask_shard.models.loading.config_reader import ConfigReader
 from demask_shard.models.loading.layout import FfnLayout, Layout, MoeLayout, Stored
 
 
+def recognizes(config: ConfigReader) -> bool:
+    """It is published under LLaDA's model type. The dllm trainer gives it one of its own."""
+    model_type = config.get("model_type", str)
+    if model_type == "llada":
+        return "expert_intermediate_size" in config
+    return model_type == "lladamoe"
+
+
 def read_config(config: ConfigReader) -> ModelConfig:
     hidden_size = config.count("hidden_size")
     heads = config.count("num_attention_heads")
@@ -77,9 +85,7 @@ def layout(config: ModelConfig, names: Container[str]) -> Layout:
 FAMILY = replace(
     llada2.FAMILY,  # whose vocabulary it has
     name="llada_moe",
-    recognizes=lambda config: (
-        config.get("model_type", str) == "llada" and "expert_intermediate_size" in config
-    ),
+    recognizes=recognizes,
     read_config=read_config,
     layout=layout,
     loop="full_attention",

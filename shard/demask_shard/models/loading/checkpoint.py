@@ -4,14 +4,20 @@ Code inside a checkpoint is never fetched or run.
 """
 
 import json
+import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from demask_common.errors import StartupError
+from demask_common.settings import MAX_BLOCK_LENGTH
 from demask_common.text import decode_text
 from demask_shard.models.families import find_family
+from demask_shard.models.loading import hub
 from demask_shard.models.loading.config_reader import ConfigReader
+
+log = logging.getLogger(__name__)
 
 DEMO_MODEL = Path(__file__).parents[2] / "demo_model"
 INDEX = "model.safetensors.index.json"
@@ -21,16 +27,19 @@ SMALL_FILES = [
     "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json",
     "vocab.json", "merges.txt", "chat_template.jinja",
 ]  # fmt: skip
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
+MERGE_ADVICE = "merge it into its base model with PEFT's merge_and_unload(), and serve the result"
 
 
 class Checkpoint:
     """A recognised model.
 
     Only small files are read at first, so an unsupported one is refused before any download.
+    `revision` applies to a hub id.
     """
 
-    def __init__(self, model: str | None) -> None:
-        self._hub_id = None
+    def __init__(self, model: str | None, revision: str | None = None) -> None:
+        self.commit: str | None = None  # on the hub
         if model is None:
             self.name = "demask-demo"
             self.folder = DEMO_MODEL
@@ -41,18 +50,33 @@ class Checkpoint:
             raise StartupError(
                 f"{model} is a file; --model takes the checkpoint's folder or a hub id"
             )
-        elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+        elif hub.is_hub_id(model):
             self.name = model
-            self._hub_id = model
-            self.folder = _download(model, SMALL_FILES)
+            self.folder = hub.download(model, revision, SMALL_FILES)
+            self.commit = self.folder.name
+            # It only leads to a message, so an offline start goes on without it.
+            with suppress(StartupError):
+                hub.download(model, self.commit, ["adapter_config.json"])
         else:
             raise StartupError(
                 f"there is no folder {model}, and it is not a hub id of the form owner/name"
             )
 
+        self._adapter_file = next(filter(self.has, ADAPTER_FILES), None)
         if not self.has("config.json"):
+            self._explain_missing("config.json")
             raise StartupError(f"{model} has no config.json")
-        self._recognize(ConfigReader(self.read_json("config.json")))
+        reader = ConfigReader(self.read_json("config.json"))
+        self._recognize(reader)
+        # The block length that it was trained with, if its config or its name tells.
+        self.block_length = self._find_block_length(reader)
+        if self._adapter_file:
+            log.warning(
+                "%s holds an adapter (%s), which is not applied: %s",
+                self.name,
+                self._adapter_file,
+                MERGE_ADVICE,
+            )
 
     def _recognize(self, reader: ConfigReader) -> None:
         self.family = find_family(reader)
@@ -63,6 +87,23 @@ class Checkpoint:
                 f"{self.name} is quantized (hf_quant_config.json), which is not supported"
             )
         self.config = self.family.read_config(reader)
+
+    def _find_block_length(self, reader: ConfigReader) -> int | None:
+        if self.family.loop != "block_diffusion":
+            return None
+        if "block_size" in reader:
+            length = reader.count("block_size")
+            if length > MAX_BLOCK_LENGTH:
+                raise StartupError(
+                    f"config.json: block_size must be at most {MAX_BLOCK_LENGTH}, not {length}"
+                )
+            return length
+        if pattern := self.family.block_length_in_name:
+            # A link such as "current" may lead to a folder whose name tells.
+            for name in (self.name, _name_of(self.folder.resolve())):
+                if match := re.search(pattern, name.rpartition("/")[2], re.IGNORECASE):
+                    return int(match[1])
+        return None
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
@@ -88,21 +129,55 @@ class Checkpoint:
 
         Others in the folder are no part of the checkpoint.
         """
-        names = [SINGLE_FILE]
-        if self.has(INDEX):
-            weight_map = self.read_json(INDEX).get("weight_map")
-            if not isinstance(weight_map, dict):
-                raise StartupError(f"{self.folder / INDEX} has no weight_map")
-            names = sorted({str(name) for name in weight_map.values()})
-        if self._hub_id:
-            # The folder is named after its commit.
-            _download(self._hub_id, names, revision=self.folder.name)
+        self._fetch([SINGLE_FILE])
+        if self.has(SINGLE_FILE) and not self.uses_index():
+            if self.has(INDEX):
+                log.warning(
+                    "%s has both %s and an index. As in transformers, that file is loaded and the "
+                    "index is ignored; remove whichever is out of date",
+                    self.name,
+                    SINGLE_FILE,
+                )
+            return [self.folder / SINGLE_FILE]
+
+        names = self._indexed_files() if self.has(INDEX) else [SINGLE_FILE]
+        self._fetch(names)
         for name in names:
             if not self.has(name):
+                self._explain_missing(name)
                 raise StartupError(
                     f"the weights file {self.folder / name} is missing (only safetensors are read)"
                 )
         return [self.folder / name for name in names]
+
+    def uses_index(self) -> bool:
+        """Saving a model as one file leaves an earlier index behind, so that file comes first."""
+        if not self.has(SINGLE_FILE):
+            return self.has(INDEX)
+        try:
+            return SINGLE_FILE in self._indexed_files()
+        except StartupError:
+            return False
+
+    def _indexed_files(self) -> list[str]:
+        weight_map = self.read_json(INDEX).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise StartupError(f"{self.folder / INDEX} has no weight_map")
+        return sorted({str(name) for name in weight_map.values()})
+
+    def _fetch(self, names: list[str]) -> None:
+        if self.commit:
+            hub.download(self.name, self.commit, names, show_progress=True)
+
+    def _explain_missing(self, name: str) -> None:
+        """Raises if there is more to say than that the file is missing."""
+        if self._adapter_file and not self.has(INDEX):
+            raise StartupError(
+                f"{self.name} holds an adapter ({self._adapter_file}) but no {name}, "
+                f"and an adapter is not applied: {MERGE_ADVICE}"
+            )
+        if self.commit:
+            hub.refuse_if_offline(f"{self.name} ({name})")
 
 
 def _name_of(folder: Path) -> str:
@@ -112,16 +187,3 @@ def _name_of(folder: Path) -> str:
         return f"{cached[1]}/{cached[2]}"
     # A link's own name counts.
     return folder.name if folder.name not in ("", "..") else folder.resolve().name
-
-
-def _download(hub_id: str, names: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and most starts do not need it
-
-    try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names))
-    except Exception as error:
-        # The hub's client raises its own errors, its HTTP library's and OSError.
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise StartupError(
-            f"there is no folder {hub_id}, and fetching it from the hub failed: {cause}"
-        ) from None

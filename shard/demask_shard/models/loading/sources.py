@@ -1,18 +1,30 @@
 """Where the values of weights come from: safetensors files, or a seeded random recipe."""
 
 import hashlib
+import logging
+import re
 import zlib
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from demask_common.errors import StartupError
-from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.checkpoint import MERGE_ADVICE, Checkpoint
 from demask_shard.models.loading.layout import Layout, MoeLayout, Stored
+
+log = logging.getLogger(__name__)
+
+# What DistributedDataParallel, torch.compile, FSDP and activation checkpointing add to the names
+# of a model, or of each layer, that is saved while they wrap it.
+WRAPPERS = re.compile(
+    r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+COMPARED_ROWS = 4096  # at a time, which bounds the memory that comparing two tables takes
 
 
 class WeightSource(Protocol):
@@ -37,15 +49,26 @@ def digest(source: WeightSource) -> str:
 
 
 class SafetensorsSource:
-    """A checkpoint's files. Every name and shape is checked before any value is read."""
+    """A checkpoint's files. Every name and shape is checked before any weight is loaded.
+
+    It corrects `checkpoint.config` if that ties the head and the files hold one of its own.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        files = [_open(path) for path in checkpoint.weight_files()]
-        self._tensors = {}
-        for file in files:
+        saved = {}
+        for path in checkpoint.weight_files():
+            file = _open(path)
             names = file.keys()
-            self._tensors.update({name: file.get_slice(name) for name in names})
+            saved.update({name: file.get_slice(name) for name in names})
+        self._tensors = _without_wrappers(saved)
+        if checkpoint.config.tied_head:
+            self._settle_tied_head(checkpoint)
         self.layout = checkpoint.family.layout(checkpoint.config, self._tensors)
+        # Some exports add a copy of the head under transformers' usual name.
+        if self.layout.head.name != "lm_head.weight":
+            self._drop_if_copy("lm_head.weight", original=self.layout.head.name)
+        # Whether it reads a tensor that the files hold under another name.
+        self.renames_tensors = not self._tensors.keys() <= saved.keys()
         check_names(self.layout, self._tensors)
         for name, expected in self.layout.shapes().items():
             shape = self._tensors[name].get_shape()
@@ -63,6 +86,46 @@ class SafetensorsSource:
         tensor: Tensor = self._tensors[stored.name][stored.slices]
         return tensor
 
+    def _settle_tied_head(self, checkpoint: Checkpoint) -> None:
+        """Trainers may untie the head, and leave the config as it was."""
+        untied = replace(checkpoint.config, tied_head=False)
+        layout = checkpoint.family.layout(untied, self._tensors)
+        head, embedding = layout.head.name, layout.embedding.name
+        if head in self._tensors and embedding not in self._tensors:
+            # A tied pair may be saved under either of its names.
+            self._tensors[embedding] = self._tensors.pop(head)
+        self._drop_if_copy(head, original=embedding)
+        if head in self._tensors:
+            log.warning(
+                "config.json ties the head to the embedding, but the stored %s differs from it. "
+                "The stored head is used; untie it in config.json to silence this warning",
+                head,
+            )
+            checkpoint.config = untied
+
+    def _drop_if_copy(self, name: str, original: str) -> None:
+        if name not in self._tensors or original not in self._tensors:
+            return
+        first, second = self._tensors[name], self._tensors[original]
+        shape = first.get_shape()
+        if len(shape) != 2 or shape != second.get_shape():
+            return
+        for start in range(0, shape[0], COMPARED_ROWS):
+            rows = slice(start, min(start + COMPARED_ROWS, shape[0]))
+            if not torch.equal(first[rows].float(), second[rows].float()):
+                return
+        del self._tensors[name]
+
+
+def _without_wrappers(saved: dict[str, Any]) -> dict[str, Any]:
+    tensors = {}
+    for saved_name, tensor in saved.items():
+        name = WRAPPERS.sub("", saved_name)
+        if name in tensors:
+            raise StartupError(f"the checkpoint holds {name} twice, under different prefixes")
+        tensors[name] = tensor
+    return tensors
+
 
 def _open(path: Path) -> safe_open:
     try:
@@ -73,15 +136,16 @@ def _open(path: Path) -> safe_open:
 
 def check_names(layout: Layout, names: Collection[str]) -> None:
     """A tensor that we would not read means that the model computes something that we do not."""
+    if adapted := [name for name in names if ".lora_" in name]:
+        raise StartupError(
+            f"the checkpoint holds an adapter's tensors, such as {min(adapted)}, "
+            f"and an adapter is not applied: {MERGE_ADVICE}"
+        )
     expected = layout.shapes().keys()
     if missing := sorted(expected - set(names)):
         raise StartupError(f"the checkpoint lacks {len(missing)} tensor(s), such as {missing[0]}")
-    # Some exports also save the rotary frequencies, and a copy of a tied head.
-    unread = [
-        name
-        for name in set(names) - expected
-        if not name.endswith(".inv_freq") and name != "lm_head.weight"
-    ]
+    # Some exports also save the rotary frequencies.
+    unread = [name for name in set(names) - expected if not name.endswith(".inv_freq")]
     if unread:
         raise StartupError(
             f"the checkpoint has {len(unread)} tensor(s) that are not supported, "
