@@ -8,6 +8,8 @@ configMapGenerator:
     behavior: merge
     literals:
       - DEMASK_MODEL=inclusionAI/LLaDA2.0-flash
+      # Replace main with the commit that a shard logs, so that later pods load the same weights.
+      - DEMASK_REVISION=main
       - DEMASK_TP=4
       - DEMASK_EP=4
 patches:

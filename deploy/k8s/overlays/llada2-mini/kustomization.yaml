@@ -8,3 +8,5 @@ configMapGenerator:
     behavior: merge
     literals:
       - DEMASK_MODEL=inclusionAI/LLaDA2.0-mini
+      # Replace main with the commit that a shard logs, so that later pods load the same weights.
+      - DEMASK_REVISION=main
