@@ -12,12 +12,12 @@ from demask_router.balancing import Balancer
 from demask_router.options import RouterOptions
 from demask_router.pool import ShardPool
 from demask_router.shard import Shard
+from demask_router.turns import RETRY_FULL_SECONDS, Turns
 
 log = logging.getLogger(__name__)
 
 Code = grpc.StatusCode
 BROKEN = (Code.UNAVAILABLE, Code.CANCELLED, Code.UNKNOWN)  # how the death of a shard shows
-RETRY_FULL_SECONDS = 0.2
 # Waiting ends this many seconds before the deadline, so that the caller learns the cause.
 DEADLINE_MARGIN = 0.05
 
@@ -58,6 +58,7 @@ class Failover:
         pin: str,
         affinity: bytes | None,
         deadline: Deadline,
+        turns: Turns | None = None,
     ) -> None:
         if pin and pin not in pool.shards:
             addresses = ", ".join(pool.shards)
@@ -69,6 +70,7 @@ class Failover:
         self._pin = pin
         self._affinity = affinity
         self._deadline = deadline
+        self._turns = turns
         self._full: dict[Shard, DemaskError] = {}
         self._give_up_at: float | None = None
         self._failed_at_length: int | None = None
@@ -85,6 +87,11 @@ class Failover:
             candidates = [shard for shard in ready if shard not in self._full]
             if candidates:
                 return self._balancer.choose(candidates, request, self._affinity)
+            if ready and self._turns and self._turns.worth_waiting():
+                await self._turns.wait()
+                self._give_up_at = self._deadline.wait_until(self._options.shard_wait)
+                self._full.clear()
+                continue
             patience = self._give_up_at - time.monotonic()
             # A new request is refused at once when all shards are full. One that has moved was
             # already admitted, so it waits for room.

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, nullcontext
 
 import grpc
 
@@ -16,6 +16,7 @@ from demask_router.failover import Deadline, Failover, ModelChangedError
 from demask_router.model import Model
 from demask_router.options import RouterOptions
 from demask_router.pool import ShardPool
+from demask_router.turns import Turns
 from demask_router.validation import prepare
 
 Events = AsyncGenerator[pb.GenerateStreamResponse, None]
@@ -64,11 +65,15 @@ class Router:
         return self.pool.model
 
     async def generate(
-        self, request: pb.GenerateRequest, timeout: float | None, request_id: str = ""
+        self,
+        request: pb.GenerateRequest,
+        timeout: float | None,
+        request_id: str = "",
+        turns: Turns | None = None,
     ) -> Events:
         """Yields a request's events, or raises DemaskError.
 
-        Closing the generator cancels the work.
+        Closing the generator cancels the work. The choices of one call share their `turns`.
         """
         request_id = request_id or uuid.uuid4().hex
         with self.metrics.recording(request_id, timeout) as record, self.admitting():
@@ -85,10 +90,11 @@ class Router:
                     pin=request.shard,
                     affinity=affinity,
                     deadline=deadline,
+                    turns=turns,
                 )
                 answer = Answer(request, prepared, model)
                 try:
-                    async with aclosing(self._relay(answer, failover, deadline)) as events:
+                    async with aclosing(self._relay(answer, failover, deadline, turns)) as events:
                         async for event in events:
                             record.add_tokens(len(event.commit.token_ids))
                             record.cached_tokens = answer.cached_tokens
@@ -100,17 +106,20 @@ class Router:
                     if record.tokens:
                         raise
 
-    async def _relay(self, answer: Answer, failover: Failover, deadline: Deadline) -> Events:
+    async def _relay(
+        self, answer: Answer, failover: Failover, deadline: Deadline, turns: Turns | None
+    ) -> Events:
         while not answer.finish_reason:
             request = answer.remainder()
             shard = await failover.next_shard(request)
             try:
-                async with aclosing(shard.generate(request, deadline.remaining())) as stream:
-                    async for progress in stream:
-                        for event in answer.events(progress):
-                            yield event
-                        if answer.finish_reason:
-                            break
+                with turns.on_shard() if turns else nullcontext():
+                    async with aclosing(shard.generate(request, deadline.remaining())) as stream:
+                        async for progress in stream:
+                            for event in answer.events(progress):
+                                yield event
+                            if answer.finish_reason:
+                                break
             except DemaskError as error:
                 if failover.record_failure(shard, answer.remainder(), error):
                     self._failovers.inc()

@@ -15,6 +15,7 @@ from demask_router.http.calls import Call, check_model, read_call
 from demask_router.http.errors import ApiError
 from demask_router.http.replies import Completion, Json
 from demask_router.router import Router
+from demask_router.turns import Turns
 
 IndexedEvent = tuple[int, pb.GenerateStreamResponse]
 STREAM_HEADERS = {
@@ -83,11 +84,13 @@ class Routes:
         If one choice fails, or the generator is closed, all of them are cancelled.
         """
         queue: asyncio.Queue[IndexedEvent | Exception] = asyncio.Queue(maxsize=1)
+        turns = Turns(self._router.options.shard_wait) if len(call.requests) > 1 else None
 
         async def generate(index: int, request: pb.GenerateRequest) -> None:
             try:
                 request_id = call_id if len(call.requests) == 1 else f"{call_id}-{index}"
-                async with aclosing(self._router.generate(request, None, request_id)) as events:
+                events = self._router.generate(request, None, request_id, turns)
+                async with aclosing(events):
                     async for event in events:
                         await queue.put((index, event))
             except Exception as error:
