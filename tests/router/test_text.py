@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from demask import DemaskError
@@ -104,5 +104,10 @@ def test_text_ends_at_the_first_stop_however_blocks_fall(
 
 
 @given(text=st.text())
-def test_the_bytes_of_the_tokens_spell_the_text(tokenizer, text):
-    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode_text(text))) == text.encode()
+@example(text="a<|role_end|>b<|mask|>")
+def test_the_bytes_of_the_tokens_spell_the_text_without_its_control_tokens(tokenizer, text):
+    shown = text
+    for marker in MARKERS:
+        if control_ids(tokenizer.encode_text(marker)):
+            shown = shown.replace(marker, "")
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode_text(text))) == shown.encode()
