@@ -1,10 +1,20 @@
-"""The Python client of demask. It needs only grpcio and protobuf."""
+"""The Python client of demask. It needs only gRPC's own libraries."""
 
 from demask.async_client import AsyncClient
 from demask.channels import Tls
 from demask.client import Client
-from demask.errors import DemaskError
+from demask.errors import DemaskError, Reason
 from demask.replies import Event, Reply
 from demask.requests import Options, Prompt
 
-__all__ = ["AsyncClient", "Client", "DemaskError", "Event", "Options", "Prompt", "Reply", "Tls"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "DemaskError",
+    "Event",
+    "Options",
+    "Prompt",
+    "Reason",
+    "Reply",
+    "Tls",
+]

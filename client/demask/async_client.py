@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import grpc
 
-from demask.channels import DEFAULT_ADDRESS, Tls, key_metadata, open_async_channel
-from demask.errors import translating_errors
+from demask.channels import DEFAULT_ADDRESS, Tls, check_address, key_metadata, open_async_channel
+from demask.errors import calling
 from demask.replies import Event, Reply
 from demask.requests import Options, Prompt, build, deadline_in, generate_request, tokenize_request
 from demask.v1 import inference_pb2 as pb
@@ -25,7 +25,8 @@ class AsyncClient:
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
     ) -> None:
         self._metadata = key_metadata(api_key)
-        self._address, self._tls = address, tls
+        self._address = check_address(address)
+        self._tls = tls
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
@@ -39,7 +40,7 @@ class AsyncClient:
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Reply:
         request = generate_request(prompt, options)
-        with translating_errors():
+        with calling(self._address):
             response = await self._stub.Generate(request, **self._call_options(timeout))
         return Reply.from_message(response)
 
@@ -49,15 +50,17 @@ class AsyncClient:
         request = generate_request(prompt, options)
         call = self._stub.GenerateStream(request, **self._call_options(timeout))
         try:
-            with translating_errors():
+            with calling(self._address):
                 async for message in call:
                     yield Event.from_message(message)
         finally:
             call.cancel()
 
-    async def tokenize(self, prompt: Prompt, *, timeout: float | None = None) -> list[int]:
-        request = tokenize_request(prompt)
-        with translating_errors():
+    async def tokenize(
+        self, prompt: Prompt, *, timeout: float | None = None, model: str | None = None
+    ) -> list[int]:
+        request = tokenize_request(prompt, model)
+        with calling(self._address):
             response = await self._stub.Tokenize(request, **self._call_options(timeout))
         return list(response.token_ids)
 
@@ -67,25 +70,38 @@ class AsyncClient:
         *,
         keep_control_tokens: bool = False,
         timeout: float | None = None,
+        model: str | None = None,
     ) -> str:
         request = build(
-            pb.DetokenizeRequest, token_ids=token_ids, keep_control_tokens=keep_control_tokens
+            pb.DetokenizeRequest,
+            token_ids=token_ids,
+            keep_control_tokens=keep_control_tokens,
+            model=model,
         )
-        with translating_errors():
+        with calling(self._address):
             response = await self._stub.Detokenize(request, **self._call_options(timeout))
         return response.text
 
-    async def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
-        response = await self._get_model_info(timeout)
+    async def model_info(
+        self, *, timeout: float | None = None, model: str | None = None
+    ) -> pb.ModelInfo:
+        response = await self._get_model_info(timeout, model)
         return response.model
+
+    async def models(self, *, timeout: float | None = None) -> list[pb.ModelInfo]:
+        """The first answers calls that name no model."""
+        response = await self._get_model_info(timeout)
+        return list(response.models) or [response.model]  # An older router has only one.
 
     async def shards(self, *, timeout: float | None = None) -> list[pb.ShardInfo]:
         response = await self._get_model_info(timeout)
         return list(response.shards)
 
-    async def _get_model_info(self, timeout: float | None) -> pb.GetModelInfoResponse:
-        request = pb.GetModelInfoRequest()
-        with translating_errors():
+    async def _get_model_info(
+        self, timeout: float | None, model: str | None = None
+    ) -> pb.GetModelInfoResponse:
+        request = build(pb.GetModelInfoRequest, model=model)
+        with calling(self._address):
             return await self._stub.GetModelInfo(request, **self._call_options(timeout))
 
     def _call_options(self, timeout: float | None) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import grpc
 from demask.errors import invalid
 
 DEFAULT_ADDRESS = "localhost:50051"
+MAX_MESSAGE_BYTES = 4 << 20  # the largest request that a server reads
 
 CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     # A queued call is quiet, and proxies drop quiet connections.
@@ -24,6 +25,7 @@ CHANNEL_OPTIONS: list[tuple[str, Any]] = [
 ]
 # gRPC takes a bare HOST:PORT, or one after a scheme such as `dns:///` or `ipv4:`.
 SCHEME = re.compile(r"^(dns|ipv4|ipv6):(//[^/]*/|/)?")
+WEB_SCHEMES = ("http", "https", "grpc", "grpcs", "tcp")
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,13 @@ class Tls:
 
     def credentials(self) -> grpc.ChannelCredentials:
         if (self.cert is None) != (self.key is None):
-            raise invalid("a client certificate and its key must be given together")
+            raise invalid("a client certificate and its key must be given together", "tls")
         try:
             files = [
                 Path(path).read_bytes() if path else None for path in (self.ca, self.key, self.cert)
             ]
         except OSError as error:
-            raise invalid(f"cannot read {error.filename}: {error.strerror}") from None
+            raise invalid(f"cannot read {error.filename}: {error.strerror}", "tls") from None
         return grpc.ssl_channel_credentials(*files)
 
     def options(self) -> list[tuple[str, Any]]:
@@ -53,6 +55,19 @@ class Tls:
         if self.server_name:
             options.append(("grpc.ssl_target_name_override", self.server_name))
         return options
+
+
+def check_address(address: str) -> str:
+    """gRPC would take a URL for a host's name, and then report that DNS does not know it."""
+    scheme, separator, rest = address.partition("://")
+    if separator and scheme.lower() in WEB_SCHEMES:
+        host_and_port = rest.partition("/")[0]
+        raise invalid(
+            f"address must be HOST:PORT without a scheme, such as {host_and_port!r:.200}, "
+            "with the server's gRPC port (--port) and not its --http-port",
+            "address",
+        )
+    return address
 
 
 def open_channel(address: str, tls: Tls | None) -> grpc.Channel:
@@ -101,5 +116,5 @@ def key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
         return ()
     key = api_key.strip()
     if not (key.isascii() and key.isprintable()):
-        raise invalid("api_key must be printable ASCII")
+        raise invalid("api_key must be printable ASCII", "api_key")
     return (("authorization", f"Bearer {key}"),)

@@ -1,8 +1,8 @@
 from collections.abc import Generator, Sequence
 from typing import Any, Self, Unpack
 
-from demask.channels import DEFAULT_ADDRESS, Tls, key_metadata, open_channel
-from demask.errors import translating_errors
+from demask.channels import DEFAULT_ADDRESS, Tls, check_address, key_metadata, open_channel
+from demask.errors import calling
 from demask.replies import Event, Reply
 from demask.requests import Options, Prompt, build, deadline_in, generate_request, tokenize_request
 from demask.v1 import inference_pb2 as pb
@@ -19,6 +19,7 @@ class Client:
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
     ) -> None:
         self._metadata = key_metadata(api_key)
+        self._address = check_address(address)
         self._channel = open_channel(address, tls)
         self._stub = InferenceStub(self._channel)
 
@@ -27,7 +28,7 @@ class Client:
     ) -> Reply:
         """Returns the whole answer to chat messages, raw text or token ids."""
         request = generate_request(prompt, options)
-        with translating_errors():
+        with calling(self._address):
             response = self._stub.Generate(request, **self._call_options(timeout))
         return Reply.from_message(response)
 
@@ -41,15 +42,17 @@ class Client:
         request = generate_request(prompt, options)
         call = self._stub.GenerateStream(request, **self._call_options(timeout))
         try:
-            with translating_errors():
+            with calling(self._address):
                 yield from map(Event.from_message, call)
         finally:
             call.cancel()
 
-    def tokenize(self, prompt: Prompt, *, timeout: float | None = None) -> list[int]:
+    def tokenize(
+        self, prompt: Prompt, *, timeout: float | None = None, model: str | None = None
+    ) -> list[int]:
         """Returns the ids that `generate` would use for chat messages or raw text."""
-        request = tokenize_request(prompt)
-        with translating_errors():
+        request = tokenize_request(prompt, model)
+        with calling(self._address):
             response = self._stub.Tokenize(request, **self._call_options(timeout))
         return list(response.token_ids)
 
@@ -59,24 +62,35 @@ class Client:
         *,
         keep_control_tokens: bool = False,
         timeout: float | None = None,
+        model: str | None = None,
     ) -> str:
         request = build(
-            pb.DetokenizeRequest, token_ids=token_ids, keep_control_tokens=keep_control_tokens
+            pb.DetokenizeRequest,
+            token_ids=token_ids,
+            keep_control_tokens=keep_control_tokens,
+            model=model,
         )
-        with translating_errors():
+        with calling(self._address):
             return self._stub.Detokenize(request, **self._call_options(timeout)).text
 
-    def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
-        response = self._get_model_info(timeout)
+    def model_info(self, *, timeout: float | None = None, model: str | None = None) -> pb.ModelInfo:
+        response = self._get_model_info(timeout, model)
         return response.model
+
+    def models(self, *, timeout: float | None = None) -> list[pb.ModelInfo]:
+        """The first answers calls that name no model."""
+        response = self._get_model_info(timeout)
+        return list(response.models) or [response.model]  # An older router has only one.
 
     def shards(self, *, timeout: float | None = None) -> list[pb.ShardInfo]:
         response = self._get_model_info(timeout)
         return list(response.shards)
 
-    def _get_model_info(self, timeout: float | None) -> pb.GetModelInfoResponse:
-        request = pb.GetModelInfoRequest()
-        with translating_errors():
+    def _get_model_info(
+        self, timeout: float | None, model: str | None = None
+    ) -> pb.GetModelInfoResponse:
+        request = build(pb.GetModelInfoRequest, model=model)
+        with calling(self._address):
             return self._stub.GetModelInfo(request, **self._call_options(timeout))
 
     def _call_options(self, timeout: float | None) -> dict[str, Any]:

@@ -23,6 +23,11 @@ class Reply:
     request_id: str
     shard: str
     failovers: int
+    # These tell what answered. They are empty from a server of an older release.
+    model: str = ""
+    dtype: str = ""
+    quantization: str = ""
+    revision: str = ""
 
     @classmethod
     def from_message(cls, message: pb.GenerateResponse) -> "Reply":
@@ -50,6 +55,10 @@ class Event:
     request_id: str | None = None
     shard: str | None = None
     failovers: int | None = None
+    model: str | None = None
+    dtype: str | None = None
+    quantization: str | None = None
+    revision: str | None = None
 
     @classmethod
     def from_message(cls, message: pb.GenerateStreamResponse) -> "Event":
@@ -78,4 +87,8 @@ def _ending(ending: pb.Ending) -> dict[str, Any]:
         "request_id": ending.request_id,
         "shard": ending.shard,
         "failovers": ending.failovers,
+        "model": ending.model,
+        "dtype": ending.dtype,
+        "quantization": ending.quantization,
+        "revision": ending.revision,
     }

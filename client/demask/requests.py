@@ -5,11 +5,13 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import grpc
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from demask.channels import MAX_MESSAGE_BYTES
 from demask.decoding import DecodingOptions
-from demask.errors import invalid
+from demask.errors import DemaskError, Reason, invalid
 from demask.v1 import inference_pb2 as pb
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
@@ -44,13 +46,16 @@ class Options(DecodingOptions, total=False):
     shard: str | None
     priority: int | None
     cache_salt: str | None
+    model: str | None
 
 
 def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     known = Options.__annotations__.keys()
     unknown = options.keys() - known
     if unknown:
-        raise invalid(f"{min(unknown)} is not a supported setting; these are: {', '.join(known)}")
+        name = min(unknown)
+        message = f"{name} is not a supported setting; these are: {', '.join(known)}"
+        raise invalid(message, name, Reason.UNKNOWN_PARAMETER)
     fields: dict[str, Any] = {**options, **_prompt_field(prompt)}
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
@@ -58,14 +63,29 @@ def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     for name in options:
         if name in pb.Decoding.DESCRIPTOR.fields_by_name:
             decoding[name] = fields.pop(name)
-    return build(pb.GenerateRequest, **fields, decoding=build(pb.Decoding, **decoding))
+    request = build(pb.GenerateRequest, **fields, decoding=build(pb.Decoding, **decoding))
+    _check_size(request)
+    return request
 
 
-def tokenize_request(prompt: Prompt) -> pb.TokenizeRequest:
+def tokenize_request(prompt: Prompt, model: str | None = None) -> pb.TokenizeRequest:
     field = _prompt_field(prompt)
     if "token_ids" in field:
-        raise invalid("prompt must be text or chat messages")
-    return build(pb.TokenizeRequest, **field)
+        raise invalid("prompt must be text or chat messages", "prompt")
+    request = build(pb.TokenizeRequest, **field, model=model)
+    _check_size(request)
+    return request
+
+
+def _check_size(request: Message) -> None:
+    """gRPC would refuse it too, but with no reason that tells it from a server that is full."""
+    size = request.ByteSize()
+    if size > MAX_MESSAGE_BYTES:
+        raise DemaskError(
+            grpc.StatusCode.RESOURCE_EXHAUSTED,
+            f"the request has {size} bytes, which is larger than max {MAX_MESSAGE_BYTES}",
+            Reason.REQUEST_TOO_LARGE,
+        )
 
 
 def _prompt_field(prompt: Prompt) -> dict[str, Any]:
@@ -75,11 +95,31 @@ def _prompt_field(prompt: Prompt) -> dict[str, Any]:
     if not isinstance(items, Sequence) or isinstance(items, bytes):
         raise invalid(
             "prompt must be text, a list of token ids or a list of messages, "
-            f"not {type(prompt).__name__}"
+            f"not {type(prompt).__name__}",
+            "prompt",
+        )
+    if items and isinstance(items[0], Sequence):
+        raise invalid(
+            "prompt is a list of prompts, but a call takes one. Make a call for each: "
+            "calls from threads or from AsyncClient share the model's steps",
+            "prompt",
         )
     if items and all(isinstance(item, Mapping) for item in items):
-        return {"chat": pb.Chat(messages=[build(pb.Message, **item) for item in items])}
-    return {"token_ids": build(pb.TokenIds, ids=items)}
+        messages = [_message(index, item) for index, item in enumerate(items)]
+        return {"chat": pb.Chat(messages=messages)}
+    try:
+        return {"token_ids": build(pb.TokenIds, ids=items)}
+    except DemaskError as error:
+        raise invalid(f"prompt token {error.message}", "prompt") from None
+
+
+def _message(index: int, fields: Mapping[str, Any]) -> pb.Message:
+    try:
+        return build(pb.Message, **{str(name): value for name, value in fields.items()})
+    except DemaskError as error:
+        path = f"messages[{index}]"
+        message = f"{path}: {error.message}"
+        raise DemaskError(error.code, message, error.reason, f"{path}.{error.field}") from None
 
 
 def build(kind: type[M], /, **fields: Any) -> M:
@@ -89,15 +129,16 @@ def build(kind: type[M], /, **fields: Any) -> M:
     for name, value in fields.items():
         # protobuf cannot even look up a name that is not valid Unicode.
         if not name.isascii() or name not in known:
-            raise invalid(f"{name!r:.80} is not a field; these are: {', '.join(known)}")
+            text = f"{name!r:.80} is not a field; these are: {', '.join(known)}"
+            raise invalid(text, name[:80], Reason.UNKNOWN_PARAMETER)
         try:
             _refuse_lookalikes(kind, name, value)
             message.MergeFrom(kind(**{name: value}))
         except (TypeError, ValueError, OverflowError) as error:
             reason = _expectation(kind, name) or error
             if name in SECRET_FIELDS:
-                raise invalid(f"{name} is not valid: {reason}") from None
-            raise invalid(f"{name} cannot be {reprlib.repr(value)}: {reason}") from None
+                raise invalid(f"{name} is not valid: {reason}", name) from None
+            raise invalid(f"{name} cannot be {reprlib.repr(value)}: {reason}", name) from None
     return message
 
 
@@ -123,5 +164,5 @@ def _refuse_lookalikes(kind: type[Message], name: str, value: Any) -> None:
 def deadline_in(timeout: float | None) -> float | None:
     """gRPC would take a timeout that overflows its clock for one that has passed."""
     if timeout is not None and math.isnan(timeout):
-        raise invalid("timeout must be a number of seconds, not nan")
+        raise invalid("timeout must be a number of seconds, not nan", "timeout")
     return None if timeout is None or timeout > LONGEST_TIMEOUT else timeout

@@ -36,7 +36,7 @@ class ChatTemplate:
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise invalid(
-                f"the model's chat template refused these messages: {error!s:.200}"
+                f"the model's chat template refused these messages: {error!s:.200}", "messages"
             ) from None
 
 

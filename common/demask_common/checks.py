@@ -6,7 +6,10 @@ Each error is INVALID_ARGUMENT and names the field and its limit.
 from collections.abc import Sequence
 from dataclasses import fields
 
-from demask.errors import invalid
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from demask.errors import DemaskError, Reason, invalid, unsupported
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2
 from demask_common.options import spec_of
@@ -27,15 +30,17 @@ def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
         if field.name not in in_use:
             readers = [rule.name for rule in model.rules if field.name in rule.settings]
             if readers:
-                raise invalid(
+                raise unsupported(
                     f"{field.name} does not apply to rule {resolved.rule!r}, "
-                    f"only to: {', '.join(readers)}"
+                    f"only to: {', '.join(readers)}",
+                    field.name,
                 )
-            raise invalid(
-                f"{field.name} does not apply to this model, which uses the {model.loop} loop"
+            raise unsupported(
+                f"{field.name} does not apply to this model, which uses the {model.loop} loop",
+                field.name,
             )
         if field.name in CACHE_SETTINGS and resolved.cache in NO_CACHE:
-            raise invalid(f"{field.name} does not apply without a cache")
+            raise unsupported(f"{field.name} does not apply without a cache", field.name)
     return resolved
 
 
@@ -51,13 +56,14 @@ def settings_read(model: pb.ModelInfo, rule_name: str) -> set[str]:
 def _check_values(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
     for field, value in decoding.ListFields():
         if violation := SPECS[field.name].violation(value):
-            raise invalid(f"{field.name} {violation}")
+            raise invalid(f"{field.name} {violation}", field.name)
     _check_fixed(decoding, model)
     rules = [rule.name for rule in model.rules]
     if rules and decoding.rule not in rules:
         raise invalid(
             f"rule must be one of {', '.join(rules)} in the {model.loop} loop, "
-            f"not {decoding.rule!r:.40}"
+            f"not {decoding.rule!r:.40}",
+            "rule",
         )
 
 
@@ -66,15 +72,15 @@ def _check_fixed(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
         value = getattr(decoding, name)
         fixed = getattr(model.defaults, name)
         if value != fixed:
-            raise invalid(
+            raise unsupported(
                 f"{name} is fixed at {fixed!r} under the {model.engine} engine, "
-                f"so it cannot be {value!r:.40}"
+                f"so it cannot be {value!r:.40}",
+                name,
             )
 
 
-def check_engine(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
+def _check_engine(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
     """Refuses what the model's engine would ignore."""
-    _check_fixed(request.decoding, model)
     supported = {
         "drafts": model.has_drafts,
         "logprobs": model.has_logprobs,
@@ -84,8 +90,8 @@ def check_engine(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -
     for name, is_supported in supported.items():
         if getattr(request, name) and not is_supported:
             if model.engine == "native":
-                raise invalid(f"{name} is not supported by shards of an older release")
-            raise invalid(f"{name} is not supported by the {model.engine} engine")
+                raise unsupported(f"{name} is not supported by shards of an older release", name)
+            raise unsupported(f"{name} is not supported by the {model.engine} engine", name)
 
 
 def honours_cache_salt(model: pb.ModelInfo) -> bool:
@@ -95,15 +101,18 @@ def honours_cache_salt(model: pb.ModelInfo) -> bool:
 
 def _check_salt(salt: str) -> None:
     if len(salt) > MAX_SALT_CHARACTERS:
-        raise invalid(f"cache_salt has {len(salt)} characters; the limit is {MAX_SALT_CHARACTERS}")
+        raise invalid(
+            f"cache_salt has {len(salt)} characters; the limit is {MAX_SALT_CHARACTERS}",
+            "cache_salt",
+        )
 
 
 def check_token_ids(field: str, token_ids: Sequence[int], model: pb.ModelInfo) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < model.vocab_size:
-            raise invalid(
-                f"{field} holds {token_id}, outside the vocabulary of 0 to {model.vocab_size - 1}"
-            )
+            subject = "prompt token_ids" if field == "prompt" else field
+            vocabulary = f"the vocabulary of 0 to {model.vocab_size - 1}"
+            raise invalid(f"{subject} holds {token_id}, outside {vocabulary}", field)
 
 
 def room_for_answer(prompt_length: int, block_length: int, model: pb.ModelInfo) -> int:
@@ -113,31 +122,61 @@ def room_for_answer(prompt_length: int, block_length: int, model: pb.ModelInfo) 
 
 def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
     """Shards check too, because one bad id would crash a GPU kernel and every request in it."""
-    _check_values(request.decoding, model)
+    check_fit(request, model)  # It comes first, so that an oversized prompt is never scanned.
     _check_salt(request.cache_salt)
-    check_engine(request, model)
     prompt = list(request.prompt_ids)
-    block_length = request.decoding.block_length or Settings.block_length
-    if not prompt:
-        raise invalid("prompt is empty; it needs at least 1 token")
-    check_token_ids("prompt token_ids", prompt, model)
+    check_token_ids("prompt", prompt, model)
     check_token_ids("stop_token_ids", request.stop_token_ids, model)
     if model.HasField("mask_id") and model.mask_id in prompt:
+        index = prompt.index(model.mask_id)
         raise invalid(
-            f"prompt token_ids holds the mask id {model.mask_id} at index "
-            f"{prompt.index(model.mask_id)}"
+            f"prompt token_ids holds the mask id {model.mask_id} at index {index}", "prompt"
         )
 
-    limit = f"the context length is {model.context_length}"
+
+def check_fit(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
+    """The checks in which shards of one model can differ. None of them reads the prompt."""
+    _check_values(request.decoding, model)
+    _check_engine(request, model)
+    prompt_length = len(request.prompt_ids)
+    if not prompt_length:
+        raise invalid("prompt is empty; it needs at least 1 token", "prompt")
+
+    block_length = request.decoding.block_length or Settings.block_length
     usable = room_for_answer(0, block_length, model)
+    rounding = ""
     if usable < model.context_length:
-        limit += f", or {usable} in whole blocks of block_length {block_length}"
-    if len(prompt) >= usable:
+        rounding = f" ({usable} positions fit in whole blocks of block_length {block_length})"
+    room = usable - prompt_length
+    if room < 1:
+        cause = f"prompt is too long: its {prompt_length} tokens leave no room for an answer"
+        raise context_overflow(model, cause + rounding, "prompt")
+    limit = f"max_tokens must be from 1 to {room}, not {request.max_tokens}"
+    if request.max_tokens < 1:
+        raise invalid(limit, "max_tokens")
+    if request.max_tokens > room:
+        cause = f"{limit}: the prompt has {prompt_length} tokens"
+        raise context_overflow(model, cause + rounding, "max_tokens")
+
+
+def context_overflow(model: pb.ModelInfo, cause: str, field: str) -> DemaskError:
+    """The last sentence is OpenAI's, by which LiteLLM and LangChain know an overflow."""
+    message = f"{cause}. This model's maximum context length is {model.context_length} tokens"
+    return invalid(message, field, Reason.CONTEXT_LENGTH_EXCEEDED)
+
+
+def refuse_unknown_fields(message: Message) -> None:
+    """A setting from a newer release must not be dropped in silence, however deep it lies."""
+    unknown = UnknownFieldSet(message)
+    if len(unknown):
+        number, kind = unknown[0].field_number, message.DESCRIPTOR.name
         raise invalid(
-            f"prompt is too long: its {len(prompt)} tokens leave no room for an answer; {limit}"
+            f"field {number} of {kind} is not supported by this server",
+            f"{kind}.{number}",
+            Reason.UNKNOWN_PARAMETER,
         )
-    if not 1 <= request.max_tokens <= usable - len(prompt):
-        raise invalid(
-            f"max_tokens must be from 1 to {usable - len(prompt)}, not {request.max_tokens}: "
-            f"the prompt has {len(prompt)} tokens and {limit}"
-        )
+    for field, value in message.ListFields():
+        if field.message_type is None or field.message_type.GetOptions().map_entry:
+            continue
+        for inner in value if field.is_repeated else [value]:
+            refuse_unknown_fields(inner)

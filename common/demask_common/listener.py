@@ -19,6 +19,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import MetricsHandler
 
+from demask.channels import MAX_MESSAGE_BYTES
 from demask.errors import DemaskError
 from demask_common.errors import StartupError
 from demask_common.metrics import Metrics
@@ -31,7 +32,6 @@ log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-MAX_MESSAGE_BYTES = 4 << 20
 SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -169,4 +169,4 @@ async def reporting_errors(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except DemaskError as error:
-        await context.abort(error.code, error.message)
+        await context.abort(error.code, error.message, error.trailers())

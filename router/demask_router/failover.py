@@ -7,7 +7,7 @@ import grpc
 
 from demask.errors import DemaskError, invalid
 from demask.v1 import shard_pb2
-from demask_common.checks import check_engine
+from demask_common.checks import check_fit
 from demask_router.balancing import Balancer
 from demask_router.options import RouterOptions
 from demask_router.pool import ShardPool
@@ -62,7 +62,9 @@ class Failover:
     ) -> None:
         if pin and pin not in pool.shards:
             addresses = ", ".join(pool.shards)
-            raise invalid(f"shard must be one of this router's ({addresses:.400}), not {pin!r:.80}")
+            raise invalid(
+                f"shard must be one of this router's ({addresses:.400}), not {pin!r:.80}", "shard"
+            )
         self.count = 0  # This is how many times the request has moved because its shard failed.
         self._pool = pool
         self._balancer = balancer
@@ -157,7 +159,7 @@ class Failover:
             if not shard.description or shard.description.fingerprint != request.fingerprint:
                 continue
             try:
-                check_engine(request, shard.description.model)
+                check_fit(request, shard.description.model)
             except DemaskError as error:
                 refusal = error
             else:

@@ -20,6 +20,7 @@ class Model:
         if self.tokenizer is None:
             raise invalid(
                 f"{field} needs a tokenizer, "
-                f"and {self.info.name} has none: it serves token ids only"
+                f"and {self.info.name} has none: it serves token ids only",
+                "prompt",
             )
         return self.tokenizer

@@ -19,7 +19,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with reporting_errors(context):
             if request.drafts:
-                raise invalid("drafts needs a stream: call GenerateStream")
+                raise invalid("drafts needs a stream: call GenerateStream", "drafts")
             reply = pb.GenerateResponse()
             texts = []
             async for event in self._router.generate(request, context.time_remaining()):
@@ -56,7 +56,8 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             if len(request.token_ids) > model.info.context_length:
                 raise invalid(
                     f"token_ids has {len(request.token_ids)} ids; "
-                    f"the limit is {model.info.context_length}"
+                    f"the limit is {model.info.context_length}",
+                    "token_ids",
                 )
             check_token_ids("token_ids", request.token_ids, model.info)
             with self._router.admitting():

@@ -5,13 +5,16 @@ import secrets
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from google.protobuf.message import Message
-from google.protobuf.unknown_fields import UnknownFieldSet
-
-from demask.errors import invalid
+from demask.errors import Reason, invalid, unsupported
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2
-from demask_common.checks import check_generation, resolve_decoding, room_for_answer
+from demask_common.checks import (
+    check_generation,
+    context_overflow,
+    refuse_unknown_fields,
+    resolve_decoding,
+    room_for_answer,
+)
 from demask_router.model import Model
 
 ROLES = ("system", "user", "assistant", "tool")  # templates drop other roles without a word
@@ -29,8 +32,7 @@ async def prepare(
     request: pb.GenerateRequest, model: Model, request_id: str
 ) -> shard_pb2.ShardGenerateRequest:
     info = model.info
-    _refuse_unknown_fields(request)
-    _refuse_unknown_fields(request.decoding)
+    refuse_unknown_fields(request)
     _check_stops(request, model)
     decoding = resolve_decoding(request.decoding, info)
     if not decoding.HasField("seed"):
@@ -82,29 +84,37 @@ async def encode_prompt(
         _check_size(len(request.text), model)
         return await _encode(partial(tokenizer.encode_text, request.text), len(request.text))
     if not request.HasField("chat"):
-        raise invalid("prompt is missing: set chat, text or token_ids")
+        raise invalid(
+            "prompt is missing: set chat, text or token_ids",
+            "prompt",
+            Reason.MISSING_REQUIRED_PARAMETER,
+        )
 
     tokenizer = model.tokenizer_for("a chat prompt")
     messages = request.chat.messages
     if not model.info.has_chat_template:
-        raise invalid(
-            f"a chat prompt needs a chat template, and {model.info.name} has none: send raw text"
+        raise unsupported(
+            f"a chat prompt needs a chat template, and {model.info.name} has none: send raw text",
+            "messages",
         )
     if not 1 <= len(messages) <= model.info.context_length:
         raise invalid(
             f"a chat prompt needs from 1 to {model.info.context_length} messages, "
-            f"not {len(messages)}"
+            f"not {len(messages)}",
+            "messages",
         )
     for index, message in enumerate(messages):
-        _refuse_unknown_fields(message)
         if message.role not in ROLES:
             raise invalid(
                 f"messages[{index}].role must be one of {', '.join(ROLES)}, "
-                f"not {message.role!r:.40}"
+                f"not {message.role!r:.40}",
+                f"messages[{index}].role",
             )
     characters = sum(len(message.content) for message in messages)
     if not characters:
-        raise invalid("prompt is empty: the content of the messages needs at least 1 character")
+        raise invalid(
+            "prompt is empty: the content of the messages needs at least 1 character", "messages"
+        )
     _check_size(characters, model)
     return await _encode(
         partial(tokenizer.encode_chat, messages), characters + TEMPLATE_COST * len(messages)
@@ -118,38 +128,29 @@ async def _encode(encode: Callable[[], list[int]], characters: int) -> list[int]
 def _check_size(characters: int, model: Model) -> None:
     context_length = model.info.context_length
     if characters > context_length * CHARACTERS_PER_POSITION:
-        raise invalid(
-            f"prompt is too long: it has {characters} characters, "
-            f"and the context length of {context_length} tokens "
-            f"allows at most {context_length * CHARACTERS_PER_POSITION}"
-        )
+        most = context_length * CHARACTERS_PER_POSITION
+        cause = f"prompt is too long: it has {characters} characters, of at most {most}"
+        raise context_overflow(model.info, cause, "prompt")
 
 
 def _check_stops(request: pb.GenerateRequest, model: Model) -> None:
     if len(request.stop_token_ids) > MAX_STOP_IDS:
         raise invalid(
-            f"stop_token_ids has {len(request.stop_token_ids)} ids; the limit is {MAX_STOP_IDS}"
+            f"stop_token_ids has {len(request.stop_token_ids)} ids; the limit is {MAX_STOP_IDS}",
+            "stop_token_ids",
         )
     if model.info.HasField("mask_id") and model.info.mask_id in request.stop_token_ids:
         raise invalid(
-            f"stop_token_ids holds the mask id {model.info.mask_id}, which no answer contains"
+            f"stop_token_ids holds the mask id {model.info.mask_id}, which no answer contains",
+            "stop_token_ids",
         )
     if len(request.stop) > MAX_STOPS:
-        raise invalid(f"stop has {len(request.stop)} strings; the limit is {MAX_STOPS}")
+        raise invalid(f"stop has {len(request.stop)} strings; the limit is {MAX_STOPS}", "stop")
     for index, stop in enumerate(request.stop):
         model.tokenizer_for("stop")
         if not 1 <= len(stop) <= MAX_STOP_CHARACTERS:
             raise invalid(
                 f"stop[{index}] must have from 1 to {MAX_STOP_CHARACTERS} characters, "
-                f"not {len(stop)}"
+                f"not {len(stop)}",
+                f"stop[{index}]",
             )
-
-
-def _refuse_unknown_fields(message: Message) -> None:
-    """A newer client's setting must not be dropped in silence."""
-    unknown = UnknownFieldSet(message)
-    if len(unknown):
-        raise invalid(
-            f"field {unknown[0].field_number} of {message.DESCRIPTOR.name} is not "
-            "supported by this server"
-        )

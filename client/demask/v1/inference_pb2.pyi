@@ -318,6 +318,7 @@ class GenerateRequest(_message.Message):
     SHARD_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text to continue. Spellings of control tokens become those tokens, except the mask's."""
     max_tokens: _builtins.int
@@ -336,6 +337,8 @@ class GenerateRequest(_message.Message):
     """A request with a lower number goes first on its shard. The default is 0, and negative numbers are allowed."""
     cache_salt: _builtins.str
     """Requests share cached prefixes only if their salts are equal. At most 256 characters. It is never logged."""
+    model: _builtins.str
+    """Which of the router's models answers. Unset: the longest-served one that has a ready shard."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation for the model to answer."""
@@ -375,10 +378,11 @@ class GenerateRequest(_message.Message):
         shard: _builtins.str = ...,
         priority: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "chat", b"chat", "decoding", b"decoding", "max_tokens", b"max_tokens", "prompt", b"prompt", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "decoding", b"decoding", "drafts", b"drafts", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt", b"prompt", "shard", b"shard", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "decoding", b"decoding", "drafts", b"drafts", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "priority", b"priority", "prompt", b"prompt", "shard", b"shard", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -486,6 +490,10 @@ class Ending(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
     FAILOVERS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     """Why the answer ended."""
     seed: _builtins.int
@@ -495,7 +503,15 @@ class Ending(_message.Message):
     shard: _builtins.str
     """The address of the shard that finished it."""
     failovers: _builtins.int
-    """How many times it moved because its shard failed."""
+    """How many times it moved because its shard failed or shut down."""
+    model: _builtins.str
+    """The name of the model that answered."""
+    dtype: _builtins.str
+    """As in ModelInfo, of the shard that finished it."""
+    quantization: _builtins.str
+    """As in ModelInfo."""
+    revision: _builtins.str
+    """As in ModelInfo."""
     @_builtins.property
     def usage(self) -> Global___Usage:
         """Token counts."""
@@ -514,10 +530,14 @@ class Ending(_message.Message):
         request_id: _builtins.str = ...,
         shard: _builtins.str = ...,
         failovers: _builtins.int = ...,
+        model: _builtins.str = ...,
+        dtype: _builtins.str = ...,
+        quantization: _builtins.str = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failovers", b"failovers", "finish_reason", b"finish_reason", "request_id", b"request_id", "seed", b"seed", "shard", b"shard", "stats", b"stats", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "failovers", b"failovers", "finish_reason", b"finish_reason", "model", b"model", "quantization", b"quantization", "request_id", b"request_id", "revision", b"revision", "seed", b"seed", "shard", b"shard", "stats", b"stats", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -695,8 +715,11 @@ class TokenizeRequest(_message.Message):
 
     CHAT_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text."""
+    model: _builtins.str
+    """As in GenerateRequest."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation."""
@@ -706,10 +729,11 @@ class TokenizeRequest(_message.Message):
         *,
         chat: Global___Chat | None = ...,
         text: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "prompt", b"prompt", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "prompt", b"prompt", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "model", b"model", "prompt", b"prompt", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["chat", "text"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
@@ -749,8 +773,11 @@ class DetokenizeRequest(_message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     KEEP_CONTROL_TOKENS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     keep_control_tokens: _builtins.bool
     """Spells out control tokens, which are otherwise left out."""
+    model: _builtins.str
+    """As in GenerateRequest."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Each is in [0, ModelInfo.vocab_size)."""
@@ -760,10 +787,11 @@ class DetokenizeRequest(_message.Message):
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         keep_control_tokens: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_control_tokens", b"keep_control_tokens", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_control_tokens", b"keep_control_tokens", "model", b"model", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -793,16 +821,21 @@ Global___DetokenizeResponse: _TypeAlias = DetokenizeResponse  # noqa: Y015
 
 @_typing.final
 class GetModelInfoRequest(_message.Message):
-    """Asks for the model's description."""
+    """Asks for a model's description."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """As in GenerateRequest."""
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -810,29 +843,35 @@ Global___GetModelInfoRequest: _TypeAlias = GetModelInfoRequest  # noqa: Y015
 
 @_typing.final
 class GetModelInfoResponse(_message.Message):
-    """The model's description."""
+    """What a router serves."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def model(self) -> Global___ModelInfo:
-        """The model behind this router."""
+        """The model that was asked for."""
 
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardInfo]:
-        """The shards that this router knows."""
+        """The shards that this router knows, of all its models."""
+
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelInfo]:
+        """All its models, one for each name. The first answers calls that name none."""
 
     def __init__(
         self,
         *,
         model: Global___ModelInfo | None = ...,
         shards: _abc.Iterable[Global___ShardInfo] | None = ...,
+        models: _abc.Iterable[Global___ModelInfo] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "shards", b"shards"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "models", b"models", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -848,6 +887,7 @@ class ShardInfo(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Its address, HOST:PORT."""
     ready: _builtins.bool
@@ -856,6 +896,8 @@ class ShardInfo(_message.Message):
     """This router's requests on it."""
     work: _builtins.int
     """All routers' outstanding work on it, in the unit of WatchLoadResponse.work."""
+    model: _builtins.str
+    """The name of its model; empty until it has answered."""
     def __init__(
         self,
         *,
@@ -863,10 +905,11 @@ class ShardInfo(_message.Message):
         ready: _builtins.bool = ...,
         requests: _builtins.int = ...,
         work: _builtins.int = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "ready", b"ready", "requests", b"requests", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "model", b"model", "ready", b"ready", "requests", b"requests", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -928,8 +971,11 @@ class ModelInfo(_message.Message):
     HAS_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     HAS_PRIORITY_FIELD_NUMBER: _builtins.int
     HAS_CACHE_SALT_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """The hub id, or the name of the folder."""
+    """The shard's --served-model-name, or else the hub id, or the name of the folder."""
     family: _builtins.str
     """The model family, such as "llada2"."""
     loop: _builtins.str
@@ -964,6 +1010,12 @@ class ModelInfo(_message.Message):
     """Whether a request may have a priority other than 0. A router says so if any of its ready shards does."""
     has_cache_salt: _builtins.bool
     """Whether a request may have a cache_salt. A router says so if any of its ready shards does, or has no prefix cache."""
+    dtype: _builtins.str
+    """What the model computes in, such as "bfloat16". This and the next two are empty from a shard of an older release."""
+    quantization: _builtins.str
+    """"none" or "fp8"."""
+    revision: _builtins.str
+    """The hub commit that was loaded; empty for a folder."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end an answer."""
@@ -1009,10 +1061,13 @@ class ModelInfo(_message.Message):
         has_prefix_cache: _builtins.bool = ...,
         has_priority: _builtins.bool = ...,
         has_cache_salt: _builtins.bool = ...,
+        dtype: _builtins.str = ...,
+        quantization: _builtins.str = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "defaults", b"defaults", "mask_id", b"mask_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "rules", b"rules", "settings", b"settings", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_blocks", b"whole_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "dtype", b"dtype", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "quantization", b"quantization", "revision", b"revision", "rules", b"rules", "settings", b"settings", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_blocks", b"whole_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mask_id: _TypeAlias = _typing.Literal["mask_id"]  # noqa: Y015
     _WhichOneofArgType__mask_id: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id"]  # noqa: Y015

@@ -28,9 +28,12 @@ if _version_not_supported:
 class InferenceStub:
     """Text generation with a diffusion language model, served by a router.
 
-    Status codes: INVALID_ARGUMENT (the message names the field and its limit), RESOURCE_EXHAUSTED (full: retry after a
-    pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. A call's deadline and its
-    cancellation reach the shard, which stops working on it. An API key goes in the metadata as
+    Status codes: INVALID_ARGUMENT (the message names the field and its limit), NOT_FOUND (no such model),
+    RESOURCE_EXHAUSTED (full: retry after a pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED
+    and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, and a google.rpc.BadRequest if a field
+    is at fault. A field that the server does not know is refused.
+
+    A call's deadline and its cancellation reach the shard, which stops working on it. An API key goes in the metadata as
     "authorization: Bearer KEY".
     buf:lint:ignore SERVICE_SUFFIX
     """
@@ -71,9 +74,12 @@ class InferenceStub:
 class InferenceServicer:
     """Text generation with a diffusion language model, served by a router.
 
-    Status codes: INVALID_ARGUMENT (the message names the field and its limit), RESOURCE_EXHAUSTED (full: retry after a
-    pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. A call's deadline and its
-    cancellation reach the shard, which stops working on it. An API key goes in the metadata as
+    Status codes: INVALID_ARGUMENT (the message names the field and its limit), NOT_FOUND (no such model),
+    RESOURCE_EXHAUSTED (full: retry after a pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED
+    and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, and a google.rpc.BadRequest if a field
+    is at fault. A field that the server does not know is refused.
+
+    A call's deadline and its cancellation reach the shard, which stops working on it. An API key goes in the metadata as
     "authorization: Bearer KEY".
     buf:lint:ignore SERVICE_SUFFIX
     """
@@ -110,7 +116,7 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetModelInfo(self, request, context):
-        """Describes the model, its limits and its defaults.
+        """Describes the models, their limits and their defaults.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -155,9 +161,12 @@ def add_InferenceServicer_to_server(servicer, server):
 class Inference:
     """Text generation with a diffusion language model, served by a router.
 
-    Status codes: INVALID_ARGUMENT (the message names the field and its limit), RESOURCE_EXHAUSTED (full: retry after a
-    pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. A call's deadline and its
-    cancellation reach the shard, which stops working on it. An API key goes in the metadata as
+    Status codes: INVALID_ARGUMENT (the message names the field and its limit), NOT_FOUND (no such model),
+    RESOURCE_EXHAUSTED (full: retry after a pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED
+    and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, and a google.rpc.BadRequest if a field
+    is at fault. A field that the server does not know is refused.
+
+    A call's deadline and its cancellation reach the shard, which stops working on it. An API key goes in the metadata as
     "authorization: Bearer KEY".
     buf:lint:ignore SERVICE_SUFFIX
     """

@@ -29,9 +29,12 @@ GRPC_VERSION: str
 class InferenceStub:
     """Text generation with a diffusion language model, served by a router.
 
-    Status codes: INVALID_ARGUMENT (the message names the field and its limit), RESOURCE_EXHAUSTED (full: retry after a
-    pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. A call's deadline and its
-    cancellation reach the shard, which stops working on it. An API key goes in the metadata as
+    Status codes: INVALID_ARGUMENT (the message names the field and its limit), NOT_FOUND (no such model),
+    RESOURCE_EXHAUSTED (full: retry after a pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED
+    and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, and a google.rpc.BadRequest if a field
+    is at fault. A field that the server does not know is refused.
+
+    A call's deadline and its cancellation reach the shard, which stops working on it. An API key goes in the metadata as
     "authorization: Bearer KEY".
     buf:lint:ignore SERVICE_SUFFIX
     """
@@ -54,15 +57,18 @@ class InferenceStub:
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
     """Turns token ids into text."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]
-    """Describes the model, its limits and its defaults."""
+    """Describes the models, their limits and their defaults."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
     """Text generation with a diffusion language model, served by a router.
 
-    Status codes: INVALID_ARGUMENT (the message names the field and its limit), RESOURCE_EXHAUSTED (full: retry after a
-    pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. A call's deadline and its
-    cancellation reach the shard, which stops working on it. An API key goes in the metadata as
+    Status codes: INVALID_ARGUMENT (the message names the field and its limit), NOT_FOUND (no such model),
+    RESOURCE_EXHAUSTED (full: retry after a pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED
+    and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, and a google.rpc.BadRequest if a field
+    is at fault. A field that the server does not know is refused.
+
+    A call's deadline and its cancellation reach the shard, which stops working on it. An API key goes in the metadata as
     "authorization: Bearer KEY".
     buf:lint:ignore SERVICE_SUFFIX
     """
@@ -82,14 +88,17 @@ class InferenceAsyncStub(InferenceStub):
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
     """Turns token ids into text."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]  # type: ignore[assignment]
-    """Describes the model, its limits and its defaults."""
+    """Describes the models, their limits and their defaults."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """Text generation with a diffusion language model, served by a router.
 
-    Status codes: INVALID_ARGUMENT (the message names the field and its limit), RESOURCE_EXHAUSTED (full: retry after a
-    pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. A call's deadline and its
-    cancellation reach the shard, which stops working on it. An API key goes in the metadata as
+    Status codes: INVALID_ARGUMENT (the message names the field and its limit), NOT_FOUND (no such model),
+    RESOURCE_EXHAUSTED (full: retry after a pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED
+    and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, and a google.rpc.BadRequest if a field
+    is at fault. A field that the server does not know is refused.
+
+    A call's deadline and its cancellation reach the shard, which stops working on it. An API key goes in the metadata as
     "authorization: Bearer KEY".
     buf:lint:ignore SERVICE_SUFFIX
     """
@@ -137,6 +146,6 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GetModelInfoRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetModelInfoResponse, _abc.Awaitable[_inference_pb2.GetModelInfoResponse]]:
-        """Describes the model, its limits and its defaults."""
+        """Describes the models, their limits and their defaults."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -44,8 +44,14 @@ class DescribeResponse(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    HAS_SERVED_NAME_FIELD_NUMBER: _builtins.int
+    READY_SECONDS_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
-    """A digest of the model and its tokenizer. Shards with the same one can stand in for each other."""
+    """A digest of the config, every weight and the tokenizer. Shards with the same one can stand in for each other."""
+    has_served_name: _builtins.bool
+    """Whether the operator chose the model's name. Such a shard is pooled only with shards of that name."""
+    ready_seconds: _builtins.float
+    """How long the shard has been ready, so that routers which start later agree on what has been served longest."""
     @_builtins.property
     def model(self) -> _inference_pb2.ModelInfo:
         """The model, its limits and its defaults."""
@@ -55,10 +61,12 @@ class DescribeResponse(_message.Message):
         *,
         model: _inference_pb2.ModelInfo | None = ...,
         fingerprint: _builtins.str = ...,
+        has_served_name: _builtins.bool = ...,
+        ready_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "has_served_name", b"has_served_name", "model", b"model", "ready_seconds", b"ready_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

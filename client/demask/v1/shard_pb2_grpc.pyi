@@ -44,6 +44,7 @@ class ShardStub:
     Generate: _grpc.UnaryStreamMultiCallable[_shard_pb2.ShardGenerateRequest, _shard_pb2.ShardGenerateResponse]
     """Generates one answer. Ending the call frees all that it holds. Refusals come at once, before any work:
     RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining or serves another model.
+    A call that outlasts the drain ends with UNAVAILABLE and the reason DRAINING. An unknown field is refused.
     """
     StartProfile: _grpc.UnaryUnaryMultiCallable[_shard_pb2.StartProfileRequest, _shard_pb2.StartProfileResponse]
     """Starts a PyTorch profile of rank 0, which records 200 steps at most. FAILED_PRECONDITION without --profile-dir."""
@@ -66,6 +67,7 @@ class ShardAsyncStub(ShardStub):
     Generate: _aio.UnaryStreamMultiCallable[_shard_pb2.ShardGenerateRequest, _shard_pb2.ShardGenerateResponse]  # type: ignore[assignment]
     """Generates one answer. Ending the call frees all that it holds. Refusals come at once, before any work:
     RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining or serves another model.
+    A call that outlasts the drain ends with UNAVAILABLE and the reason DRAINING. An unknown field is refused.
     """
     StartProfile: _aio.UnaryUnaryMultiCallable[_shard_pb2.StartProfileRequest, _shard_pb2.StartProfileResponse]  # type: ignore[assignment]
     """Starts a PyTorch profile of rank 0, which records 200 steps at most. FAILED_PRECONDITION without --profile-dir."""
@@ -109,6 +111,7 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_shard_pb2.ShardGenerateResponse], _abc.AsyncIterator[_shard_pb2.ShardGenerateResponse]]:
         """Generates one answer. Ending the call frees all that it holds. Refusals come at once, before any work:
         RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining or serves another model.
+        A call that outlasts the drain ends with UNAVAILABLE and the reason DRAINING. An unknown field is refused.
         """
 
     @_abc_1.abstractmethod

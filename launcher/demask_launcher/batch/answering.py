@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from demask import AsyncClient, DemaskError, Prompt, Reply
+from demask import AsyncClient, DemaskError, Prompt, Reason, Reply
 from demask_launcher.batch.lines import Line
 from demask_launcher.batch.parsing import Defaults, fields_of, request_of
 from demask_launcher.batch.records import Record, answer_fields, error_fields
@@ -106,4 +106,4 @@ class Answerer:
 
 def _is_full(error: DemaskError) -> bool:
     """gRPC gives the same code to a message that is too large, which no pause would help."""
-    return error.code == Code.RESOURCE_EXHAUSTED and "retry later" in error.message
+    return error.code == Code.RESOURCE_EXHAUSTED and error.reason != Reason.REQUEST_TOO_LARGE

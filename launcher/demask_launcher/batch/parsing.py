@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from demask import Options, Prompt
-from demask.errors import invalid
+from demask.errors import Reason, invalid
 from demask_launcher.batch.lines import Line
 
 PROMPT_KEYS = ("prompt", "messages", "token_ids")
@@ -35,7 +35,7 @@ class Defaults:
 
 def fields_of(line: Line, json_lines: bool) -> dict[str, Any]:
     if not line.is_text:
-        raise invalid("it holds bytes that are not text; save the file as UTF-8 or UTF-16")
+        raise invalid("it holds bytes that are not text; save the file as UTF-8 or UTF-16", None)
     if not json_lines:
         return {"prompt": line.text}
     try:
@@ -45,14 +45,14 @@ def fields_of(line: Line, json_lines: bool) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         hint = "each line must be one whole object, or use --input-format text"
         raise invalid(
-            f"not JSON at column {error.colno} ({error.msg.removesuffix(' at')}); {hint}"
+            f"not JSON at column {error.colno} ({error.msg.removesuffix(' at')}); {hint}", None
         ) from None
     except (ValueError, RecursionError):
         raise invalid(
-            "its JSON is nested too deeply, or holds an integer that is too long"
+            "its JSON is nested too deeply, or holds an integer that is too long", None
         ) from None
     if not isinstance(fields, dict):
-        raise invalid('each line must be one JSON object, such as {"prompt": "Hi"}')
+        raise invalid('each line must be one JSON object, such as {"prompt": "Hi"}', None)
     return fields
 
 
@@ -65,10 +65,12 @@ def request_of(fields: dict[str, Any], defaults: Defaults) -> tuple[Prompt, dict
         if key not in KEYS:
             meant = difflib.get_close_matches(key[:80].lower(), KEYS, 1)
             hint = f"; did you mean {meant[0]!r}?" if meant else ""
-            raise invalid(f"unknown key {key!r:.80}{hint}")
+            raise invalid(f"unknown key {key!r:.80}{hint}", key[:80], Reason.UNKNOWN_PARAMETER)
     timeout = fields.get("timeout")
     if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e300):
-        raise invalid(f"timeout must be a number of seconds above 0, not {timeout!r:.40}")
+        raise invalid(
+            f"timeout must be a number of seconds above 0, not {timeout!r:.40}", "timeout"
+        )
     options = {key: _whole(fields[key]) for key in OPTION_KEYS if key in fields}
     return _prompt_of(fields, defaults), defaults.options | options
 
@@ -101,15 +103,17 @@ def _prompt_of(fields: dict[str, Any], defaults: Defaults) -> Prompt:
                 "messages": "a list of one or more objects",
                 "token_ids": "a list of ids",
             }
-            raise invalid(f"{key} must be {kinds[key]}, not {value!r:.40}")
-    raise invalid(f"it needs exactly one of prompt, messages and token_ids, and has {len(present)}")
+            raise invalid(f"{key} must be {kinds[key]}, not {value!r:.40}", key)
+    raise invalid(
+        f"it needs exactly one of prompt, messages and token_ids, and has {len(present)}", "prompt"
+    )
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise invalid(f"the key {key!r:.80} is given more than once")
+        raise invalid(f"the key {key!r:.80} is given more than once", key[:80])
     return fields
 
 
@@ -117,5 +121,5 @@ def _finite(spelling: str) -> float:
     """Python reads NaN and infinity, but an id that echoed one would not be JSON."""
     number = float(spelling)
     if not math.isfinite(number):
-        raise invalid(f"{spelling:.40} is not a finite number")
+        raise invalid(f"{spelling:.40} is not a finite number", None)
     return number

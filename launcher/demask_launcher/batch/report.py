@@ -33,7 +33,9 @@ class Report:
         try:
             text = to_json(record)
         except RecursionError:  # Python can read JSON that is a little too deep for it to write
-            record = {"line": record["line"]} | error_fields(invalid("id is nested too deeply"))
+            record = {"line": record["line"]} | error_fields(
+                invalid("id is nested too deeply", "id")
+            )
             text = to_json(record)
         self._output.write(f"{text}\n".encode())
         self._output.flush()

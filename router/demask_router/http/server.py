@@ -8,7 +8,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from demask import DemaskError
-from demask_common.listener import MAX_MESSAGE_BYTES, ListenOptions
+from demask.channels import MAX_MESSAGE_BYTES
+from demask_common.listener import ListenOptions
 from demask_common.security import WRONG_KEY
 from demask_common.sockets import join_address, listening_sockets
 from demask_router.http.errors import ApiError

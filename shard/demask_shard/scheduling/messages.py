@@ -29,6 +29,7 @@ class Failure(enum.Enum):
     QUEUE_FULL = enum.auto()
     NOT_FINITE = enum.auto()  # the logits held NaN or infinity
     ENGINE = enum.auto()  # another engine than ours gave up
+    DRAINED = enum.auto()  # the request outlasted the shard's drain
 
 
 @dataclass

@@ -17,9 +17,11 @@ from demask_shard.server.options import ShardConfig
 
 log = logging.getLogger(__name__)
 
+MAX_NAME_CHARACTERS = 256
+
 
 def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig) -> pb.ModelInfo:
-    """Everything but the context length, which depends on memory.
+    """Everything but the context length and the dtype, which depend on the device.
 
     Bad options are refused before weights load.
     """
@@ -36,7 +38,7 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
         name: value for name, value in asdict(settings).items() if name in readable - {"seed"}
     }
     model = pb.ModelInfo(
-        name=checkpoint.name,
+        name=_served_name(options.served_model_name) or checkpoint.name,
         family=family.name,
         loop=family.loop,
         vocab_size=checkpoint.config.vocab_size,
@@ -56,6 +58,8 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
         has_logprobs=True,
         has_priority=True,
         has_cache_salt=True,
+        quantization=options.quantization,
+        revision=checkpoint.commit or "",
     )
     try:
         model.defaults.CopyFrom(resolve_decoding(pb.Decoding(**config.defaults), model))
@@ -64,11 +68,21 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
     return model
 
 
+def _served_name(name: str | None) -> str | None:
+    if name is None:
+        return None
+    if not (name.strip() and name.isprintable() and len(name) <= MAX_NAME_CHARACTERS):
+        raise StartupError(
+            f"--served-model-name must have 1 to {MAX_NAME_CHARACTERS} printable characters"
+        )
+    return name.strip()
+
+
 def trained_block_length(checkpoint: Checkpoint, model: pb.ModelInfo) -> int | None:
     """None unless the model is block-causal: no other is trained for one block length."""
     if model.loop != "block_diffusion":
         return None
-    preset = choose_preset(model.preset, model.family, model.name)
+    preset = choose_preset(model.preset, model.family, checkpoint.name)
     return checkpoint.block_length or preset.settings.block_length
 
 

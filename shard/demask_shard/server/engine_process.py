@@ -79,6 +79,11 @@ class EngineProcess:
             raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, result.error)
         return result.path
 
+    def give_up_requests(self) -> None:
+        """Ends every request after the updates that it already has."""
+        for key, mailbox in self._mailboxes.items():
+            mailbox.put(Update(key, failure=Failure.DRAINED))
+
     def kill(self) -> None:
         self._group.kill()
         remove_partial_files(self._options.model)

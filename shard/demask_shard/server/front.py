@@ -37,6 +37,8 @@ async def run_shard(
         service.draining = True
         await listener.set_ready(False)
         await lifetime.drain(lambda: bool(service.work), listen.drain_timeout)
+        # Unless routers are told why, they suspect the requests of having crashed the shard.
+        engine.give_up_requests()
 
     try:
         await listener.start()

@@ -13,6 +13,9 @@ class ShardOptions(EngineOptions):
         (), "KEY=VALUE, an argument of sglang.Engine; repeatable."
     )
     trust_remote_code: bool = option(False, "Let SGLang run code from the checkpoint.")
+    served_model_name: str | None = option(
+        None, "The name that requests use for the model. Default: the hub id or the folder's name."
+    )
     preset: str | None = option(
         None, "Recommended settings to start from. Default: by the model's name."
     )

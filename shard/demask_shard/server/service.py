@@ -3,15 +3,17 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from copy import copy
 
 import grpc
 
-from demask.errors import DemaskError
+from demask.errors import DemaskError, Reason
 from demask.v1 import inference_pb2, shard_pb2_grpc
 from demask.v1 import shard_pb2 as pb
-from demask_common.checks import check_generation
+from demask_common.checks import check_generation, refuse_unknown_fields
 from demask_common.listener import Context, reporting_errors
 from demask_common.metrics import Metrics, RequestRecord
 from demask_common.settings import Settings
@@ -34,14 +36,22 @@ FAILURES = {
     Failure.QUEUE_FULL: (
         grpc.StatusCode.RESOURCE_EXHAUSTED,
         "the shard's queue is full (--max-waiting); retry later",
+        Reason.OVERLOADED,
     ),
     Failure.NOT_FINITE: (
         grpc.StatusCode.INTERNAL,
         "the model's logits for this request held NaN or infinity",
+        Reason.NOT_FINITE,
     ),
     Failure.ENGINE: (
         grpc.StatusCode.INTERNAL,
         "the engine failed this request; see the shard's log",
+        "",
+    ),
+    Failure.DRAINED: (
+        grpc.StatusCode.UNAVAILABLE,
+        "the shard shut down before the answer was complete (--drain-timeout)",
+        Reason.DRAINING,
     ),
 }
 
@@ -51,6 +61,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self.loaded: Ready | None = None
         self.draining = False
         self.work: dict[int, int] = {}  # what is left of each open request
+        self._loaded_at = 0.0
         self._engine = engine
         self._metrics = metrics
         self._keys = itertools.count()
@@ -64,11 +75,15 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     def set_loaded(self, loaded: Ready) -> None:
         self.loaded = loaded
+        self._loaded_at = time.monotonic()
         self._warn_of_block_length(loaded.description.model.defaults.block_length, "the default")
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with reporting_errors(context):
-            return self._serving().description
+            refuse_unknown_fields(request)
+            description = copy(self._serving().description)
+            description.ready_seconds = time.monotonic() - self._loaded_at
+            return description
 
     async def FetchTokenizer(
         self, request: pb.FetchTokenizerRequest, context: Context
@@ -97,8 +112,11 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                 description = self._serving().description
                 if request.fingerprint not in ("", description.fingerprint):
                     raise DemaskError(
-                        grpc.StatusCode.FAILED_PRECONDITION, "the shard serves another model"
+                        grpc.StatusCode.FAILED_PRECONDITION,
+                        "the shard serves another model",
+                        Reason.OTHER_MODEL,
                     )
+                refuse_unknown_fields(request)
                 check_generation(request, description.model)
                 if request.decoding.HasField("block_length"):
                     self._warn_of_block_length(request.decoding.block_length, "a request's")
@@ -163,8 +181,9 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     def _serving(self) -> Ready:
         if self.loaded is None or self.draining:
-            state = "draining" if self.draining else "loading"
-            raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, f"the shard is {state}")
+            reason = Reason.DRAINING if self.draining else Reason.LOADING
+            message = f"the shard is {reason.lower()}"
+            raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, message, reason)
         return self.loaded
 
     def _engine_request(self, request: pb.ShardGenerateRequest) -> Request:

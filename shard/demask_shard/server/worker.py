@@ -93,6 +93,7 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
         return engine, None
 
     info.context_length = engine.limits.context_length
+    info.dtype = str(loaded.model.backend.dtype).removeprefix("torch.")
     block_length = info.defaults.block_length
     if room_for_answer(0, block_length, info) < 1:
         raise StartupError(
@@ -101,7 +102,9 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
     log_description(info)
     files = vocabulary.files()
     identity = fingerprint(checkpoint, loaded.digest, info, files)
-    description = shard_pb2.DescribeResponse(model=info, fingerprint=identity)
+    description = shard_pb2.DescribeResponse(
+        model=info, fingerprint=identity, has_served_name=bool(options.served_model_name)
+    )
     return engine, Ready(description, files, engine.load, trained_block_length(checkpoint, info))
 
 

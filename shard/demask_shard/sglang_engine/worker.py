@@ -131,6 +131,8 @@ async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Read
 
     from demask_shard.sglang_engine.engine import Sglang
 
+    model.dtype = str(arguments["dtype"])
+    model.quantization = str(arguments.get("quantization") or "none")
     log.info("starting SGLang with %s", checkpoint.name)
     engine = Sglang(arguments)
     block_length = model.defaults.block_length
@@ -152,7 +154,9 @@ async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Read
     worker = Worker(engine, admission, front)
     files = vocabulary.files()
     identity = fingerprint(checkpoint, weights_digest, model, files)
-    description = shard_pb2.DescribeResponse(model=model, fingerprint=identity)
+    description = shard_pb2.DescribeResponse(
+        model=model, fingerprint=identity, has_served_name=bool(options.served_model_name)
+    )
     trained = trained_block_length(checkpoint, model)
     return worker, Ready(description, files, await worker.load(), trained)
 
