@@ -13,7 +13,7 @@ demo: .venv/installed  ## Start a router and a shard, stream a few answers and e
 test: .venv/installed-dev .venv-protoc/installed  ## Everything that runs without a GPU.
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not gpu and not slow'
 
-test-slow: .venv/installed-dev  ## Splits over 4 and 8 ranks, and the long fault run.
+test-slow: .venv/installed-dev  ## Splits over 4 and 8 ranks, and other tests that take long.
 	$(BIN)/pytest -m slow
 
 test-gpu: .venv/installed-dev  ## The compiled kernels, and the whole stack on them.

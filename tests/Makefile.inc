@@ -4,11 +4,15 @@ GRPCURL := .tools/grpcurl
 CPP_PACKAGES := g++ pkgconf libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
 APT_INSTALL := apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends
 
-.PHONY: test-compat test-languages test-installs
+.PHONY: test-compat test-faults test-languages test-installs
 
 test-compat: .venv/installed-dev  ## Today's code against each release. It needs the git history.
 	command -v git >/dev/null || { $(APT_INSTALL) git; }
 	$(BIN)/pytest tests/compat
+
+test-faults: .venv/installed-dev  ## 10,000 streams through an upgrade and many faults. It needs the git history.
+	command -v git >/dev/null || { $(APT_INSTALL) git; }
+	$(BIN)/pytest tests/faults
 
 test-languages: .venv/installed-dev $(GRPCURL)/bin/grpcurl  ## The commands of examples/README.md, on a live server.
 	dpkg -s $(CPP_PACKAGES) >/dev/null 2>&1 || { $(APT_INSTALL) $(CPP_PACKAGES); }

@@ -20,6 +20,8 @@ CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.initial_reconnect_backoff_ms", 250),
     ("grpc.max_reconnect_backoff_ms", 1_000),  # gRPC's own grows to two minutes
+    # A server may return under its name at a new address. gRPC would look again after 30 s.
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
     ("grpc.use_local_subchannel_pool", 1),  # a new channel is a new connection
     ("grpc.max_receive_message_length", -1),
 ]
@@ -78,7 +80,7 @@ def open_channel(address: str, tls: Tls | None) -> grpc.Channel:
 
 
 def open_async_channel(address: str, tls: Tls | None, *, direct: bool = False) -> grpc.aio.Channel:
-    """A `direct` channel ignores the environment's proxy, wherever the address is."""
+    """A `direct` channel is to a nearby server, so it ignores the environment's proxy."""
     options = _channel_options(address, tls, direct=direct)
     if tls is None:
         return grpc.aio.insecure_channel(address, options)
@@ -90,6 +92,10 @@ def _channel_options(address: str, tls: Tls | None, *, direct: bool) -> list[tup
     # gRPC would send even a call to loopback through `https_proxy` or `http_proxy`.
     if direct or _is_this_machine(address):
         options.append(("grpc.enable_http_proxy", 0))
+    if direct:
+        # Despite its name this bounds an attempt to connect, which is otherwise 20 s. A name is
+        # looked up again only after an attempt fails, and a machine that is gone never refuses.
+        options.append(("grpc.min_reconnect_backoff_ms", 2_000))
     return options
 
 

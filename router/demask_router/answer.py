@@ -7,18 +7,26 @@ from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2
 from demask_router.detokenizer import Detokenizer
 from demask_router.model import Model
+from demask_router.shard import Shard
 
 
 class Answer:
     """Committed tokens are all the state that a request has, so any shard can go on from them."""
 
     def __init__(
-        self, request: pb.GenerateRequest, prepared: shard_pb2.ShardGenerateRequest, model: Model
+        self,
+        request: pb.GenerateRequest,
+        prepared: shard_pb2.ShardGenerateRequest,
+        model: Model,
+        model_name: str,
     ) -> None:
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
         self.sent = 0  # This can lag, because tokens that may begin a stop string are held back.
         self._prepared = prepared
         self._model = model
+        self._model_name = model_name
+        self._shard_address = ""
+        self._shard_info = model.info
         self._include_stop = request.include_stop
         self._stop_ids = frozenset(prepared.stop_token_ids)
         self._detokenizer = Detokenizer(
@@ -31,6 +39,15 @@ class Answer:
         self.cached_tokens = 0
         self._earlier_stats = pb.Stats()  # on shards that have failed
         self._stats = pb.Stats()  # on the current shard, up to its last commit
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self._prepared.prompt_ids)
+
+    def begin_on(self, shard: Shard) -> None:
+        """Notes what the shard is now, since another may take its address before the ending."""
+        self._shard_address = shard.address
+        self._shard_info = shard.info
 
     def events(
         self, progress: shard_pb2.ShardGenerateResponse
@@ -88,19 +105,23 @@ class Answer:
         request.max_tokens -= len(self._token_ids)
         return request
 
-    def ending(self, shard: str, failovers: int) -> pb.Ending:
+    def ending(self, failovers: int) -> pb.Ending:
         return pb.Ending(
             finish_reason=self.finish_reason,
             usage=pb.Usage(
-                prompt_tokens=len(self._prepared.prompt_ids),
+                prompt_tokens=self.prompt_tokens,
                 completion_tokens=self.sent,
                 cached_tokens=self.cached_tokens,
             ),
             stats=self._total_stats(),
             seed=self._prepared.decoding.seed,
             request_id=self._prepared.request_id,
-            shard=shard,
+            shard=self._shard_address,
             failovers=failovers,
+            model=self._model_name,
+            dtype=self._shard_info.dtype,
+            quantization=self._shard_info.quantization,
+            revision=self._shard_info.revision,
         )
 
     def _total_stats(self) -> pb.Stats:

@@ -5,10 +5,11 @@ import time
 
 import grpc
 
-from demask.errors import DemaskError, invalid
+from demask.errors import DemaskError, Reason
 from demask.v1 import shard_pb2
 from demask_common.checks import check_fit
 from demask_router.balancing import Balancer
+from demask_router.call import Call
 from demask_router.options import RouterOptions
 from demask_router.pool import ShardPool
 from demask_router.shard import Shard
@@ -18,8 +19,6 @@ log = logging.getLogger(__name__)
 
 Code = grpc.StatusCode
 BROKEN = (Code.UNAVAILABLE, Code.CANCELLED, Code.UNKNOWN)  # how the death of a shard shows
-# Waiting ends this many seconds before the deadline, so that the caller learns the cause.
-DEADLINE_MARGIN = 0.05
 
 
 class ModelChangedError(DemaskError):
@@ -27,93 +26,89 @@ class ModelChangedError(DemaskError):
         super().__init__(
             Code.UNAVAILABLE,
             "the shards now serve another model than the one that began this answer",
+            Reason.NO_READY_SHARD,
         )
 
 
-class Deadline:
-    def __init__(self, timeout: float | None) -> None:
-        self._at = None if timeout is None else time.monotonic() + timeout
-
-    def remaining(self) -> float | None:
-        return None if self._at is None else max(0.0, self._at - time.monotonic())
-
-    def wait_until(self, patience: float) -> float:
-        latest = time.monotonic() + patience
-        return latest if self._at is None else min(latest, self._at - DEADLINE_MARGIN)
+def no_ready_shard(pin: str) -> DemaskError:
+    subject = f"shard {pin} did not become" if pin else "no shard became"
+    message = f"{subject} ready in time (--shard-wait)"
+    return DemaskError(Code.UNAVAILABLE, message, Reason.NO_READY_SHARD)
 
 
 class Failover:
     """Chooses a shard for one request, and another one each time that a shard fails or refuses.
 
-    If two shards in a row die under a request with no progress between, the request may be what
+    If two shards in a row crash under a request with no progress between, the request may be what
     kills them. Such a suspect is not sent to the last ready shard. It waits for a second one.
     """
 
     def __init__(
         self,
+        call: Call,
         pool: ShardPool,
         balancer: Balancer,
         options: RouterOptions,
         *,
-        pin: str,
         affinity: bytes | None,
-        deadline: Deadline,
-        turns: Turns | None = None,
+        turns: Turns | None,
     ) -> None:
-        if pin and pin not in pool.shards:
-            addresses = ", ".join(pool.shards)
-            raise invalid(
-                f"shard must be one of this router's ({addresses:.400}), not {pin!r:.80}", "shard"
-            )
-        self.count = 0  # This is how many times the request has moved because its shard failed.
+        assert call.model
+        self.crashes = call.earlier_crashes  # of shards, under this request
+        self.moves = self.crashes  # These also include the moves from shards that drained.
+        self.deadline = call.deadline
+        self.turns = turns
+        self._call = call
+        self._model = call.model
+        self._pin = call.requests[0].shard
         self._pool = pool
         self._balancer = balancer
         self._options = options
-        self._pin = pin
         self._affinity = affinity
-        self._deadline = deadline
-        self._turns = turns
         self._full: dict[Shard, DemaskError] = {}
         self._give_up_at: float | None = None
-        self._failed_at_length: int | None = None
+        self._crashed_at_length: int | None = None
         self._suspect = False
         # The shards are counted now, because those that die may leave the pool.
-        self._has_peers = len(pool.shards) > 1
+        self._has_peers = len(pool.catalog.shards_of(self._model)) > 1
 
     async def next_shard(self, request: shard_pb2.ShardGenerateRequest) -> Shard:
         if self._give_up_at is None:
-            self._give_up_at = self._deadline.wait_until(self._options.shard_wait)
+            self._give_up_at = self.deadline.wait_until(self._options.shard_wait)
         while True:
-            self._check_router(request)
+            self._check_router()
             ready = self._usable_shards(request)
             candidates = [shard for shard in ready if shard not in self._full]
             if candidates:
                 return self._balancer.choose(candidates, request, self._affinity)
-            if ready and self._turns and self._turns.worth_waiting():
-                await self._turns.wait()
-                self._give_up_at = self._deadline.wait_until(self._options.shard_wait)
+            if not ready:
+                self._check_model()
+            if ready and self.turns and self.turns.worth_waiting():
+                await self.turns.wait()
+                self._give_up_at = self.deadline.wait_until(self._options.shard_wait)
                 self._full.clear()
                 continue
             patience = self._give_up_at - time.monotonic()
             # A new request is refused at once when all shards are full. One that has moved was
             # already admitted, so it waits for room.
-            if ready and (not self.count or patience <= 0):
+            if ready and (not self.moves or patience <= 0):
                 raise self._full[ready[0]]
             if patience <= 0:
-                raise DemaskError(Code.UNAVAILABLE, self._why_none(request))
+                raise self._why_none(request)
             await self._pool.changed(min(patience, RETRY_FULL_SECONDS) if ready else patience)
             self._full.clear()
 
     def record_failure(
         self, shard: Shard, request: shard_pb2.ShardGenerateRequest, error: DemaskError
     ) -> bool:
-        """Returns whether the error counts as a failover. Raises if the request must not go on.
+        """Returns whether the request has to move, as opposed to having been refused.
 
-        `request` is the part that is not committed yet.
+        Raises if it must not go on. `request` is the part that is not committed yet.
         """
-        self._check_router(request)
+        self._check_router()
         if error.code == Code.RESOURCE_EXHAUSTED:
-            self._full[shard] = error
+            # A shard of an older release gives no reason.
+            self._full[shard] = DemaskError(error.code, error.message, Reason.OVERLOADED)
             return False
         if error.code not in (*BROKEN, Code.FAILED_PRECONDITION):
             raise error
@@ -121,51 +116,59 @@ class Failover:
         if error.code == Code.FAILED_PRECONDITION:
             return False
 
-        details = {
-            "request_id": request.request_id,
-            "shard": shard.address,
-            "failovers": self.count,
-        }
-        log.warning("a shard failed under a request", extra={"fields": details})
-        if self.count >= self._options.max_failovers:
-            message = (
-                f"request {request.request_id} lost {self.count + 1} shard(s), "
-                "and --max-failovers is spent"
-            )
-            raise DemaskError(Code.UNAVAILABLE, message)
-        self.count += 1
-        self._suspect = self._failed_at_length == len(request.prompt_ids)
-        self._failed_at_length = len(request.prompt_ids)
+        if error.reason != Reason.DRAINING:
+            self._record_crash(shard, request)
+        self.moves += 1
         self._give_up_at = None
         self._full.clear()
         return True
 
-    def _check_router(self, request: shard_pb2.ShardGenerateRequest) -> None:
-        if self._pool.closed:
-            raise DemaskError(
-                Code.UNAVAILABLE,
-                "the router shut down before the answer was complete (--drain-timeout)",
+    def _record_crash(self, shard: Shard, request: shard_pb2.ShardGenerateRequest) -> None:
+        details = {
+            "request_id": request.request_id,
+            "shard": shard.address,
+            "failovers": self.moves,
+        }
+        log.warning("a shard failed under a request", extra={"fields": details})
+        self.crashes += 1
+        if self.crashes > self._options.max_failovers:
+            message = (
+                f"request {request.request_id} lost {self.crashes} shard(s), "
+                "and --max-failovers is spent"
             )
-        if self._pool.model and self._pool.model.fingerprint != request.fingerprint:
+            raise DemaskError(Code.UNAVAILABLE, message, Reason.SHARDS_FAILED)
+        self._suspect = self._crashed_at_length == len(request.prompt_ids)
+        self._crashed_at_length = len(request.prompt_ids)
+
+    def _check_router(self) -> None:
+        if self._pool.closed:
+            message = "the router shut down before the answer was complete (--drain-timeout)"
+            raise DemaskError(Code.UNAVAILABLE, message, Reason.DRAINING)
+
+    def _check_model(self) -> None:
+        """Raises if waiting for a shard of this model is pointless."""
+        catalog = self._pool.catalog
+        if self._model not in catalog:
+            raise ModelChangedError
+        if self._call.begun or (self._pin and self._pin not in self._pool.shards):
+            return
+        other = self._pool.choose_model(self._call.requests[0].model, self._pin)
+        if other and other is not self._model and catalog.is_ready(other):
             raise ModelChangedError
 
     def _usable_shards(self, request: shard_pb2.ShardGenerateRequest) -> list[Shard]:
-        """Raises the engine's refusal if no shard could ever take the request."""
+        """Raises a shard's refusal if a new request fits none of them."""
         able = []
-        refusal = None
-        for shard in self._pool.shards.values():
+        refusals: dict[bytes, DemaskError | None] = {}  # Shards that are alike are checked once.
+        for shard in self._pool.catalog.shards_of(self._model):
             if self._pin and shard.address != self._pin:
                 continue
-            if not shard.description or shard.description.fingerprint != request.fingerprint:
-                continue
-            try:
-                check_fit(request, shard.description.model)
-            except DemaskError as error:
-                refusal = error
-            else:
+            if shard.info_key not in refusals:
+                refusals[shard.info_key] = _refusal(shard, request)
+            if not refusals[shard.info_key]:
                 able.append(shard)
-        if refusal and not able and not self.count:
-            raise refusal
+        if refusals and not able and not self.moves:
+            raise next(filter(None, refusals.values()))
 
         ready = [shard for shard in able if shard.ready]
         spare_the_last = self._suspect and self._has_peers and not self._pin
@@ -173,12 +176,22 @@ class Failover:
             return []
         return ready
 
-    def _why_none(self, request: shard_pb2.ShardGenerateRequest) -> str:
-        if self._suspect and self._pool.ready_shards():
-            return (
+    def _why_none(self, request: shard_pb2.ShardGenerateRequest) -> DemaskError:
+        if self._pin or not self._pool.catalog.is_ready(self._model):
+            return no_ready_shard(self._pin)
+        if self._suspect:
+            message = (
                 f"two shards failed under request {request.request_id}, "
                 "so it is kept from the last that is ready"
             )
-        if self._pin:
-            return f"shard {self._pin} did not become ready in time (--shard-wait)"
-        return "no shard became ready in time (--shard-wait)"
+            return DemaskError(Code.UNAVAILABLE, message, Reason.SHARDS_FAILED)
+        message = "no shard that can take this request became ready in time (--shard-wait)"
+        return DemaskError(Code.UNAVAILABLE, message, Reason.NO_READY_SHARD)
+
+
+def _refusal(shard: Shard, request: shard_pb2.ShardGenerateRequest) -> DemaskError | None:
+    try:
+        check_fit(request, shard.info)
+    except DemaskError as error:
+        return error
+    return None

@@ -1,26 +1,41 @@
+"""A model as a router knows it, which it learns from its shards."""
+
 from dataclasses import dataclass
 
-from demask.errors import invalid
-from demask.v1 import inference_pb2
+from demask.errors import unsupported
+from demask.v1 import inference_pb2, shard_pb2
 from demask_router.tokenizer import ModelTokenizer
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Model:
-    """The model as a router knows it, which it learns from its shards."""
+    """One set of weights, with its tokenizer. A stream can move between any of its shards."""
 
     info: inference_pb2.ModelInfo
     fingerprint: str
     tokenizer: ModelTokenizer | None
     # Every name that a shard has given the model still works. A copy of the checkpoint in another
     # folder has another name, and must not lock callers out.
-    names: frozenset[str]
+    names: set[str]
+    has_served_name: bool
+    served_since: float  # on the monotonic clock
 
-    def tokenizer_for(self, field: str) -> ModelTokenizer:
+    def takes(self, description: shard_pb2.DescribeResponse) -> bool:
+        """Whether the shard belongs to this model.
+
+        Operators choose names to tell shards apart, such as two presets over the same weights.
+        """
+        if description.fingerprint != self.fingerprint:
+            return False
+        if self.has_served_name or description.has_served_name:
+            return description.model.name in self.names
+        return True
+
+    def tokenizer_for(self, purpose: str, field: str) -> ModelTokenizer:
         if self.tokenizer is None:
-            raise invalid(
-                f"{field} needs a tokenizer, "
+            raise unsupported(
+                f"{purpose} needs a tokenizer, "
                 f"and {self.info.name} has none: it serves token ids only",
-                "prompt",
+                field,
             )
         return self.tokenizer

@@ -1,25 +1,27 @@
-"""The path of a request, whatever protocol it came by."""
+"""The path of a call, whatever protocol it came by."""
 
 import time
-import uuid
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager, nullcontext
+from contextlib import ExitStack, aclosing, contextmanager, nullcontext
 
 import grpc
 
-from demask.errors import DemaskError
+from demask.errors import DemaskError, Reason
 from demask.v1 import inference_pb2 as pb
-from demask_common.metrics import Metrics
+from demask_common.metrics import Metrics, RequestRecord
 from demask_router.answer import Answer
 from demask_router.balancing import Balancer, affinity_of
-from demask_router.failover import Deadline, Failover, ModelChangedError
+from demask_router.call import Call, Deadline
+from demask_router.failover import Failover, ModelChangedError, no_ready_shard
+from demask_router.merging import merge
 from demask_router.model import Model
 from demask_router.options import RouterOptions
 from demask_router.pool import ShardPool
 from demask_router.turns import Turns
-from demask_router.validation import prepare
+from demask_router.validation import nth_choice, prepare
 
-Events = AsyncGenerator[pb.GenerateStreamResponse, None]
+# Each event comes with the index of its choice.
+Events = AsyncGenerator[tuple[int, pb.GenerateStreamResponse], None]
 
 
 class Router:
@@ -27,7 +29,8 @@ class Router:
         self.pool = pool
         self.in_flight = 0
         self.draining = False
-        self.options, self.metrics = options, metrics
+        self.options = options
+        self.metrics = metrics
         self._balancer = Balancer(options.balance)
         self._failovers = metrics.counter("failovers", "Requests moved because their shard failed")
         metrics.gauge("in_flight", "Requests being served").set_function(lambda: self.in_flight)
@@ -36,93 +39,117 @@ class Router:
         )
 
     @contextmanager
-    def admitting(self) -> Iterator[None]:
-        """Holds one of the places for requests in flight."""
+    def admitting(self, places: int = 1) -> Iterator[None]:
+        """Holds some of the places for requests in flight."""
         if self.draining:
-            raise DemaskError(
-                grpc.StatusCode.UNAVAILABLE, "this router is shutting down; try again"
-            )
-        if self.in_flight >= self.options.max_requests:
+            message = "this router is shutting down; try again"
+            raise DemaskError(grpc.StatusCode.UNAVAILABLE, message, Reason.DRAINING)
+        if self.in_flight + places > self.options.max_requests:
+            # Batch commands of the first release look for the last two words.
             message = (
                 f"the router has {self.in_flight} requests in flight (--max-requests); retry later"
             )
-            raise DemaskError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
-        self.in_flight += 1
+            raise DemaskError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, Reason.OVERLOADED)
+        self.in_flight += places
         try:
             yield
         finally:
-            self.in_flight -= 1
+            self.in_flight -= places
 
-    async def model(self, timeout: float | None) -> Model:
-        give_up_at = Deadline(timeout).wait_until(self.options.shard_wait)
-        while self.pool.model is None:
+    async def model(self, name: str, deadline: Deadline, pin: str = "") -> Model:
+        """The model for a call that gives this name or none, and may be pinned to a shard."""
+        give_up_at = deadline.wait_until(self.options.shard_wait)
+        while True:
+            model = self.pool.choose_model(name, pin)
+            if model:
+                return model
             patience = give_up_at - time.monotonic()
             if patience <= 0 or self.pool.closed:
-                raise DemaskError(
-                    grpc.StatusCode.UNAVAILABLE, "no shard became ready in time (--shard-wait)"
-                )
+                raise no_ready_shard(pin)
             await self.pool.changed(patience)
-        return self.pool.model
 
-    async def generate(
-        self,
-        request: pb.GenerateRequest,
-        timeout: float | None,
-        request_id: str = "",
-        turns: Turns | None = None,
-    ) -> Events:
-        """Yields a request's events, or raises DemaskError.
+    async def generate(self, call: Call) -> Events:
+        """Yields the events of a call's choices, or raises DemaskError.
 
-        Closing the generator cancels the work. The choices of one call share their `turns`.
+        Closing the generator cancels the work.
         """
-        request_id = request_id or uuid.uuid4().hex
-        with self.metrics.recording(request_id, timeout) as record, self.admitting():
-            deadline = Deadline(timeout)
-            while not record.finish_reason:
-                model = await self.model(deadline.remaining())
-                prepared = await prepare(request, model, record.request_id)
-                record.prompt_tokens = len(prepared.prompt_ids)
-                affinity = affinity_of(request, prepared) if model.info.has_prefix_cache else None
-                failover = Failover(
-                    self.pool,
-                    self._balancer,
-                    self.options,
-                    pin=request.shard,
-                    affinity=affinity,
-                    deadline=deadline,
-                    turns=turns,
-                )
-                answer = Answer(request, prepared, model)
+        with ExitStack() as held:
+            records: list[RequestRecord] = []
+
+            def record_choices(count: int) -> None:
+                for index in range(len(records), count):
+                    timeout = call.deadline.remaining()
+                    recording = self.metrics.recording(call.request_id(index), timeout)
+                    records.append(held.enter_context(recording))
+
+            record_choices(1)  # A call that is refused counts once, however many choices it has.
+            held.enter_context(self.admitting(call.choices))
+            while True:
+                choices = await self._prepare(call)
+                record_choices(call.choices)
+                streams = [
+                    self._relay(index, answer, failover, records[index])
+                    for index, (answer, failover) in enumerate(choices)
+                ]
                 try:
-                    async with aclosing(self._relay(answer, failover, deadline, turns)) as events:
+                    async with aclosing(merge(streams)) as events:
                         async for event in events:
-                            record.add_tokens(len(event.commit.token_ids))
-                            record.cached_tokens = answer.cached_tokens
-                            record.steps = event.ending.stats.steps
-                            record.finish_reason = event.ending.finish_reason
+                            call.begun = True
                             yield event
+                    return
                 except ModelChangedError:
-                    # If the caller has seen no token yet, the new model can start afresh.
-                    if record.tokens:
+                    # If the caller has seen nothing yet, another model can start afresh.
+                    if call.begun:
                         raise
+                    call.earlier_crashes = max(failover.crashes for _, failover in choices)
+
+    async def _prepare(self, call: Call) -> list[tuple[Answer, Failover]]:
+        """Chooses the model. Each prompt is tokenized and checked once, before it is copied."""
+        first = call.requests[0]
+        model = await self.model(first.model, call.deadline, first.shard)
+        call.model = model
+        call.model_name = self.pool.catalog.name_of(model, first.model)
+        prepared = [await prepare(request, model) for request in call.requests]
+
+        turns = Turns(self.options.shard_wait) if call.choices > 1 else None
+        choices: list[tuple[Answer, Failover]] = []
+        for request, shared in zip(call.requests, prepared, strict=True):
+            affinity = affinity_of(request, shared) if model.info.has_prefix_cache else None
+            for number in range(call.n):
+                own = nth_choice(shared, number, call.request_id(len(choices)))
+                failover = Failover(
+                    call, self.pool, self._balancer, self.options, affinity=affinity, turns=turns
+                )
+                choices.append((Answer(request, own, model, call.model_name), failover))
+        return choices
 
     async def _relay(
-        self, answer: Answer, failover: Failover, deadline: Deadline, turns: Turns | None
+        self, index: int, answer: Answer, failover: Failover, record: RequestRecord
     ) -> Events:
+        """Runs one choice, on as many shards in turn as it takes."""
+        record.prompt_tokens = answer.prompt_tokens
         while not answer.finish_reason:
             request = answer.remainder()
             shard = await failover.next_shard(request)
+            answer.begin_on(shard)
             try:
-                with turns.on_shard() if turns else nullcontext():
-                    async with aclosing(shard.generate(request, deadline.remaining())) as stream:
+                with failover.turns.on_shard() if failover.turns else nullcontext():
+                    timeout = failover.deadline.remaining()
+                    async with aclosing(shard.generate(request, timeout)) as stream:
                         async for progress in stream:
                             for event in answer.events(progress):
-                                yield event
+                                record.add_tokens(len(event.commit.token_ids))
+                                record.cached_tokens = answer.cached_tokens
+                                yield index, event
                             if answer.finish_reason:
                                 break
             except DemaskError as error:
                 if failover.record_failure(shard, answer.remainder(), error):
                     self._failovers.inc()
                     for event in answer.interrupt():
-                        yield event
-        yield pb.GenerateStreamResponse(ending=answer.ending(shard.address, failover.count))
+                        record.add_tokens(len(event.commit.token_ids))
+                        yield index, event
+        ending = answer.ending(failover.moves)
+        record.steps = ending.stats.steps
+        record.finish_reason = ending.finish_reason
+        yield index, pb.GenerateStreamResponse(ending=ending)

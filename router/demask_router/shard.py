@@ -9,9 +9,11 @@ import grpc
 
 from demask.channels import key_metadata, open_async_channel
 from demask.errors import DemaskError, translating_errors
+from demask.v1 import inference_pb2
 from demask.v1 import shard_pb2 as pb
 from demask.v1.shard_pb2_grpc import ShardStub
 from demask_common.work import outstanding_work
+from demask_router.model import Model
 from demask_router.options import ShardAccess
 
 FETCH_SECONDS = 60
@@ -22,7 +24,10 @@ class Shard:
         self, address: str, access: ShardAccess, server_name: str | None, timeout: float
     ) -> None:
         self.address = address
-        self.description: pb.DescribeResponse | None = None  # the last that it gave
+        self.info = inference_pb2.ModelInfo()  # the last that it gave
+        self.info_key = b""  # equal for shards whose `info` is
+        self.model: Model | None = None
+        self.is_founder = False  # It joined before the router was first ready.
         self.ready = False
         self.joined = self.last_heard = time.monotonic()
         self.retired = False  # it has left the pool, but may still be finishing requests
@@ -35,6 +40,10 @@ class Shard:
         self._connect()
 
     @property
+    def name(self) -> str:
+        return self.info.name
+
+    @property
     def requests(self) -> int:
         return len(self._calls)
 
@@ -44,14 +53,18 @@ class Shard:
 
     def work_of(self, request: pb.ShardGenerateRequest, committed: int = 0) -> int:
         """How much the request adds to `work`, once it has committed so many tokens."""
-        assert self.description
         return outstanding_work(
-            self.description.model.loop,
+            self.info.loop,
             request.decoding,
             prompt_tokens=len(request.prompt_ids),
             max_tokens=request.max_tokens,
             committed=committed,
         )
+
+    def set_info(self, info: inference_pb2.ModelInfo) -> None:
+        self.info = info
+        self.info_key = info.SerializeToString()
+        self.last_heard = time.monotonic()
 
     async def describe(self) -> pb.DescribeResponse:
         with translating_errors():

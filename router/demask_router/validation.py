@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 
 from demask.errors import Reason, invalid, unsupported
@@ -28,10 +29,9 @@ INLINE_CHARACTERS = 500
 TEMPLATE_COST = 50  # characters per message
 
 
-async def prepare(
-    request: pb.GenerateRequest, model: Model, request_id: str
-) -> shard_pb2.ShardGenerateRequest:
+async def prepare(request: pb.GenerateRequest, model: Model) -> shard_pb2.ShardGenerateRequest:
     info = model.info
+    check_message_count(len(request.chat.messages), model)
     refuse_unknown_fields(request)
     _check_stops(request, model)
     decoding = resolve_decoding(request.decoding, info)
@@ -39,13 +39,13 @@ async def prepare(
         decoding.seed = secrets.randbits(53)  # what JSON numbers hold exactly
 
     prompt = await _prompt_ids(request, model)
+    check_prompt_length(len(prompt), model)
     if request.HasField("max_tokens"):
         max_tokens = request.max_tokens
     else:
         room = room_for_answer(len(prompt), decoding.block_length, info)
         max_tokens = min(info.default_max_tokens, room)
     prepared = shard_pb2.ShardGenerateRequest(
-        request_id=request_id,
         prompt_ids=prompt,
         max_tokens=max_tokens,
         decoding=decoding,
@@ -58,6 +58,28 @@ async def prepare(
     )
     check_generation(prepared, info)
     return prepared
+
+
+def nth_choice(
+    prepared: shard_pb2.ShardGenerateRequest, number: int, request_id: str
+) -> shard_pb2.ShardGenerateRequest:
+    """Choice i is the answer for the seed plus i."""
+    request = copy(prepared)
+    request.request_id = request_id
+    # The sum wraps around, so that it stays a signed 64-bit integer.
+    request.decoding.seed = (request.decoding.seed + number + 2**63) % 2**64 - 2**63
+    return request
+
+
+def check_prompt_length(tokens: int, model: Model) -> None:
+    if tokens > model.info.context_length:
+        raise context_overflow(model.info, f"prompt is too long: it has {tokens} tokens", "prompt")
+
+
+def check_message_count(count: int, model: Model) -> None:
+    """Each message takes a position at least, so a longer chat is refused without being read."""
+    if count > model.info.context_length:
+        raise context_overflow(model.info, f"prompt is too long: it has {count} messages", "prompt")
 
 
 async def _prompt_ids(request: pb.GenerateRequest, model: Model) -> Sequence[int]:
@@ -80,7 +102,7 @@ async def encode_prompt(
     request: pb.GenerateRequest | pb.TokenizeRequest, model: Model
 ) -> list[int]:
     if request.HasField("text"):
-        tokenizer = model.tokenizer_for("a text prompt")
+        tokenizer = model.tokenizer_for("a text prompt", "prompt")
         _check_size(len(request.text), model)
         return await _encode(partial(tokenizer.encode_text, request.text), len(request.text))
     if not request.HasField("chat"):
@@ -90,19 +112,15 @@ async def encode_prompt(
             Reason.MISSING_REQUIRED_PARAMETER,
         )
 
-    tokenizer = model.tokenizer_for("a chat prompt")
+    tokenizer = model.tokenizer_for("a chat prompt", "messages")
     messages = request.chat.messages
     if not model.info.has_chat_template:
         raise unsupported(
             f"a chat prompt needs a chat template, and {model.info.name} has none: send raw text",
             "messages",
         )
-    if not 1 <= len(messages) <= model.info.context_length:
-        raise invalid(
-            f"a chat prompt needs from 1 to {model.info.context_length} messages, "
-            f"not {len(messages)}",
-            "messages",
-        )
+    if not messages:
+        raise invalid("prompt is empty: a chat needs at least 1 message", "messages")
     for index, message in enumerate(messages):
         if message.role not in ROLES:
             raise invalid(
@@ -147,7 +165,7 @@ def _check_stops(request: pb.GenerateRequest, model: Model) -> None:
     if len(request.stop) > MAX_STOPS:
         raise invalid(f"stop has {len(request.stop)} strings; the limit is {MAX_STOPS}", "stop")
     for index, stop in enumerate(request.stop):
-        model.tokenizer_for("stop")
+        model.tokenizer_for("stop", "stop")
         if not 1 <= len(stop) <= MAX_STOP_CHARACTERS:
             raise invalid(
                 f"stop[{index}] must have from 1 to {MAX_STOP_CHARACTERS} characters, "

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
@@ -12,7 +12,7 @@ import pytest
 from demask import AsyncClient, Client, DemaskError
 from demask.v1 import inference_pb2 as pb
 from demask.v1.inference_pb2_grpc import InferenceStub
-from tests.support.checkpoints import copy_checkpoint, edit_weights, random_prompt, reference_flags
+from tests.support.checkpoints import random_prompt, reference_flags
 from tests.support.dns import FakeDns
 from tests.support.servers import Server, Stack, free_port, is_serving, wait_until
 
@@ -186,31 +186,6 @@ def test_probes_pass_while_every_shard_is_full(fleet):
         )
 
 
-def test_other_weights_are_kept_out_until_no_shard_of_the_first_model_is_left(tmp_path):
-    tuned = copy_checkpoint("llada2_merged", tmp_path)
-    edit_weights(
-        tuned, lambda tensors: tensors["model.layers.1.attention.query_key_value.weight"].mul_(1.5)
-    )
-    first_port, other_port = free_port(), free_port()
-    with (
-        Server("shard", **reference_flags("llada2", port=first_port)) as first,
-        Server("router", shard=(first.address, f"127.0.0.1:{other_port}")) as router,
-        Client(router.address) as client,
-        Server("shard", **reference_flags(tuned, port=other_port)),
-    ):
-        wait_until(lambda: "kept out, as it serves another model or tokenizer" in router.log)
-        assert {client.generate([1], **SHORT).shard for _ in range(6)} == {first.address}
-        first.stop()
-        with Server("shard", **reference_flags(tuned, port=first_port)):
-            wait_until(
-                lambda: (
-                    [shard.ready for shard in client.shards()] == [True, True]
-                    and "merged" in client.model_info().name
-                )
-            )
-            assert len(client.generate([1], **SHORT).token_ids) == 4
-
-
 def test_shards_come_and_go_with_their_dns_records(tmp_path):
     dns, port = FakeDns(tmp_path), free_port()
     with (
@@ -241,15 +216,15 @@ def test_a_request_that_waits_through_a_change_of_model_gets_the_new_one():
     addresses = tuple(f"127.0.0.1:{port}" for port in ports)
     with (
         Server("shard", **reference_flags("llada2", port=ports[0])) as old,
-        Server("router", shard=addresses, shard_wait=6) as router,
+        Server("router", shard=addresses, shard_wait=200) as router,
         Client(router.address) as client,
-        Server("shard", **reference_flags("sdar", port=ports[1])),
+        ThreadPoolExecutor() as threads,
     ):
-        wait_until(lambda: "kept out" in router.log)
         old.stop()  # for good, though it stays on the list
-        time.sleep(3)
-        assert client.generate([1], **SHORT).shard == addresses[1]
-        assert client.model_info().family == "sdar"
+        waiting = threads.submit(client.generate, [1], **SHORT)
+        with Server("shard", **reference_flags("sdar", port=ports[1])):
+            assert waiting.result().shard == addresses[1]
+            assert client.model_info().family == "sdar"
 
 
 def test_the_context_length_is_the_shortest_of_the_ready_shards(fleet):

@@ -3,6 +3,7 @@
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -148,6 +149,42 @@ def test_a_request_that_kills_shards_cannot_take_them_all(max_failovers, message
         with pytest.raises(DemaskError, match=f"UNAVAILABLE.*{message}"):
             call.result()
         assert stack.client.generate(PROMPT, max_tokens=4).failovers == 0
+
+
+def test_clean_drains_are_no_crashes_however_many_a_request_meets():
+    slow = {"max_tokens": 4, "block_length": 512, "rule": "fixed", "steps": 512, "ignore_eos": True}
+    flags = reference_flags("llada2", drain_timeout=0)
+    with Stack(3, {"max_failovers": 0}, **flags) as stack, ThreadPoolExecutor() as threads:
+        call = threads.submit(stack.client.generate, PROMPT, **slow)
+        for _ in range(2):
+            victim = stack.busy_shard()
+            victim.process.terminate()
+            assert victim.process.wait(30) == 0
+        assert (len(call.result().token_ids), call.result().failovers) == (4, 2)
+        assert "a shard failed" not in stack.router.log
+
+
+def test_a_moving_stream_passes_over_a_shard_that_cannot_hold_it():
+    ports = [free_port() for _ in range(2)]
+    addresses = tuple(f"127.0.0.1:{port}" for port in ports)
+    with ExitStack() as stack:
+
+        def start_shard(**flags):
+            return stack.enter_context(Server("shard", **reference_flags("llada2", **flags)))
+
+        first = start_shard(port=ports[0])
+        router = stack.enter_context(Server("router", shard=addresses, shard_wait=200))
+        client = stack.enter_context(Client(router.address))
+        expected = client.generate(PROMPT, **LONG).token_ids
+
+        def replace_the_shard():
+            first.process.kill()
+            start_shard(port=ports[1], context_length=64)
+            wait_until(lambda: [shard.ready for shard in client.shards()] == [False, True])
+            start_shard(port=ports[0])
+
+        token_ids, ending, _ = disturbed(client, replace_the_shard, **LONG)
+    assert (token_ids, ending.shard) == (expected, addresses[0])
 
 
 def test_with_every_shard_gone_the_router_is_alive_and_a_stream_waits_for_one_to_return():

@@ -1,10 +1,11 @@
 import math
 import re
+from copy import copy
 
 import grpc
 import pytest
 
-from demask import DemaskError
+from demask import DemaskError, Reason
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2, shard_pb2_grpc
 from demask.v1.inference_pb2_grpc import InferenceStub
@@ -16,6 +17,9 @@ BAD_REQUESTS = [
     ([], {}, "prompt is empty.*at least 1"),
     (user(""), {}, "prompt is empty.*at least 1"),
     (None, {}, "prompt must be text"),
+    (["a", "b"], {}, "prompt is a list of prompts"),
+    ([user("a"), user("b")], {}, "prompt is a list of prompts"),
+    ([[5, 6], [7]], {}, "prompt is a list of prompts"),
     ([5] * 2048, {}, "prompt is too long.*2048"),
     ("x" * 100_000, {}, "prompt is too long.*2048"),
     ([5] * 2000, {"max_tokens": 49}, "max_tokens must be from 1 to 48"),
@@ -72,6 +76,8 @@ def test_each_bad_request_is_told_why_and_disturbs_no_other(demo):
         assert isinstance(error, DemaskError), message
         assert error.code == INVALID
         assert re.search(message, error.message), error.message
+        assert error.reason in list(Reason)
+        assert error.field, error.message
 
 
 def test_the_whole_context_can_be_used(demo):
@@ -87,14 +93,44 @@ def test_text_needs_a_tokenizer(reference, prompt, options):
         reference.client.generate(prompt, **options)
 
 
-def test_a_field_from_a_newer_client_is_not_ignored(demo):
-    request = pb.GenerateRequest(text="x")
-    request.decoding.MergeFromString(b"\x98\x06\x01")  # field 99
+def message_paths(message, prefix=()):
+    """The path of the message itself, and of each message inside it."""
+    yield prefix
+    for field, value in message.ListFields():
+        if field.message_type:
+            inner = value[0] if field.is_repeated else value
+            yield from message_paths(inner, (*prefix, field.name))
+
+
+def test_a_field_from_a_newer_release_is_refused_wherever_it_lies(demo):
+    chat = pb.Chat(messages=[pb.Message(role="user", content="x")])
+    decoding = pb.Decoding(rule="threshold")
     with (
-        grpc.insecure_channel(demo.address) as channel,
-        pytest.raises(grpc.RpcError, match="field 99 of Decoding"),
+        grpc.insecure_channel(demo.address) as to_router,
+        grpc.insecure_channel(demo.shard.address) as to_shard,
     ):
-        InferenceStub(channel).Generate(request)
+        router, shard = InferenceStub(to_router), shard_pb2_grpc.ShardStub(to_shard)
+        calls = [
+            (router.Generate, pb.GenerateRequest(chat=chat, decoding=decoding)),
+            (router.Generate, pb.GenerateRequest(token_ids=pb.TokenIds(ids=[5]))),
+            (router.Tokenize, pb.TokenizeRequest(chat=chat)),
+            (router.Detokenize, pb.DetokenizeRequest(token_ids=[5])),
+            (router.GetModelInfo, pb.GetModelInfoRequest()),
+            (
+                lambda request: list(shard.Generate(request)),
+                shard_pb2.ShardGenerateRequest(prompt_ids=[5], max_tokens=1, decoding=decoding),
+            ),
+        ]
+        for method, original in calls:
+            for path in message_paths(original):
+                request = part = copy(original)
+                for name in path:
+                    part = getattr(part, name)
+                    part = part[0] if name == "messages" else part
+                part.MergeFromString(b"\x98\x06\x01")  # field 99
+                with pytest.raises(grpc.RpcError, match=f"field 99 of {part.DESCRIPTOR.name}") as e:
+                    method(request)
+                assert DemaskError.from_rpc(e.value).reason == "UNKNOWN_PARAMETER"
 
 
 def test_a_shard_does_not_trust_its_caller(demo):

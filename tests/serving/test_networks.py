@@ -11,7 +11,8 @@ import pytest
 
 from demask import Client, DemaskError
 from demask.channels import _is_this_machine
-from tests.support.servers import Server, run_demask, wait_until
+from tests.support.checkpoints import reference_flags
+from tests.support.servers import Server, free_port, run_demask, wait_until
 
 OWN_NETWORK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
@@ -98,3 +99,33 @@ def test_the_variables_of_a_kubernetes_service_are_ignored(demo):
 def test_a_bad_variable_is_named(name, value):
     result = run_demask("router", environment={name: value})
     assert result.returncode == 2 and f"set by {name}" in result.stderr.decode()
+
+
+def test_a_named_shard_is_found_again_at_a_new_address(tmp_path):
+    """gRPC looks names up itself, so the router gets a hosts file in a mount namespace."""
+    hosts, port = tmp_path / "hosts", free_port()
+    hosts.write_text("127.0.0.2 shard.test\n")
+    python = tmp_path / "python"
+    python.write_text(
+        "#!/bin/sh\n"
+        f"exec unshare -rm sh -c 'mount --bind {hosts} /etc/hosts && exec \"$@\"' - "
+        f'{sys.executable} "$@"\n'
+    )
+    python.chmod(0o755)
+    if subprocess.run([python, "-c", ""], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+
+    with (
+        Server("shard", **reference_flags("llada2", host="127.0.0.2", port=port)) as old,
+        Server("shard", **reference_flags("llada2", host="127.0.0.3", port=port)) as new,
+    ):
+        assert old.address
+        assert new.address
+        # gRPC's own pause between look-ups, 30 s, would outlast the request's wait.
+        with (
+            Server("router", python=python, shard=f"shard.test:{port}", shard_wait=15) as router,
+            Client(router.address) as client,
+        ):
+            old.stop()
+            hosts.write_text("127.0.0.3 shard.test\n")
+            assert len(client.generate([1], max_tokens=4, ignore_eos=True).token_ids) == 4

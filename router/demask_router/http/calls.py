@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from demask import Options, Prompt
-from demask.requests import generate_request
+from demask.errors import DemaskError, Reason, invalid, unsupported
+from demask.requests import build, generate_request
 from demask.v1 import inference_pb2 as pb
 from demask_common.checks import resolve_decoding
-from demask_router.http.errors import ApiError
 from demask_router.model import Model
+from demask_router.validation import check_message_count, check_prompt_length
 
 T = TypeVar("T")
 
@@ -43,87 +44,107 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 @dataclass(frozen=True)
-class Call:
+class Body:
     chat: bool
-    requests: list[pb.GenerateRequest]  # one per choice
-    choices_per_prompt: int
+    requests: list[pb.GenerateRequest]  # one per prompt
+    n: int  # choices for each prompt
     stream: bool
     stream_usage: bool
     top_logprobs: int | None  # None if no log-probabilities are wanted
 
 
-def read_call(body: dict[str, Any], chat: bool, model: Model, max_requests: int) -> Call:
+def read_body(body: dict[str, Any], chat: bool, model: Model, max_requests: int) -> Body:
     fields = {name: value for name, value in body.items() if value is not None}
-    check_model(_take(fields, "model", str, ""), model)
-    prompts = _take_prompts(fields, chat)
+    prompts = _take_prompts(fields, chat, model)
     n = _take(fields, "n", int, 1)
     most = min(MAX_CHOICES, max_requests)
     if not 1 <= n * len(prompts) <= most:
-        raise ApiError(f"n must be at least 1, and times the number of prompts at most {most}", "n")
+        raise invalid(f"n must be at least 1, and times the number of prompts at most {most}", "n")
     stream = _take(fields, "stream", bool, False)
     stream_options = dict(_take(fields, "stream_options", dict, {}))
     stream_usage = _take(stream_options, "include_usage", bool, False)
     if any(stream_options.values()):
-        raise ApiError("stream_options supports only include_usage", "stream_options")
+        raise invalid("stream_options supports only include_usage", "stream_options")
     top_logprobs = _top_logprobs(fields, chat)
     if "max_completion_tokens" in fields:
         limit = _take(fields, "max_completion_tokens", int, 0)
         if fields.setdefault("max_tokens", limit) != limit:
-            raise ApiError("max_tokens and max_completion_tokens disagree", "max_completion_tokens")
+            raise invalid("max_tokens and max_completion_tokens disagree", "max_completion_tokens")
 
     options: Any = {name: fields.pop(name) for name in OPTIONS & fields.keys()}
     options["logprobs"] = top_logprobs is not None
     _refuse_the_rest(fields)
-    requests = []
-    for prompt in prompts:
-        for index in range(n):
-            requests.append(_nth_choice(generate_request(prompt, options), index))
+    requests = [generate_request(prompt, options) for prompt in prompts]
     if top_logprobs and not _picks_the_likeliest(
         resolve_decoding(requests[0].decoding, model.info)
     ):
         name = "top_logprobs" if chat else "logprobs"
-        raise ApiError(
+        raise invalid(
             f"{name} of 1 needs temperature 0, without credit or a penalty; 0 always works", name
         )
-    return Call(
+    return Body(
         chat=chat,
         requests=requests,
-        choices_per_prompt=n,
+        n=n,
         stream=stream,
         stream_usage=stream_usage,
         top_logprobs=top_logprobs,
     )
 
 
-def check_model(name: str, model: Model) -> None:
-    """A caller may name the model with or without its owner, or not at all."""
-    short_names = {known.rpartition("/")[2] for known in model.names}
-    if name and name not in model.names | short_names:
-        message = f"model {name!r:.80} is not served here; {model.info.name!r} is"
-        raise ApiError(message, "model", status=404, code="model_not_found")
+def model_name(body: dict[str, Any]) -> str:
+    name = body.get("model")
+    return "" if name is None else build(pb.GenerateRequest, model=name).model
+
+
+def in_http_terms(error: DemaskError, body: dict[str, Any]) -> DemaskError:
+    """Names the field at fault as the body does, and by its top level alone."""
+    if error.field is None or error.field in body:
+        return error
+    field = error.field.partition("[")[0]
+    message = error.message
+    if field in ("prompt", "text"):
+        field = "messages" if "messages" in body else "prompt"
+    if field == "max_tokens" and "max_completion_tokens" in body:
+        field = "max_completion_tokens"
+        message = f"{field}: {message}"
+    return DemaskError(error.code, message, error.reason, field)
 
 
 def _take(fields: dict[str, Any], name: str, kind: type[T], default: T) -> T:
     value: T = fields.pop(name, default)
     if type(value) is not kind:
-        raise ApiError(f"{name} must be of type {kind.__name__}, not {reprlib.repr(value)}", name)
+        raise invalid(f"{name} must be of type {kind.__name__}, not {reprlib.repr(value)}", name)
     return value
 
 
-def _take_prompts(fields: dict[str, Any], chat: bool) -> list[Prompt]:
+def _take_prompts(fields: dict[str, Any], chat: bool, model: Model) -> list[Prompt]:
+    """Lengths are checked first, so that an oversized list is never walked."""
     if chat:
-        return [_chat(_take(fields, "messages", list, []))]
-    return _prompts(fields.pop("prompt", None))
+        messages = _take(fields, "messages", list, [])
+        check_message_count(len(messages), model)
+        return [_chat(messages)]
+    prompt = fields.pop("prompt", None)
+    is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts = prompt if is_several else [prompt]
+    if len(prompts) > MAX_CHOICES:
+        raise invalid(f"prompt has {len(prompts)} prompts; the limit is {MAX_CHOICES}", "prompt")
+    for each in prompts:
+        if isinstance(each, list):
+            check_prompt_length(len(each), model)
+        if not _is_prompt(each):
+            raise invalid("prompt must be text, a list of token ids, or a list of either", "prompt")
+    return prompts
 
 
 def _chat(messages: list[Any]) -> Prompt:
     if not messages or not all(isinstance(message, dict) for message in messages):
-        raise ApiError("messages must be a list of at least one message", "messages")
+        raise invalid("messages must be a list of at least one message", "messages")
     turns = []
     for index, message in enumerate(messages):
         for name, value in message.items():
             if value and name not in ("role", "content"):
-                raise ApiError(f"messages[{index}].{name:.80} is not supported", "messages")
+                raise unsupported(f"messages[{index}].{name:.80} is not supported", "messages")
         role = message.get("role", "")
         if role == "developer":
             role = "system"
@@ -136,7 +157,7 @@ def _text_of(content: Any, index: int) -> str:
         return content
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         return "".join(part["text"] for part in content)
-    raise ApiError(
+    raise invalid(
         f"messages[{index}].content must be text, or a list of parts of type 'text'", "messages"
     )
 
@@ -147,17 +168,10 @@ def _is_text_part(part: Any) -> bool:
     )
 
 
-def _prompts(prompt: Any) -> list[Prompt]:
-    def is_one(value: Any) -> bool:
-        return isinstance(value, str) or (
-            isinstance(value, list) and all(type(item) is int for item in value)
-        )
-
-    if is_one(prompt):
-        return [prompt]
-    if isinstance(prompt, list) and all(map(is_one, prompt)):
-        return prompt
-    raise ApiError("prompt must be text, a list of token ids, or a list of either", "prompt")
+def _is_prompt(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(type(item) is int for item in value)
+    return isinstance(value, str)
 
 
 def _top_logprobs(fields: dict[str, Any], chat: bool) -> int | None:
@@ -167,7 +181,7 @@ def _top_logprobs(fields: dict[str, Any], chat: bool) -> int | None:
     most = 1 if wanted else 0
     if not 0 <= count <= most:
         allowed = "0 or 1, and needs logprobs" if chat else "0 or 1"
-        raise ApiError(f"{name} must be {allowed}: no other tokens are ranked", name)
+        raise invalid(f"{name} must be {allowed}: no other tokens are ranked", name)
     return count if wanted else None
 
 
@@ -180,11 +194,5 @@ def _refuse_the_rest(fields: dict[str, Any]) -> None:
     for name, value in fields.items():
         if name not in LABELS and value not in NEUTRAL.get(name, ()):
             unless = f" other than {NEUTRAL[name][0]!r}" if name in NEUTRAL else ""
-            raise ApiError(f"{name:.80}{unless} is not supported", name[:80])
-
-
-def _nth_choice(request: pb.GenerateRequest, index: int) -> pb.GenerateRequest:
-    if request.decoding.HasField("seed"):
-        # The sum wraps around, so that it stays a signed 64-bit integer.
-        request.decoding.seed = (request.decoding.seed + index + 2**63) % 2**64 - 2**63
-    return request
+            reason = Reason.UNSUPPORTED_PARAMETER if name in NEUTRAL else Reason.UNKNOWN_PARAMETER
+            raise invalid(f"{name:.80}{unless} is not supported", name[:80], reason)

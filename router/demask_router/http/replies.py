@@ -1,12 +1,12 @@
 """From our events to the JSON of a completion."""
 
 import time
-import uuid
 from typing import Any
 
 from demask.replies import FINISH_REASONS
 from demask.v1 import inference_pb2 as pb
-from demask_router.http.calls import Call
+from demask_router.call import Call
+from demask_router.http.calls import Body
 from demask_router.tokenizer import ModelTokenizer
 
 Json = dict[str, Any]
@@ -15,18 +15,27 @@ Json = dict[str, Any]
 class Completion:
     """Takes the events of all of a call's choices, in any interleaving."""
 
-    def __init__(self, call: Call, model_name: str, tokenizer: ModelTokenizer) -> None:
-        self._call, self._tokenizer = call, tokenizer
-        prefix = "chatcmpl" if call.chat else "cmpl"
-        self.id = f"{prefix}-{uuid.uuid4().hex}"
-        self._header = {"id": self.id, "created": int(time.time()), "model": model_name}
-        self._commits: list[list[pb.Commit]] = [[] for _ in call.requests]
-        self._lengths = [0] * len(call.requests)  # of the text so far
+    def __init__(self, body: Body, call: Call, tokenizer: ModelTokenizer) -> None:
+        """The call must have begun, so that its model is settled."""
+        assert call.model
+        self._body = body
+        self._tokenizer = tokenizer
+        self._header = {
+            "id": call.id,
+            "created": int(time.time()),
+            "model": call.model_name,
+            "system_fingerprint": call.model.fingerprint[:16],
+        }
+        self._commits: list[list[pb.Commit]] = [[] for _ in range(call.choices)]
+        self._lengths = [0] * call.choices  # of the text so far
         self._endings: dict[int, pb.Ending] = {}
 
     def add(self, index: int, event: pb.GenerateStreamResponse) -> None:
         if event.HasField("ending"):
             self._endings[index] = event.ending
+            self._header["dtype"] = event.ending.dtype
+            self._header["quantization"] = event.ending.quantization
+            self._header["revision"] = event.ending.revision
         else:
             self._commits[index].append(event.commit)
             self._lengths[index] += len(event.commit.text)
@@ -36,7 +45,7 @@ class Completion:
             self._choice(index, commits, offset=0, chat_key="message")
             for index, commits in enumerate(self._commits)
         ]
-        kind = "chat.completion" if self._call.chat else "text_completion"
+        kind = "chat.completion" if self._body.chat else "text_completion"
         return {**self._header, "object": kind, "choices": choices, "usage": self._usage()}
 
     def opening_chunks(self) -> list[Json]:
@@ -45,7 +54,7 @@ class Completion:
         OpenAI's client lists choices in the order in which they first appear, and then looks them
         up by index.
         """
-        count = len(self._call.requests)
+        count = len(self._commits)
         if count == 1:
             return []
         empty = pb.GenerateStreamResponse(commit=pb.Commit())
@@ -57,7 +66,7 @@ class Completion:
         offset = self._lengths[index]
         self.add(index, event)
         choice = self._choice(index, [event.commit], offset=offset, chat_key="delta")
-        if self._call.chat and not is_first:
+        if self._body.chat and not is_first:
             del choice["delta"]["role"]
         return self._chunk_of([choice], None)
 
@@ -65,20 +74,20 @@ class Completion:
         return self._chunk_of([], self._usage())
 
     def _chunk_of(self, choices: list[Json], usage: Json | None) -> Json:
-        kind = "chat.completion.chunk" if self._call.chat else "text_completion"
+        kind = "chat.completion.chunk" if self._body.chat else "text_completion"
         chunk: Json = {**self._header, "object": kind, "choices": choices}
-        if self._call.stream_usage:
+        if self._body.stream_usage:
             chunk["usage"] = usage
         return chunk
 
     def _choice(self, index: int, commits: list[pb.Commit], *, offset: int, chat_key: str) -> Json:
         text = "".join(commit.text for commit in commits)
         choice: Json = {"index": index}
-        if self._call.chat:
+        if self._body.chat:
             choice[chat_key] = {"role": "assistant", "content": text}
         else:
             choice["text"] = text
-        wants_logprobs = self._call.top_logprobs is not None
+        wants_logprobs = self._body.top_logprobs is not None
         choice["logprobs"] = self._logprobs(commits, offset) if wants_logprobs else None
         ending = self._endings.get(index)
         choice["finish_reason"] = FINISH_REASONS[ending.finish_reason] if ending else None
@@ -87,7 +96,7 @@ class Completion:
     def _logprobs(self, commits: list[pb.Commit], offset: int) -> Json:
         """Where the likeliest token is asked for, it is the chosen one.
 
-        `read_call` has made sure of that.
+        `read_body` has made sure of that.
         """
         pieces = [
             self._tokenizer.token_bytes(token_id)
@@ -101,11 +110,11 @@ class Completion:
                 pieces[0] = pieces[0].removeprefix(b" ")
         tokens = [piece.decode(errors="backslashreplace") for piece in pieces]
         logprobs = [logprob for commit in commits for logprob in commit.logprobs]
-        if self._call.chat:
+        if self._body.chat:
             content = []
             for token, logprob, piece in zip(tokens, logprobs, pieces, strict=True):
                 entry = {"token": token, "logprob": logprob, "bytes": list(piece)}
-                likeliest = [entry] if self._call.top_logprobs else []
+                likeliest = [entry] if self._body.top_logprobs else []
                 content.append({**entry, "top_logprobs": likeliest})
             return {"content": content}
         offsets = []
@@ -123,7 +132,7 @@ class Completion:
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
         usages = [self._endings[index].usage for index in range(len(self._commits))]
-        firsts = usages[:: self._call.choices_per_prompt]
+        firsts = usages[:: self._body.n]
         prompt = sum(usage.prompt_tokens for usage in firsts)
         cached = sum(usage.cached_tokens for usage in firsts)
         completion = sum(usage.completion_tokens for usage in usages)

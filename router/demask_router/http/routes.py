@@ -1,23 +1,21 @@
 """The handlers."""
 
-import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Any
 
 from aiohttp import web
 
-from demask import DemaskError
+from demask.errors import DemaskError, invalid
 from demask.v1 import inference_pb2 as pb
-from demask_router.http.calls import Call, check_model, read_call
-from demask_router.http.errors import ApiError
+from demask_router.call import Call, Deadline
+from demask_router.http.calls import Body, in_http_terms, model_name, read_body
+from demask_router.http.errors import body_of
+from demask_router.http.keys import RECORDED, REQUEST_ID
 from demask_router.http.replies import Completion, Json
-from demask_router.router import Router
-from demask_router.turns import Turns
+from demask_router.router import Events, Router
 
-IndexedEvent = tuple[int, pb.GenerateStreamResponse]
 STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -27,14 +25,15 @@ STREAM_HEADERS = {
 
 class Routes:
     def __init__(self, router: Router) -> None:
-        self._router, self._started = router, int(time.time())
+        self._router = router
+        self._started = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
         return [
             web.post("/v1/chat/completions", self._complete),
             web.post("/v1/completions", self._complete),
             web.get("/v1/models", self._models),
-            web.get("/v1/models/{name:.+}", self._models),
+            web.get("/v1/models/{name:.+}", self._model),
             web.get("/health", self._health),
         ]
 
@@ -43,85 +42,60 @@ class Routes:
         return web.json_response({"ready": ready}, status=200 if ready else 503)
 
     async def _models(self, request: web.Request) -> web.Response:
-        model = await self._router.model(None)
-        entry = {
-            "id": model.info.name,
+        await self._router.model("", Deadline())  # A router that has just started knows none.
+        infos = self._router.pool.catalog.listing()
+        entries = [self._model_entry(info.name, info) for info in infos]
+        return web.json_response({"object": "list", "data": entries})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        asked_for = request.match_info["name"]
+        model = await self._router.model(asked_for, Deadline())
+        name = self._router.pool.catalog.name_of(model, asked_for)
+        return web.json_response(self._model_entry(name, model.info))
+
+    def _model_entry(self, name: str, info: pb.ModelInfo) -> Json:
+        return {
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "demask",
+            "max_model_len": info.context_length,  # vLLM's name, which many clients read
+            "context_length": info.context_length,
+            "dtype": info.dtype,
+            "quantization": info.quantization,
+            "revision": info.revision,
         }
-        check_model(request.match_info.get("name", ""), model)
-        return web.json_response(
-            entry if request.match_info else {"object": "list", "data": [entry]}
-        )
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        body: dict[str, Any] = {}
+        fields = await _read_json(request)
         try:
-            with self._router.admitting():  # its choices then take places of their own
-                body = await _read_json(request)
-                model = await self._router.model(None)
+            with self._router.admitting():  # Its choices then take places of their own.
+                model = await self._router.model(model_name(fields), Deadline(), _pin(fields))
+            model.tokenizer_for("the HTTP API", "model")
             chat = "chat" in request.path
-            call = read_call(body, chat, model, self._router.options.max_requests)
-        except (ApiError, DemaskError) as error:
-            refusal = error if isinstance(error, ApiError) else ApiError.translate(error, set(body))
-            self._router.metrics.count_refusal(refusal.outcome)
-            raise refusal from None
-        try:
-            completion = Completion(call, model.info.name, model.tokenizer_for("the HTTP API"))
-            async with aclosing(self._events(call, completion.id)) as events:
-                if call.stream:
-                    return await _stream(request, call, completion, events)
-                async for index, event in events:
-                    completion.add(index, event)
-            return web.json_response(completion.whole())
+            body = read_body(fields, chat, model, self._router.options.max_requests)
+            prefix = "chatcmpl" if chat else "cmpl"
+            call = Call(body.requests, body.n, id=f"{prefix}-{request[REQUEST_ID]}")
+            request[RECORDED] = True
+            async with aclosing(self._router.generate(call)) as events:
+                return await _answer(request, body, call, events)
         except DemaskError as error:
-            raise ApiError.translate(error, set(body)) from None
-
-    async def _events(self, call: Call, call_id: str) -> AsyncGenerator[IndexedEvent, None]:
-        """Yields the events of all choices as they come.
-
-        If one choice fails, or the generator is closed, all of them are cancelled.
-        """
-        queue: asyncio.Queue[IndexedEvent | Exception] = asyncio.Queue(maxsize=1)
-        turns = Turns(self._router.options.shard_wait) if len(call.requests) > 1 else None
-
-        async def generate(index: int, request: pb.GenerateRequest) -> None:
-            try:
-                request_id = call_id if len(call.requests) == 1 else f"{call_id}-{index}"
-                events = self._router.generate(request, None, request_id, turns)
-                async with aclosing(events):
-                    async for event in events:
-                        await queue.put((index, event))
-            except Exception as error:
-                await queue.put(error)
-
-        tasks = [
-            asyncio.create_task(generate(index, request))
-            for index, request in enumerate(call.requests)
-        ]
-        try:
-            unfinished = len(tasks)
-            while unfinished:
-                item = await queue.get()
-                if isinstance(item, Exception):
-                    raise item
-                index, event = item
-                if event.HasField("ending"):
-                    unfinished -= 1
-                yield index, event
-        finally:
-            for task in tasks:
-                task.cancel()
+            raise in_http_terms(error, fields) from None
 
 
-async def _stream(
-    request: web.Request,
-    call: Call,
-    completion: Completion,
-    events: AsyncGenerator[IndexedEvent, None],
+async def _answer(
+    request: web.Request, body: Body, call: Call, events: Events
 ) -> web.StreamResponse:
-    first = await anext(events)  # until the headers go out, a refusal can still have its own status
+    # Until the headers go out, a refusal can still have its own status.
+    first = await anext(events)
+    assert call.model
+    completion = Completion(body, call, call.model.tokenizer_for("the HTTP API", "model"))
+    if not body.stream:
+        completion.add(*first)
+        async for index, event in events:
+            completion.add(index, event)
+        return web.json_response(completion.whole())
+
     response = web.StreamResponse(headers=STREAM_HEADERS)
 
     async def send(data: Json) -> None:
@@ -135,19 +109,24 @@ async def _stream(
         try:
             async for index, event in events:
                 await send(completion.chunk(index, event))
-            if call.stream_usage:
+            if body.stream_usage:
                 await send(completion.usage_chunk())
         except DemaskError as error:
-            await send(ApiError.translate(error, set()).body())
+            await send(body_of(error))
         await response.write_eof(b"data: [DONE]\n\n")
     return response
+
+
+def _pin(fields: dict[str, Any]) -> str:
+    shard = fields.get("shard")
+    return shard if isinstance(shard, str) else ""
 
 
 async def _read_json(request: web.Request) -> dict[str, Any]:
     try:
         body = json.loads(await request.read())
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
-        raise ApiError(f"the body is not valid JSON: {error!s:.200}") from None
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"the body is not valid JSON: {error!s:.200}", None) from None
     if not isinstance(body, dict):
-        raise ApiError("the body must be a JSON object")
+        raise invalid("the body must be a JSON object", None)
     return body

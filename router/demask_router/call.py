@@ -1,0 +1,47 @@
+"""What a caller asks for at once, whatever protocol it came by."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from demask.v1 import inference_pb2 as pb
+from demask_router.model import Model
+
+# Waiting ends this many seconds before the deadline, so that the caller learns the cause.
+DEADLINE_MARGIN = 0.05
+
+
+class Deadline:
+    def __init__(self, timeout: float | None = None) -> None:
+        self._at = None if timeout is None else time.monotonic() + timeout
+
+    def remaining(self) -> float | None:
+        return None if self._at is None else max(0.0, self._at - time.monotonic())
+
+    def wait_until(self, patience: float) -> float:
+        latest = time.monotonic() + patience
+        return latest if self._at is None else min(latest, self._at - DEADLINE_MARGIN)
+
+
+@dataclass
+class Call:
+    """A call has `n` choices for each of its prompts, and one model answers them all."""
+
+    requests: Sequence[pb.GenerateRequest]  # They differ only in their prompts.
+    n: int = 1
+    deadline: Deadline = field(default_factory=Deadline)
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    # The router fills in the rest. The model can change until the call has begun, which is when
+    # its first event goes out.
+    model: Model | None = None
+    model_name: str = ""
+    begun: bool = False
+    earlier_crashes: int = 0  # under the models that it tried before this one
+
+    @property
+    def choices(self) -> int:
+        return len(self.requests) * self.n
+
+    def request_id(self, choice: int) -> str:
+        return self.id if self.choices == 1 else f"{self.id}-{choice}"
