@@ -24,7 +24,7 @@ DIRECT = urllib.request.ProxyHandler({})
 
 
 class Pod:
-    def __init__(self, cluster, role, ip):
+    def __init__(self, cluster, role, ip, settings):
         self.role, self.ip, self._manifests = role, ip, cluster.manifests
         self._container, image = cluster.manifests.container(role), cluster.images[role]
         root = cluster.folder / ip
@@ -41,7 +41,7 @@ class Pod:
             if name != "PATH" and any(Path(value).is_relative_to(path) for path in mounts):
                 environment[name] = f"{root}{value}"
         assert environment["DEMASK_HOST"] == "0.0.0.0"
-        environment |= {"DEMASK_HOST": ip} | cluster.dns.environment
+        environment |= {"DEMASK_HOST": ip} | cluster.dns.environment | settings
 
         command = self._container.get("command", image.entrypoint) + self._container["args"]
         self._log = root / "log"
@@ -76,15 +76,10 @@ class Pod:
     def answered(self):
         return self.metric("requests_total", outcome="ok")
 
-    def terminate(self):
-        """As kubelet does. Returns the exit status."""
-        pause = (
-            self._container.get("lifecycle", {})
-            .get("preStop", {})
-            .get("sleep", {})
-            .get("seconds", 0)
-        )
-        time.sleep(pause)
+    def terminate(self, pause_scale=1):
+        """As kubelet does, with the preStop pause times `pause_scale`. Returns the exit status."""
+        pause = self._manifests.pause(self.role)
+        time.sleep(pause * pause_scale)
         self.process.terminate()
         return self.process.wait(
             self._manifests.pod(self.role)["spec"]["terminationGracePeriodSeconds"] - pause
@@ -143,19 +138,25 @@ class Cluster(ExitStack):
             for port in ports
         }
 
-    def start(self, role):
-        pod = Pod(self, role, next(self._ips))
+    def start(self, role, **settings):
+        pod = Pod(self, role, next(self._ips), settings)
         self.callback(pod.close)
         return pod
 
-    def publish(self, *shards):
-        """Makes them the addresses of the headless Service."""
-        for shard in shards:
-            shard.wait_ready()
-        (name,) = (
-            item["metadata"]["name"] for item in self.manifests.objects if _is_headless(item)
-        )
-        self.dns.set(name, *(shard.ip for shard in shards))
+    def publish(self, *shards, cached_for=0):
+        """Makes them the addresses of the headless Service, whether they are ready or not.
+
+        Routers get the previous answer for `cached_for` more seconds.
+        """
+        (service,) = filter(_is_headless, self.manifests.objects)
+        assert service["spec"]["publishNotReadyAddresses"]
+        record = [service["metadata"]["name"], *(shard.ip for shard in shards)]
+        if cached_for:
+            expiry = threading.Timer(cached_for, self.dns.set, record)
+            self.callback(expiry.cancel)
+            expiry.start()
+        else:
+            self.dns.set(*record)
 
     def expose(self, router):
         router.wait_ready()

@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools/kubernetes/bin"
 K8S = ROOT / "deploy/k8s"
 OVERLAYS = sorted(folder.name for folder in (K8S / "overlays").iterdir())
+DNS_CACHE_SECONDS = 30  # the `ttl` and `cache` of Kubernetes' default CoreDNS configuration
 
 
 class Manifests:
@@ -37,6 +38,10 @@ class Manifests:
     def container(self, role):
         (container,) = self.pod(role)["spec"]["containers"]
         return container
+
+    def pause(self, role):
+        """The seconds between a pod's deletion and its SIGTERM."""
+        return self.container(role)["lifecycle"]["preStop"]["sleep"]["seconds"]
 
     def environment(self, role):
         """As it is while the optional Secrets are absent."""

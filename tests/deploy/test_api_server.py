@@ -58,7 +58,7 @@ class ControlPlane(ExitStack):
         wait_until(lambda: self.attempt("get", "--raw=/readyz").returncode == 0, seconds=120)
         self._spawn(
             "kube-controller-manager --kubeconfig=kubeconfig --secure-port=0 --leader-elect=false",
-            "--controllers=deployment,replicaset,statefulset,serviceaccount",
+            "--controllers=deployment,replicaset,statefulset,serviceaccount,endpointslice",
         )
 
     def attempt(self, *arguments, stdin=None):
@@ -162,3 +162,34 @@ def test_pods_are_admitted_and_selectors_find_the_right_ones(api, tmp_path, name
     assert peer.keys() == {"podSelector"} and selected(peer["podSelector"]["matchLabels"]) == {
         "router"
     }
+
+
+def test_a_shards_address_is_published_while_it_loads_and_while_it_stops(api, tmp_path):
+    resources = [os.path.relpath(K8S / "overlays/llada2-mini", tmp_path)]
+    own = {"namespace": "publishing", "resources": resources}
+    (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(own))
+    api.kubectl("apply", "-k", tmp_path)
+    pod = ["--namespace=publishing", "pod/demask-shard-0"]
+    wait_until(lambda: api.attempt("get", *pod).returncode == 0)
+
+    def conditions():
+        """Those of each endpoint. Cluster DNS gives the addresses that are `ready` here."""
+        selector = "--selector=kubernetes.io/service-name=demask-shards"
+        found = api.kubectl("get", "endpointslices", "--namespace=publishing", selector, "-ojson")
+        return [
+            endpoint["conditions"]
+            for item in json.loads(found)["items"]
+            for endpoint in item["endpoints"] or []
+        ]
+
+    # The test reports the pod's address in place of a kubelet. Nothing connects to it.
+    status = {"phase": "Running", "podIP": "192.0.2.1", "podIPs": [{"ip": "192.0.2.1"}]}
+    api.kubectl("patch", *pod, "--subresource=status", "--patch", json.dumps({"status": status}))
+    wait_until(conditions)
+    assert conditions() == [{"ready": True, "serving": False, "terminating": False}]
+
+    # A pod without a node would vanish at once, so a finalizer stands in for the pause.
+    held = {"metadata": {"finalizers": ["example.com/pause"]}}
+    api.kubectl("patch", *pod, "--patch", json.dumps(held))
+    api.kubectl("delete", *pod, "--wait=false")
+    wait_until(lambda: conditions() == [{"ready": True, "serving": False, "terminating": True}])

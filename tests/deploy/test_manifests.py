@@ -1,12 +1,16 @@
 """What the manifests must agree on with the servers, and the API server cannot know."""
 
+import os
+import re
 import subprocess
 
 import pytest
+import yaml
 
 from demask_launcher.cli import main
+from demask_router.discovery import LOOKUP_SECONDS
 from demask_shard.server.launch import SHARED_MEMORY_BYTES
-from tests.deploy.manifests import OVERLAYS, overlay
+from tests.deploy.manifests import DNS_CACHE_SECONDS, K8S, OVERLAYS, ROOT, Manifests, overlay
 from tests.support.servers import DEMASK
 
 each_overlay = pytest.mark.parametrize("name", OVERLAYS)
@@ -39,12 +43,26 @@ def test_every_setting_is_a_flag_with_a_valid_value(name, role, monkeypatch):
 @each_role
 def test_grace_period_fits_the_pause_and_the_drain(name, role):
     manifests = overlay(name)
-    settings, pause = manifests.environment(role), 0
-    if role == "router":
-        pause = manifests.container(role)["lifecycle"]["preStop"]["sleep"]["seconds"]
+    settings, pause = manifests.environment(role), manifests.pause(role)
+    if role == "shard":
+        assert pause > DNS_CACHE_SECONDS + LOOKUP_SECONDS
+    else:
         assert pause > 1.1 * float(settings["DEMASK_MAX_CONNECTION_AGE"])  # gRPC adds up to a tenth
     grace = manifests.pod(role)["spec"]["terminationGracePeriodSeconds"]
     assert grace > pause + float(settings["DEMASK_DRAIN_TIMEOUT"])
+
+
+@pytest.mark.parametrize("name", ["llada2-mini", "llada2-flash"])
+def test_the_manual_pins_the_revision_that_an_overlay_leaves_at_main(name, tmp_path):
+    assert overlay(name).environment("shard")["DEMASK_REVISION"] == "main"
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
+    [pin] = (block for block in blocks if "DEMASK_REVISION" in block)
+    commit = "1" * 40  # YAML could take it for a number
+    own = yaml.safe_load(pin.replace("COMMIT", commit))
+    own["resources"] = [os.path.relpath(K8S / "overlays" / name, tmp_path)]
+    (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(own))
+    pinned = Manifests(tmp_path).environment("shard")
+    assert pinned == overlay(name).environment("shard") | {"DEMASK_REVISION": commit}
 
 
 @each_overlay

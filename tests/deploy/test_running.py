@@ -14,11 +14,12 @@ from demask import Client, DemaskError, Tls
 from demask.channels import open_channel
 from demask.v1 import shard_pb2, shard_pb2_grpc
 from tests.deploy.cluster import Cluster
-from tests.deploy.manifests import overlay
+from tests.deploy.manifests import DNS_CACHE_SECONDS, overlay
 from tests.support.certificates import issue
 from tests.support.servers import user, wait_until
 
 QUESTION, ANSWER = user("Sort these numbers: 42, 7, 93, 15"), "7, 15, 42, 93"
+TIME_SCALE = 1 / 3  # of the DNS cache and the shards' pause; the routers' look-ups keep their pace
 
 
 def http_client(url, key="none", verify=True):
@@ -87,14 +88,55 @@ def test_pods_come_up_and_shards_come_and_go_under_load(cluster):
 
     with load(cluster) as until:
         second = cluster.start("shard")
-        cluster.publish(first, second)
+        cluster.publish(first, second)  # while it loads, and must get no request
+        second.wait_ready()
         until(lambda: second.answered() >= 3 and first.metric("running"))
-        assert first.terminate() == 0  # while it is still in DNS, as it is in a cluster's caches
+        # It is still in DNS, as it is in a cluster. The next test has the pause.
+        assert first.terminate(pause_scale=0) == 0
         for records in [(first.ip, second.ip), (second.ip,)]:
             cluster.dns.set("demask-shards", *records)
             before = second.answered()
             until(lambda before=before: second.answered() >= before + 8)
     assert router.metric("ready_shards") == 1 and router.passes("readiness")
+
+
+@pytest.fixture
+def handover(cluster):
+    """The worst moment of an update or a node drain, on a clock that runs faster.
+
+    The first shard's replacement got its address and became ready just now, right after DNS was
+    cached. Kubernetes stops the last old shard at once.
+    """
+    old, new = cluster.start("shard"), cluster.start("shard")
+    cluster.publish(old)
+    # This router does not wait for a shard, so any moment without one fails a request.
+    cluster.expose(cluster.start("router", DEMASK_SHARD_WAIT="0"))
+    new.wait_ready()
+    cluster.publish(old, new, cached_for=DNS_CACHE_SECONDS * TIME_SCALE)
+    return old, new
+
+
+def test_routers_know_the_new_shard_before_the_last_old_one_stops(cluster, handover):
+    old, new = handover
+    with load(cluster) as until, ThreadPoolExecutor(1) as kubelet:
+        stopped = kubelet.submit(old.terminate, pause_scale=TIME_SCALE)
+        # The routers are being updated too, and a new one starts from the cached answer.
+        cluster.expose(cluster.start("router", DEMASK_SHARD_WAIT="0"))
+        until(new.answered)
+        assert old.passes("readiness")
+        assert stopped.result() == 0
+        before = new.answered()
+        until(lambda: new.answered() >= before + 8)
+    for router in cluster.routers:
+        assert router.metric("ready_shards") == 1 and router.passes("readiness")
+
+
+def test_without_the_pause_cached_dns_leaves_routers_with_no_shard(cluster, handover):
+    old, _ = handover
+    assert old.terminate(pause_scale=0) == 0
+    with Client(cluster.service["grpc"]) as client, pytest.raises(DemaskError) as refusal:
+        ask_grpc(client)
+    assert refusal.value.code == grpc.StatusCode.UNAVAILABLE
 
 
 def test_connected_callers_move_to_a_new_router_before_the_old_one_stops(cluster):

@@ -6,7 +6,8 @@ metadata:
 spec: # no replicas: it starts with one, and applying again does not undo `kubectl scale`
   serviceName: demask-shards
   podManagementPolicy: Parallel
-  minReadySeconds: 40 # outlasts cached DNS answers, so routers know an updated shard before the next one stops
+  # This spaces the update of older pods that have no preStop pause. Evictions ignore it, as does Kubernetes before 1.34.
+  minReadySeconds: 40
   selector:
     matchLabels:
       app.kubernetes.io/component: shard
@@ -20,8 +21,7 @@ spec: # no replicas: it starts with one, and applying again does not undo `kubec
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # the routers' Service would inject DEMASK_PORT=tcp://...
-      # DEMASK_DRAIN_TIMEOUT and time to exit. No preStop pause: a shard tells the routers itself that it is draining.
-      terminationGracePeriodSeconds: 75
+      terminationGracePeriodSeconds: 120 # the preStop pause, DEMASK_DRAIN_TIMEOUT and time to exit
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -58,6 +58,11 @@ spec: # no replicas: it starts with one, and applying again does not undo `kubec
             grpc: {port: 8086, service: liveness}
             periodSeconds: 10
             timeoutSeconds: 5
+          lifecycle:
+            # An update or a node drain stops this shard as soon as the one before it is ready again. That one has a new
+            # address, which cached DNS answers can hide from routers for 30 s, so this one serves on for longer.
+            preStop:
+              sleep: {seconds: 45}
           resources:
             requests: {cpu: "4", memory: 16Gi}
             limits: {memory: 48Gi, nvidia.com/gpu: 1}
@@ -87,7 +92,10 @@ kind: Service
 metadata:
   name: demask-shards
 spec:
-  clusterIP: None # the name resolves to every ready shard, and routers choose among them
+  clusterIP: None # the name resolves to every shard, and routers choose among them
+  # Routers ask each shard whether it is ready. So they can learn its address while it loads, and keep it
+  # during its preStop pause.
+  publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/component: shard
   ports:

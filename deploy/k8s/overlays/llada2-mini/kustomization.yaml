@@ -8,5 +8,6 @@ configMapGenerator:
     behavior: merge
     literals:
       - DEMASK_MODEL=inclusionAI/LLaDA2.0-mini
-      # Replace main with the commit that a shard logs, so that later pods load the same weights.
+      # main can move between two pods' starts. To pin the weights, replace it with the 40 digits that end a shard's
+      # log line "... at revision main is commit ...".
       - DEMASK_REVISION=main
