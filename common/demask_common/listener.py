@@ -22,6 +22,7 @@ from prometheus_client import MetricsHandler
 from demask.channels import MAX_MESSAGE_BYTES
 from demask.errors import DemaskError
 from demask_common.errors import StartupError
+from demask_common.health import HealthService
 from demask_common.metrics import Metrics
 from demask_common.options import option
 from demask_common.security import SecurityOptions
@@ -76,7 +77,7 @@ class Listener:
 
     def __init__(self, options: ListenOptions, service: str, metrics: Metrics) -> None:
         self._host, self._service = options.host, service
-        self._health = health.aio.HealthServicer()
+        self._health = HealthService()
         keys = options.api_keys()
         server_options = list(SERVER_OPTIONS)
         if options.max_connection_age:
