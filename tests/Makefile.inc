@@ -19,9 +19,9 @@ test-languages: .venv/installed-dev $(GRPCURL)/bin/grpcurl  ## The commands of e
 	command -v npm >/dev/null || { $(APT_INSTALL) nodejs npm; }
 	PATH="$(abspath $(GRPCURL))/bin:$$PATH" $(BIN)/pytest tests/languages
 
-test-installs: .venv/installed-dev  ## The wheel, a git URL and the client alone, each in a clean environment.
+test-installs: .venv/installed-dev  ## The wheel, a git URL, the client alone and the oldest dependencies, each in a clean environment.
 	command -v git >/dev/null || { $(APT_INSTALL) git; }
-	$(BIN)/pytest -n 2 --dist worksteal --durations=3 tests/installs
+	$(BIN)/pytest -n 2 --dist loadfile --durations=3 tests/installs
 
 $(GRPCURL)/bin/grpcurl:
 	micromamba create --yes --quiet --prefix $(abspath $(GRPCURL)) --channel conda-forge grpcurl

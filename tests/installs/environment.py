@@ -3,6 +3,9 @@ import subprocess
 import sys
 
 from demask_launcher.child import LIFELINE
+from tests.support.servers import Server
+
+TORCH = "torch==2.13.0"  # as in the Makefile
 
 
 class Environment:
@@ -27,6 +30,11 @@ class Environment:
         """Returns its standard output."""
         line = [self._bin / program, *arguments]
         return subprocess.check_output(line, cwd=self._folder, env=self._variables, text=True)
+
+    def server(self, command, variables=None, **flags):
+        """A test server that runs what is installed here."""
+        variables = {"PYTHONPATH": ""} | (variables or {})
+        return Server(command, variables, python=str(self._bin / "python"), **flags)
 
     def start_server(self, *arguments):
         """`demask ARGUMENTS`, which exits when its standard input closes.

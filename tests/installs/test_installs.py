@@ -1,7 +1,4 @@
-"""Each way to install, in a clean environment outside the checkout.
-
-Two workers take half of the file each, so the two tests that install torch are in different halves.
-"""
+"""Each way to install, in a clean environment outside the checkout."""
 
 import json
 import re
@@ -10,10 +7,8 @@ import tomllib
 
 import pytest
 
-from tests.installs.environment import Environment
+from tests.installs.environment import TORCH, Environment
 from tests.support.checkpoints import ROOT
-
-TORCH = "torch==2.13.0"  # as in the Makefile
 
 
 @pytest.fixture
@@ -48,6 +43,7 @@ def test_the_client_alone_has_no_torch_and_runs_its_readme(clean, demo):
     }
     assert installed - {"pip", "setuptools", "typing-extensions"} == {
         "demask-client",
+        "googleapis-common-protos",
         "grpcio",
         "protobuf",
     }
