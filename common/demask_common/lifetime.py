@@ -1,4 +1,7 @@
-"""When a server stops. SIGTERM lets requests finish first; SIGINT, or a second signal, does not."""
+"""What signals mean to a server.
+
+SIGTERM lets requests finish before it stops; SIGINT, or a second signal, does not. SIGHUP reloads.
+"""
 
 import asyncio
 import signal
@@ -10,7 +13,9 @@ class Lifetime:
     def __init__(self) -> None:
         self.stopping = asyncio.Event()
         self._hurrying = asyncio.Event()
+        self._reload_asked = asyncio.Event()
         loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, self._reload_asked.set)
         loop.add_signal_handler(signal.SIGTERM, lambda: self.stop(drain=not self.stopping.is_set()))
         loop.add_signal_handler(signal.SIGINT, self.stop)
 
@@ -18,6 +23,13 @@ class Lifetime:
         self.stopping.set()
         if not drain:
             self._hurrying.set()
+
+    async def reload_when_asked(self, reload: Callable[[], Awaitable[None]]) -> None:
+        """Reloads after each SIGHUP, one at a time, until it is cancelled."""
+        while True:
+            await self._reload_asked.wait()
+            self._reload_asked.clear()
+            await reload()
 
     async def drain(self, busy: Callable[[], bool], timeout: float) -> None:
         """Waits until the server is idle, the timeout passes, or a signal ends the wait."""

@@ -5,38 +5,33 @@ They serve gRPC with health, reflection and keepalive, and optionally plain heal
 
 import asyncio
 import logging
-import socket
-import sys
-import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from http.server import ThreadingHTTPServer
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from prometheus_client import MetricsHandler
 
 from demask.channels import MAX_MESSAGE_BYTES
 from demask.errors import DemaskError
 from demask_common.errors import StartupError
 from demask_common.health import HealthService
+from demask_common.interceptor import Context as Context
+from demask_common.interceptor import Interceptor, abort
 from demask_common.metrics import Metrics
+from demask_common.metrics_port import serve_metrics
 from demask_common.options import option
-from demask_common.security import SecurityOptions
+from demask_common.security import Credentials, SecurityOptions
 from demask_common.sockets import ip_of, listening_sockets
 from demask_common.sockets import join_address as join_address
 
 log = logging.getLogger(__name__)
 
-Context = grpc.aio.ServicerContext[Any, Any]
-
 SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", 30_000),  # finds callers that vanished without closing
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
     # By default, a quiet caller that pings is thrown out.
@@ -64,6 +59,12 @@ class ListenOptions(SecurityOptions):
         low=1,
         high=1e6,
     )
+    caller_timeout: float = option(
+        30.0,
+        "Seconds that a caller gets to connect, to send a request, or to read more of a reply.",
+        low=0.5,
+        high=86400,
+    )
     drain_timeout: float = option(
         30.0, "Seconds that requests get to finish after SIGTERM.", low=0, high=86400
     )
@@ -73,31 +74,39 @@ class Listener:
     """Health has two names.
 
     "" means ready to generate, and "liveness" that the process needs no restart.
+    `is_relayed` tells whether a request comes from a router, which limits its own caller's time.
     """
 
-    def __init__(self, options: ListenOptions, service: str, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        options: ListenOptions,
+        service: str,
+        metrics: Metrics,
+        is_relayed: Callable[[Any], bool] = lambda request: False,
+    ) -> None:
         self._host, self._service = options.host, service
         self._health = HealthService()
-        keys = options.api_keys()
-        server_options = list(SERVER_OPTIONS)
+        self.credentials = Credentials(options)
+        interceptors = [Interceptor(self.credentials, metrics, options.caller_timeout, is_relayed)]
+        common_options = SERVER_OPTIONS + _timeout_options(options.caller_timeout)
+        server_options = list(common_options)
         if options.max_connection_age:
             milliseconds = int(1000 * options.max_connection_age)
             server_options.append(("grpc.max_connection_age_ms", milliseconds))
-        self.server = grpc.aio.server(options=server_options, interceptors=[keys] if keys else None)
+        self.server = grpc.aio.server(options=server_options, interceptors=interceptors)
         reflection.enable_server_reflection(
             [service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server
         )
         self._servers: list[grpc.aio.Server] = []
-        self.address = self._bind(self.server, options.port, options.grpc_credentials())
+        self.address = self._bind(self.server, options.port, self.credentials.for_grpc())
         if options.health_port is not None:
-            health_server = grpc.aio.server(options=SERVER_OPTIONS)
+            health_server = grpc.aio.server(options=common_options, interceptors=interceptors)
             health_address = self._bind(health_server, options.health_port)
             log.info("plain health checks on %s", health_address)
         if options.metrics_port is not None:
             sockets = listening_sockets(options.host, options.metrics_port)
             for listening in sockets:
-                metrics_server = _MetricsServer(listening, metrics)
-                threading.Thread(target=metrics_server.serve_forever, daemon=True).start()
+                serve_metrics(listening, metrics, options.caller_timeout)
             metrics_address = join_address(options.host, sockets[0].getsockname()[1])
             log.info("metrics on http://%s/metrics", metrics_address)
 
@@ -138,18 +147,17 @@ class Listener:
         return join_address(self._host, port)
 
 
-class _MetricsServer(ThreadingHTTPServer):
-    """Serves on a socket of ours. Prometheus's own server would choose one address family."""
-
-    def __init__(self, listening: socket.socket, metrics: Metrics) -> None:
-        handler = MetricsHandler.factory(metrics.registry)
-        super().__init__(listening.getsockname(), handler, bind_and_activate=False)
-        self.socket.close()
-        self.socket = listening
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), ConnectionError):
-            log.exception("a request for metrics failed")
+def _timeout_options(caller_timeout: float) -> list[tuple[str, int]]:
+    milliseconds = int(1000 * caller_timeout)
+    return [
+        ("grpc.server_handshake_timeout_ms", milliseconds),
+        # Pings find callers that vanished without closing. Their answers also bring word of what
+        # a slow reader has read, which its library would otherwise save up.
+        ("grpc.keepalive_time_ms", min(milliseconds // 4, 30_000)),
+        # A short timeout must not drop a router that is merely busy, with all its calls.
+        ("grpc.keepalive_timeout_ms", max(milliseconds, 20_000)),
+        ("grpc.http2.ping_timeout_ms", max(milliseconds, 20_000)),
+    ]
 
 
 def probe_port(host: str, port: int) -> list[str]:
@@ -170,4 +178,4 @@ async def reporting_errors(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except DemaskError as error:
-        await context.abort(error.code, error.message, error.trailers())
+        await abort(context, error)

@@ -2,10 +2,14 @@
 
 import json
 import logging
+import sys
+import threading
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 from demask_common.options import option
+from demask_common.stderr import wrap_foreign_lines
 
 PACKAGES = ("demask_common", "demask_launcher", "demask_router", "demask_shard")
 request_log = logging.getLogger("demask_common.requests")
@@ -48,14 +52,32 @@ class Formatter(logging.Formatter):
         return json.dumps(entry)
 
 
-def configure_logging(process: str, options: LogOptions) -> None:
+def configure_logging(process: str, options: LogOptions, *, own_stderr: bool = False) -> None:
+    """With `own_stderr`, the JSON format also covers what native code and children write there."""
     handler = logging.StreamHandler()
     handler.setFormatter(Formatter(process, options.log_format == "json"))
+    if options.log_format == "json":
+        _log_uncaught_exceptions()
+        if own_stderr:
+            wrap_foreign_lines(handler)
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     for package in PACKAGES:
         logging.getLogger(package).setLevel(options.log_level.upper())
     request_log.disabled = not options.log_requests
+
+
+def _log_uncaught_exceptions() -> None:
+    def report(*exc_info: Any) -> None:
+        logging.getLogger(__name__).error("uncaught exception", exc_info=exc_info)
+
+    def report_event(event: Any) -> None:
+        if event.exc_type is not SystemExit:
+            report(event.exc_type, event.exc_value, event.exc_traceback)
+
+    sys.excepthook = report
+    sys.unraisablehook = report_event
+    threading.excepthook = report_event
 
 
 def logs_as_json() -> bool:

@@ -14,6 +14,7 @@ from demask_common.logs import request_log
 
 SECONDS = (0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 TOKENS_PER_STEP = (1, 1.5, 2, 3, 4, 6, 8, 12, 16, 32)
+MAX_LOGGED_NAME = 80  # characters of a field's name or a path, which a caller may have made up
 
 
 @dataclass
@@ -71,10 +72,12 @@ class Metrics:
         """Records the request once, however it ends."""
         record = RequestRecord(request_id)
         outcome = "internal"
+        cause: dict[str, str | None] = {}
         try:
             yield record
         except DemaskError as error:
-            outcome = error.code.name.lower()  # not the message, which may quote the request
+            outcome = error.code.name.lower()
+            cause = _cause_of(error)
             raise
         except (asyncio.CancelledError, GeneratorExit):
             # gRPC reports a passed deadline as a cancellation, so only the time tells them apart.
@@ -83,13 +86,20 @@ class Metrics:
             outcome = "deadline_exceeded" if late else "cancelled"
             raise
         finally:
-            self._observe(record, "ok" if record.finish_reason else outcome)
+            if record.finish_reason:
+                outcome, cause = "ok", {}
+            self._observe(record, outcome, cause)
 
-    def count_refusal(self, outcome: str) -> None:
-        """Counts a call that was refused before it became a request."""
+    def record_refusal(self, request_id: str, error: DemaskError, path: str | None = None) -> None:
+        """Counts and logs a call that was refused before it became a request."""
+        outcome = error.code.name.lower()
         self._requests.labels(outcome).inc()
+        details = {"request_id": request_id, "outcome": outcome, **_cause_of(error)}
+        if path is not None:
+            details["path"] = path[:MAX_LOGGED_NAME]
+        request_log.info("request refused", extra={"fields": details})
 
-    def _observe(self, record: RequestRecord, outcome: str) -> None:
+    def _observe(self, record: RequestRecord, outcome: str, cause: dict[str, str | None]) -> None:
         seconds = time.monotonic() - record.began
         self._requests.labels(outcome).inc()
         if record.first_block_seconds is not None:
@@ -104,9 +114,15 @@ class Metrics:
         details = {
             "request_id": record.request_id,
             "outcome": outcome,
+            **cause,
             "prompt_tokens": record.prompt_tokens,
             "tokens": record.tokens,
             "steps": record.steps,
             "ms": round(1000 * seconds, 1),
         }
         request_log.info("request ended", extra={"fields": details})
+
+
+def _cause_of(error: DemaskError) -> dict[str, str | None]:
+    """Leaves out the message, which may quote the request."""
+    return {"reason": error.reason, "field": error.field and error.field[:MAX_LOGGED_NAME]}

@@ -2,19 +2,23 @@
 
 import hashlib
 import hmac
+import logging
+import re
 import ssl
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import grpc
 
+from demask.errors import DemaskError, Reason
 from demask_common.errors import StartupError
 from demask_common.options import option
 from demask_common.text import decode_text
 
-WRONG_KEY = "the API key is missing or wrong; send it as 'authorization: Bearer KEY'"
+log = logging.getLogger(__name__)
+
+TRAILING_COMMENT = re.compile(r"\s#")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +42,15 @@ class SecurityOptions:
         context.verify_mode = ssl.CERT_REQUIRED if self.tls_client_ca else ssl.CERT_NONE
         return context
 
-    def grpc_credentials(self) -> grpc.ServerCredentials | None:
+    def grpc_certificates(self) -> grpc.ServerCertificateConfiguration | None:
         if not (self.tls_context() and self.tls_key and self.tls_cert):
             return None
-        pair = Path(self.tls_key).read_bytes(), Path(self.tls_cert).read_bytes()
-        authority = Path(self.tls_client_ca).read_bytes() if self.tls_client_ca else None
-        return grpc.ssl_server_credentials(
-            [pair], authority, require_client_auth=authority is not None
-        )
+        try:
+            pair = Path(self.tls_key).read_bytes(), Path(self.tls_cert).read_bytes()
+            authority = Path(self.tls_client_ca).read_bytes() if self.tls_client_ca else None
+        except OSError as error:
+            raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
+        return grpc.ssl_server_certificate_configuration([pair], authority)
 
     def api_keys(self) -> "ApiKeys | None":
         if self.api_key is None and self.api_key_file is None:
@@ -59,13 +64,64 @@ class SecurityOptions:
                 raise StartupError(
                     f"cannot read --api-key-file {self.api_key_file}: {reason}"
                 ) from None
-            entries += [line for line in lines if not line.lstrip().startswith("#")]
+            for line in lines:
+                entries += _keys_on(line.strip())
         keys = [entry.strip() for entry in entries if entry.strip()]
         if not keys:
             raise StartupError("--api-key or --api-key-file is set, but holds no key")
-        if not all(key.isascii() and key.isprintable() for key in keys):
+        if not all(map(_is_printable_ascii, keys)):
             raise StartupError("API keys must be printable ASCII")
         return ApiKeys(keys)
+
+
+def _keys_on(line: str) -> list[str]:
+    """A line with a comment also counts as a whole, because a key may have " #" in it."""
+    if line.startswith("#"):
+        return []
+    key = TRAILING_COMMENT.split(line)[0]
+    return [key, line] if key != line and _is_printable_ascii(line) else [key]
+
+
+def _is_printable_ascii(key: str) -> bool:
+    return key.isascii() and key.isprintable()
+
+
+class Credentials:
+    """The keys and certificates in force, for all of a server's ports."""
+
+    def __init__(self, options: SecurityOptions) -> None:
+        self.after_reload: list[Callable[[], Awaitable[None]]] = []
+        self._options = options
+        self._load()
+
+    async def reload(self) -> None:
+        """Reads the files again, for new calls and connections. If one is bad, nothing changes."""
+        try:
+            self._load()
+        except StartupError as error:
+            log.error("the old keys and certificates stay in force: %s", error)
+            return
+        for callback in self.after_reload:
+            await callback()
+        log.info("reloaded keys and certificates")
+
+    def for_grpc(self) -> grpc.ServerCredentials | None:
+        if self._certificates is None:
+            return None
+        # gRPC asks for the certificates before each handshake.
+        return grpc.dynamic_ssl_server_credentials(
+            self._certificates,
+            lambda: self._certificates,  # type: ignore[arg-type, return-value]
+            require_client_authentication=bool(self._options.tls_client_ca),
+        )
+
+    def _load(self) -> None:
+        keys = self._options.api_keys()
+        tls_context = self._options.tls_context()
+        certificates = self._options.grpc_certificates()
+        self.keys = keys
+        self.tls_context = tls_context
+        self._certificates = certificates
 
 
 def checked_context(cert: str | None, key: str | None, authority: str | None) -> ssl.SSLContext:
@@ -88,9 +144,7 @@ def checked_context(cert: str | None, key: str | None, authority: str | None) ->
     return context
 
 
-class ApiKeys(grpc.aio.ServerInterceptor):
-    """Lets through health checks, and calls that bring a key."""
-
+class ApiKeys:
     def __init__(self, keys: Iterable[str]) -> None:
         self._digests = [_digest(key) for key in keys]
 
@@ -104,20 +158,10 @@ class ApiKeys(grpc.aio.ServerInterceptor):
         matches = [hmac.compare_digest(given, digest) for digest in self._digests]
         return any(matches) and scheme.lower() == "bearer"
 
-    async def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
-        details: grpc.HandlerCallDetails,
-    ) -> Any:
-        metadata = dict(details.invocation_metadata or ())
-        authorization = str(metadata.get("authorization", ""))
-        if details.method.startswith("/grpc.health.v1.Health/") or self.accept(authorization):
-            return await continuation(details)
-        return grpc.stream_stream_rpc_method_handler(_refuse)
 
-
-async def _refuse(requests: object, context: Any) -> None:
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
+def wrong_key() -> DemaskError:
+    message = "the API key is missing or wrong; send it as 'authorization: Bearer KEY'"
+    return DemaskError(grpc.StatusCode.UNAUTHENTICATED, message, Reason.INVALID_API_KEY)
 
 
 def _digest(key: str) -> bytes:

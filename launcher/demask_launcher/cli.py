@@ -11,14 +11,25 @@ from demask_common.logs import logs_as_json
 from demask_launcher.commands.bench import bench
 from demask_launcher.commands.generate import generate
 from demask_launcher.commands.profile import profile
-from demask_launcher.commands.servers import router, serve, shard
+from demask_launcher.commands.servers import prepare_process, router, serve, shard
 from demask_launcher.flags import KNOWN_VARIABLES, is_service_link
 
 
 class Commands(click.Group):
+    def resolve_command(self, context: click.Context, arguments: list[str]) -> Any:
+        name, command, rest = super().resolve_command(context, arguments)
+        if command in (serve, shard, router):
+            prepare_process(command, rest)
+        return name, command, rest
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
+        except click.UsageError as error:
+            if logs_as_json():
+                logging.getLogger(__name__).error("%s", error.format_message())
+                raise click.exceptions.Exit(error.exit_code) from None
+            raise
         except (FatalError, DemaskError) as error:
             if logs_as_json():
                 logging.getLogger(__name__).error("%s", error)

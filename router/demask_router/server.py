@@ -55,9 +55,10 @@ async def run_router(
         if options.http_port is not None:
             from demask_router.http.server import HttpFront  # aiohttp is slow to import
 
-            front = HttpFront(router, listen)
+            front = HttpFront(router, listen, listener.credentials)
             closing.push_async_callback(front.close)
             await front.start(options.http_port)
-        await first_of(membership(pool), announce(), drain_when_asked())
+        reloading = lifetime.reload_when_asked(listener.credentials.reload)
+        await first_of(membership(pool), announce(), drain_when_asked(), reloading)
     finally:
         await closing.aclose()

@@ -163,9 +163,9 @@ def test_credentials_that_cannot_work_end_start_up(guarded, tmp_path):
     with pytest.raises(StartupError, match="holds no key"):
         SecurityOptions(api_key_file=str(tmp_path / "empty")).api_keys()
     with pytest.raises(StartupError, match="both --tls-cert and --tls-key"):
-        SecurityOptions(tls_client_ca=guarded.ours.ca).grpc_credentials()
+        SecurityOptions(tls_client_ca=guarded.ours.ca).tls_context()
     with pytest.raises(StartupError, match="cannot use the certificate"):
-        SecurityOptions(tls_cert=guarded.ours.cert, tls_key=guarded.theirs.key).grpc_credentials()
+        SecurityOptions(tls_cert=guarded.ours.cert, tls_key=guarded.theirs.key).tls_context()
     assert (
         b"DEMASK_API_KEY is set but empty"
         in run_demask("serve", port=0, environment={"DEMASK_API_KEY": ""}).stderr

@@ -3,7 +3,9 @@
 import logging
 import os
 import secrets
+import signal
 from collections.abc import Callable
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -106,13 +108,27 @@ def _run_router(values: dict[str, Any], access: ShardAccess, membership: Members
     uvloop.run(run_router(listen, options, access, membership, on_ready))
 
 
+def prepare_process(command: click.Command, arguments: list[str]) -> None:
+    """Sets up a server's log before its flags are checked, so that complaints have its format."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the server has something to reload
+    lenient = command.make_context(
+        command.name, list(arguments), resilient_parsing=True, ignore_unknown_options=True
+    )
+    valid = {
+        field.name: lenient.params[field.name]
+        for field in fields(LogOptions)
+        if isinstance(lenient.params.get(field.name), str | bool)
+    }
+    role = "shard" if command is shard else "router"
+    configure_logging(role, LogOptions(**valid), own_stderr=True)
+
+
 def _begin(role: str, values: dict[str, Any]) -> Callable[[str], None]:
     """Sets the process up, and returns what announces that it is ready."""
     for name in ("DEMASK_API_KEY", "DEMASK_API_KEY_FILE", "DEMASK_TLS_CLIENT_CA"):
         # Other empty variables count as unset, which here would open the door.
         if os.environ.get(name) == "":
             raise StartupError(f"{name} is set but empty")
-    configure_logging(role, collect(LogOptions, values))
     for name in sorted(filter(is_service_link, KNOWN_VARIABLES)):
         log.warning("%s is ignored: it holds the URL of a Kubernetes Service, not a port", name)
     exit_with_parent()

@@ -1,55 +1,56 @@
 """Errors in OpenAI's shape."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
+from aiohttp import web
 
-from demask import DemaskError
+from demask.errors import DemaskError, Reason
 
-STATUSES = {
+STATUS_BY_REASON: dict[str, int] = {Reason.CALLER_TOO_SLOW: 408, Reason.REQUEST_TOO_LARGE: 413}
+STATUS_BY_CODE = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
     grpc.StatusCode.UNAUTHENTICATED: 401,
+    grpc.StatusCode.NOT_FOUND: 404,
     grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
     grpc.StatusCode.UNAVAILABLE: 503,
     grpc.StatusCode.DEADLINE_EXCEEDED: 504,
 }
 
 
-class ApiError(Exception):
-    def __init__(
-        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
-    ) -> None:
-        super().__init__(message)
-        self.message = message
-        self.param = param
-        self.status = status
-        self.code = code
+def status_of(error: DemaskError) -> int:
+    if error.reason == Reason.UNKNOWN_URL and error.code == grpc.StatusCode.UNIMPLEMENTED:
+        return 405
+    return STATUS_BY_REASON.get(error.reason) or STATUS_BY_CODE.get(error.code, 500)
 
-    @classmethod
-    def translate(cls, error: DemaskError, fields: set[str]) -> "ApiError":
-        """Our messages open with the field that they are about."""
-        message = error.message
-        if "max_completion_tokens" in fields:
-            message = message.replace("max_tokens", "max_completion_tokens")
-        subject = message.replace("[", " ").partition(" ")[0]
-        param = subject if subject in fields else None
-        return cls(message, param, status=STATUSES.get(error.code, 500))
 
-    @property
-    def outcome(self) -> str:
-        """The name under which the metrics count this error."""
-        for code, status in STATUSES.items():
-            if status == self.status:
-                return code.name.lower()
-        return "invalid_argument"
+def body_of(error: DemaskError) -> dict[str, Any]:
+    status = status_of(error)
+    if status >= 500:
+        kind = "server_error"
+    elif status == 429:
+        kind = "rate_limit_error"
+    else:
+        kind = "invalid_request_error"
+    code = error.reason.lower()
+    return {"error": {"message": error.message, "type": kind, "param": error.field, "code": code}}
 
-    def body(self) -> dict[str, Any]:
-        if self.status >= 500:
-            kind = "server_error"
-        elif self.status == 429:
-            kind = "rate_limit_error"
-        else:
-            kind = "invalid_request_error"
-        return {
-            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        }
+
+def unknown_route(
+    request: web.Request, routes: Sequence[web.RouteDef], *, wrong_method: bool
+) -> DemaskError:
+    """Lists the routes, with a hint if the caller's base URL seems to be wrong."""
+    # A route's variable may have a pattern, as in {name:.+}, which says nothing to a caller.
+    names = [re.sub(r":[^}]*}", "}", f"{route.method} {route.path}") for route in routes]
+    paths = {route.path for route in routes}
+    hint = ""
+    if request.path.startswith("/v1/v1/"):
+        hint = " The path has /v1 twice: remove one from the base URL."
+    elif "/v1" + request.path in paths:
+        hint = " The path lacks /v1: add it to the base URL."
+    asked = f"{request.method:.20} {request.path!r:.200}"
+    message = f"there is no route {asked}.{hint} The routes are {', '.join(names)}"
+    code = grpc.StatusCode.UNIMPLEMENTED if wrong_method else grpc.StatusCode.NOT_FOUND
+    return DemaskError(code, message, Reason.UNKNOWN_URL)

@@ -1,80 +1,175 @@
 """The HTTP port, with the same TLS, keys and limits as the gRPC one."""
 
+import asyncio
 import logging
-import time
-from weakref import WeakKeyDictionary
+import socket
+import uuid
 
+import grpc
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from demask import DemaskError
 from demask.channels import MAX_MESSAGE_BYTES
+from demask.errors import DemaskError, Reason, invalid
+from demask_common.errors import caller_too_slow
 from demask_common.listener import ListenOptions
-from demask_common.security import WRONG_KEY
+from demask_common.security import Credentials, wrong_key
 from demask_common.sockets import join_address, listening_sockets
-from demask_router.http.errors import ApiError
+from demask_router.http.connection import Connection
+from demask_router.http.errors import body_of, status_of, unknown_route
+from demask_router.http.keys import RECORDED, REQUEST_ID
 from demask_router.http.routes import Routes
 from demask_router.router import Router
 
 log = logging.getLogger(__name__)
 
+# The loop's own limit on closing TLS would cut off a slow reader's last reply. Connection ends one
+# that makes no progress.
+TLS_SHUTDOWN_SECONDS = 86400
+
 
 class HttpFront:
-    def __init__(self, router: Router, listen: ListenOptions) -> None:
-        self._listen, self._keys = listen, listen.api_keys()
-        self._connected_at: WeakKeyDictionary[object, float] = WeakKeyDictionary()
+    def __init__(self, router: Router, listen: ListenOptions, credentials: Credentials) -> None:
+        self._router = router
+        self._listen = listen
+        self._credentials = credentials
+        self._routes = Routes(router).table()
+        self._sockets: list[socket.socket] = []
+        self._acceptors: list[asyncio.Server] = []
         application = web.Application(middlewares=[self._guard], client_max_size=MAX_MESSAGE_BYTES)
-        application.add_routes(Routes(router).table())
-        application.on_response_prepare.append(self._close_if_old)
+        application.add_routes(self._routes)
+        application.on_response_prepare.append(self._add_headers)
         # This logger quotes malformed requests, keys and all.
         logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
         # With handler_cancellation, a caller that hangs up cancels its handler, and so its work.
-        self._runner = web.AppRunner(
-            application, handler_cancellation=True, access_log=None, shutdown_timeout=0.3
-        )
+        self._runner = web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.3)
 
     async def start(self, port: int) -> None:
         host = self._listen.host
         await self._runner.setup()
-        tls = self._listen.tls_context()
-        for listening in listening_sockets(host, port):
-            await web.SockSite(self._runner, listening, ssl_context=tls, backlog=4096).start()
-        scheme = "https" if tls else "http"
-        bound_port = self._runner.addresses[0][1]
+        self._sockets = listening_sockets(host, port)
+        await self._accept()
+        self._credentials.after_reload.append(self._accept)
+        scheme = "https" if self._credentials.tls_context else "http"
+        bound_port = self._sockets[0].getsockname()[1]
         log.info("OpenAI API on %s://%s/v1", scheme, join_address(host, bound_port))
 
     async def close(self) -> None:
+        for acceptor in self._acceptors:
+            acceptor.close()
+        while self._sockets:
+            self._sockets.pop().close()
         if self._runner.server:
             await self._runner.cleanup()
 
+    async def _accept(self) -> None:
+        """Accepts connections with the current certificates. Open connections are left alone."""
+        loop = asyncio.get_running_loop()
+        tls = self._credentials.tls_context
+        previous = list(self._acceptors)
+        for listening in self._sockets:
+            acceptor = await loop.create_server(
+                self._new_connection,
+                sock=listening.dup(),
+                backlog=4096,
+                ssl=tls,
+                ssl_handshake_timeout=self._listen.caller_timeout if tls else None,
+                ssl_shutdown_timeout=TLS_SHUTDOWN_SECONDS if tls else None,
+            )
+            self._acceptors.append(acceptor)
+        for acceptor in previous:
+            acceptor.close()
+            self._acceptors.remove(acceptor)
+
+    def _new_connection(self) -> Connection:
+        assert self._runner.server
+        return Connection(self._runner.server, self._listen.caller_timeout, self._refuse_malformed)
+
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Checks the key, and gives every error OpenAI's shape."""
-        self._connected_at.setdefault(request.task, time.monotonic())  # a connection has one task
+        """Checks the key, reads the body, and gives every error OpenAI's shape."""
+        request[REQUEST_ID] = uuid.uuid4().hex
+        _connection_of(request).serving = True
         try:
             if not self._may_enter(request):
-                raise ApiError(WRONG_KEY, status=401, code="invalid_api_key")
+                raise wrong_key()
+            if request.match_info.http_exception:
+                raise request.match_info.http_exception
+            if request.method == "POST":
+                await self._read_body(request)
             return await handler(request)
-        except ApiError as refusal:
-            error = refusal
-        except DemaskError as failure:
-            error = ApiError.translate(failure, set())
-        except web.HTTPException as refusal:
-            error = ApiError(refusal.text or refusal.reason, status=refusal.status)
+        except DemaskError as error:
+            return self._refuse(request, error)
+        except web.HTTPNotFound:
+            return self._refuse(request, unknown_route(request, self._routes, wrong_method=False))
+        except web.HTTPMethodNotAllowed as refusal:
+            wrong_method = unknown_route(request, self._routes, wrong_method=True)
+            response = self._refuse(request, wrong_method)
+            response.headers["Allow"] = refusal.headers["Allow"]
+            return response
         except Exception:
             log.exception("an HTTP request failed")
-            error = ApiError("internal error", status=500)
-        headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-        return web.json_response(error.body(), status=error.status, headers=headers)
+            return self._refuse(request, DemaskError(grpc.StatusCode.INTERNAL, "internal error"))
 
     def _may_enter(self, request: web.Request) -> bool:
-        if self._keys is None or request.path == "/health":
+        keys = self._credentials.keys
+        if keys is None or request.path == "/health":
             return True
-        return self._keys.accept(request.headers.get("Authorization", ""))
+        return keys.accept(request.headers.get("Authorization", ""))
 
-    async def _close_if_old(self, request: web.Request, response: web.StreamResponse) -> None:
+    async def _read_body(self, request: web.Request) -> None:
+        """aiohttp keeps the body, so a route's own `request.read()` returns at once."""
+        if (request.content_length or 0) > MAX_MESSAGE_BYTES:
+            raise _too_large()
+        timeout = self._listen.caller_timeout
+        try:
+            with self._router.admitting():
+                async with asyncio.timeout(timeout):
+                    await request.read()
+        except TimeoutError:
+            raise caller_too_slow("the body did not arrive", timeout) from None
+        except web.HTTPRequestEntityTooLarge:
+            raise _too_large() from None
+        except web.RequestPayloadError:
+            message = "the body does not match its Content-Encoding or Transfer-Encoding"
+            raise invalid(message, None) from None
+
+    def _refuse(self, request: web.BaseRequest, error: DemaskError) -> web.Response:
+        if not request.get(RECORDED):
+            self._router.metrics.record_refusal(request[REQUEST_ID], error, path=request.path)
+        response = web.json_response(body_of(error), status=status_of(error))
+        response.headers["x-request-id"] = request[REQUEST_ID]
+        if response.status in (429, 503):
+            response.headers["Retry-After"] = "1"
+        if not request.content.is_eof():
+            # From now on the connection drops what arrives, without inflating it.
+            request.protocol.close()
+            response.force_close()
+        return response
+
+    def _refuse_malformed(self, request: web.BaseRequest) -> web.Response:
+        request[REQUEST_ID] = uuid.uuid4().hex
+        message = (
+            "the request is not valid HTTP/1.1, or has a header that is too long or not supported; "
+            "gRPC is served on --port"
+        )
+        response = self._refuse(request, invalid(message, None))
+        response.force_close()
+        return response
+
+    async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers["x-request-id"] = request[REQUEST_ID]
         limit = self._listen.max_connection_age
-        now = time.monotonic()
-        if limit and now - self._connected_at.get(request.task, now) > limit:
+        if limit and _connection_of(request).age > limit:
             response.force_close()
             response.headers["Connection"] = "close"
+
+
+def _connection_of(request: web.Request) -> Connection:
+    assert isinstance(request.protocol, Connection)
+    return request.protocol
+
+
+def _too_large() -> DemaskError:
+    message = f"the body is larger than the limit of {MAX_MESSAGE_BYTES} bytes"
+    return invalid(message, None, Reason.REQUEST_TOO_LARGE)

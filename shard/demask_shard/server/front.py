@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from demask.v1.shard_pb2 import ShardGenerateRequest
 from demask.v1.shard_pb2_grpc import add_ShardServicer_to_server
 from demask_common.lifetime import Lifetime, first_of
 from demask_common.listener import Listener, ListenOptions
@@ -20,7 +21,7 @@ async def run_shard(
     """
     lifetime = Lifetime()
     metrics = Metrics("shard")
-    listener = Listener(listen, "demask.v1.Shard", metrics)
+    listener = Listener(listen, "demask.v1.Shard", metrics, _is_relayed)
     step_seconds = metrics.histogram("step_seconds", "Time per forward")
     engine = EngineProcess(config, on_step=step_seconds.observe)
     service = ShardService(engine, metrics)
@@ -42,8 +43,14 @@ async def run_shard(
 
     try:
         await listener.start()
-        await first_of(serve(), drain_when_asked())
+        reloading = lifetime.reload_when_asked(listener.credentials.reload)
+        await first_of(serve(), drain_when_asked(), reloading)
     finally:
         service.draining = True
         engine.kill()
         await listener.close()
+
+
+def _is_relayed(request: object) -> bool:
+    """Routers of every release name the model that they expect."""
+    return isinstance(request, ShardGenerateRequest) and bool(request.fingerprint)

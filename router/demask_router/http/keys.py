@@ -1,0 +1,8 @@
+"""What the server and the routes note on a request, for each other."""
+
+from aiohttp import web
+
+# The server sets this before the handler runs, and returns it in the `x-request-id` header.
+REQUEST_ID = web.RequestKey("request_id", str)
+# A route sets this once the router has taken the call over, and so counts and logs it itself.
+RECORDED = web.RequestKey("recorded", bool)
