@@ -63,21 +63,20 @@ class Interceptor(grpc.aio.ServerInterceptor):
         self._metrics = metrics
         self._timeout = caller_timeout
         self._is_relayed = is_relayed
-        self._handlers: dict[str, Any] = {}  # by the method's name
 
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         details: grpc.HandlerCallDetails,
     ) -> Any:
+        # Handlers must not be remembered by name: the plain health port shares this interceptor,
+        # and would then serve the other port's methods without TLS.
+        handler = await continuation(details)
+        if handler is None:
+            return None
         if not self._may_enter(details):
             return grpc.stream_stream_rpc_method_handler(self._refuse_key)
-        if details.method not in self._handlers:
-            handler = await continuation(details)
-            if handler is None:
-                return None
-            self._handlers[details.method] = self._wrap(handler)
-        return self._handlers[details.method]
+        return self._wrap(handler)
 
     def _may_enter(self, details: grpc.HandlerCallDetails) -> bool:
         keys = self._credentials.keys

@@ -104,8 +104,14 @@ def test_probes_need_neither_key_nor_tls_and_their_port_serves_nothing_else(guar
         guarded.router.address and re.search(r"plain health checks on (\S+)", guarded.router.log)[1]
     )
     assert is_serving(address)
-    with Client(address) as client, pytest.raises(DemaskError, match="UNIMPLEMENTED"):
-        client.model_info()
+    with Client(guarded.router.address, api_key=KEYS[0], tls=guarded.tls) as client:
+        assert client.model_info()
+    for key in (None, KEYS[0]):
+        with (
+            Client(address, api_key=key) as client,
+            pytest.raises(DemaskError, match="UNIMPLEMENTED"),
+        ):
+            client.model_info()
 
 
 def test_http_has_the_same_keys_and_certificates(guarded):
