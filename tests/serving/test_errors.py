@@ -91,8 +91,9 @@ def test_an_oversized_prompt_costs_no_more_for_many_choices(api, router, message
     def cpu_seconds(n):
         process = psutil.Process(router.process.pid)
         before = sum(process.cpu_times()[:2])
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(openai.BadRequestError) as raised:
             api.post("/chat/completions", cast_to=object, body={"messages": messages, "n": n})
+        assert raised.value.code == "context_length_exceeded"
         return sum(process.cpu_times()[:2]) - before
 
     # These are the router's own CPU seconds, which a busy machine does not stretch.
