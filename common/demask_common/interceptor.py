@@ -69,14 +69,10 @@ class Interceptor(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         details: grpc.HandlerCallDetails,
     ) -> Any:
-        # Handlers must not be remembered by name: the plain health port shares this interceptor,
-        # and would then serve the other port's methods without TLS.
-        handler = await continuation(details)
-        if handler is None:
-            return None
         if not self._may_enter(details):
             return grpc.stream_stream_rpc_method_handler(self._refuse_key)
-        return self._wrap(handler)
+        handler = await continuation(details)
+        return None if handler is None else self._wrap(handler)
 
     def _may_enter(self, details: grpc.HandlerCallDetails) -> bool:
         keys = self._credentials.keys

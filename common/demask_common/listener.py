@@ -87,26 +87,28 @@ class Listener:
         self._host, self._service = options.host, service
         self._health = HealthService()
         self.credentials = Credentials(options)
-        interceptors = [Interceptor(self.credentials, metrics, options.caller_timeout, is_relayed)]
-        common_options = SERVER_OPTIONS + _timeout_options(options.caller_timeout)
+        timeout = options.caller_timeout
+        interceptor = Interceptor(self.credentials, metrics, timeout, is_relayed)
+        common_options = SERVER_OPTIONS + _timeout_options(timeout)
         server_options = list(common_options)
         if options.max_connection_age:
             milliseconds = int(1000 * options.max_connection_age)
             server_options.append(("grpc.max_connection_age_ms", milliseconds))
-        self.server = grpc.aio.server(options=server_options, interceptors=interceptors)
+        self.server = grpc.aio.server(options=server_options, interceptors=[interceptor])
         reflection.enable_server_reflection(
             [service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server
         )
         self._servers: list[grpc.aio.Server] = []
         self.address = self._bind(self.server, options.port, self.credentials.for_grpc())
         if options.health_port is not None:
-            health_server = grpc.aio.server(options=common_options, interceptors=interceptors)
+            keyless = Interceptor(Credentials(SecurityOptions()), metrics, timeout, is_relayed)
+            health_server = grpc.aio.server(options=common_options, interceptors=[keyless])
             health_address = self._bind(health_server, options.health_port)
             log.info("plain health checks on %s", health_address)
         if options.metrics_port is not None:
             sockets = listening_sockets(options.host, options.metrics_port)
             for listening in sockets:
-                serve_metrics(listening, metrics, options.caller_timeout)
+                serve_metrics(listening, metrics, timeout)
             metrics_address = join_address(options.host, sockets[0].getsockname()[1])
             log.info("metrics on http://%s/metrics", metrics_address)
 
