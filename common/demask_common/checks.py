@@ -160,8 +160,9 @@ def check_fit(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> N
 
 
 def context_overflow(model: pb.ModelInfo, cause: str, field: str) -> DemaskError:
-    """The last sentence is OpenAI's, by which LiteLLM and LangChain know an overflow."""
-    message = f"{cause}. This model's maximum context length is {model.context_length} tokens"
+    """LiteLLM knows an overflow by OpenAI's sentence, and LangChain by its code in the text."""
+    limit = f"This model's maximum context length is {model.context_length} tokens"
+    message = f"{cause}. {limit} (context_length_exceeded)"
     return invalid(message, field, Reason.CONTEXT_LENGTH_EXCEEDED)
 
 

@@ -82,6 +82,8 @@ def test_a_context_overflow_has_openais_code_and_wording(api, body, param, strea
         api.chat.completions.create(model=MODEL, stream=stream, **body)
     assert (raised.value.code, raised.value.param) == ("context_length_exceeded", param)
     assert "This model's maximum context length is 2048 tokens" in raised.value.message
+    # LangChain looks here, where newer clients put the message alone.
+    assert "context_length_exceeded" in str(raised.value)
 
 
 @pytest.mark.parametrize(
