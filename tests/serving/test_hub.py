@@ -38,7 +38,7 @@ def test_a_revision_is_resolved_once_and_pins_the_weights(hub, tmp_path):
     with Server("shard", hub.environment, tp=2, log_format="json", **FLAGS) as shard:
         original = fingerprint(shard)
         assert hub.lookups == 1
-        messages = [json.loads(line)["message"] for line in shard.log.splitlines() if "{" in line]
+        messages = [json.loads(line)["message"] for line in shard.log.splitlines()]
         assert f"{MODEL} at revision main is commit {first}" in messages
         assert "Fetching" not in shard.log
     second = move_main(hub, tmp_path)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import struct
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,7 @@ class Connection(web.RequestHandler):
         self._caller_timeout = timeout
         self._refuse_malformed = refuse_malformed
         self._bytes_acked = 0
+        self._bytes_buffered = 0
         self._waiting_since = self.opened_at
 
     @property
@@ -77,17 +79,18 @@ class Connection(web.RequestHandler):
         self._next_check = asyncio.get_running_loop().call_later(delay, self._check)
 
     def _check(self) -> None:
-        """Asks the kernel, whose buffers hide megabytes of a reader's progress from a writer."""
         try:
-            info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size)
+            bytes_acked, kernel_has_unread = _kernel_progress(self._socket)
         except OSError:
             return  # The socket has just been closed.
-        unacked_segments, bytes_acked, unsent_bytes = TCP_INFO.unpack(info)
-        has_unread = bool(unacked_segments or unsent_bytes)
+        bytes_buffered = self._watched.get_write_buffer_size()
+        has_unread = kernel_has_unread or bytes_buffered > 0
+        has_read_more = bytes_acked > self._bytes_acked or bytes_buffered < self._bytes_buffered
         now = asyncio.get_running_loop().time()
-        if bytes_acked > self._bytes_acked or (self.serving and not has_unread):
+        if has_read_more or (self.serving and not has_unread):
             self._waiting_since = now
         self._bytes_acked = bytes_acked
+        self._bytes_buffered = bytes_buffered
 
         if now - self._waiting_since < self._caller_timeout:
             self._check_later()
@@ -97,3 +100,16 @@ class Connection(web.RequestHandler):
             # Otherwise the kernel would keep the unsent bytes.
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
         self._watched.abort()
+
+
+def _kernel_progress(connection: socket.socket) -> tuple[int, bool]:
+    """How many bytes the caller has acknowledged, and whether more are waiting for it.
+
+    The kernel's buffers hide megabytes of a reader's progress from a writer. Where the kernel does
+    not tell, as on macOS, only the transport's own buffer shows progress, in coarser steps.
+    """
+    if sys.platform != "linux":
+        return 0, False
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size)
+    unacked_segments, bytes_acked, unsent_bytes = TCP_INFO.unpack(info.ljust(TCP_INFO.size, b"\0"))
+    return bytes_acked, bool(unacked_segments or unsent_bytes)
