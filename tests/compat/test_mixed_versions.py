@@ -1,14 +1,13 @@
 """Clients, routers and shards of a release and of today work together, as in a rolling upgrade."""
 
 import itertools
+from contextlib import ExitStack
 
-import grpc
 import pytest
 
 from demask import Client
-from demask.v1 import shard_pb2, shard_pb2_grpc
 from tests.compat.versions import TODAY
-from tests.support.servers import user, wait_until
+from tests.support.servers import free_port, is_serving, user, wait_until
 
 AGES = ["old", "new"]
 # Each mix is the age of a client, a router and a shard. All old is what the others must match.
@@ -61,37 +60,31 @@ def test_every_mix_gives_the_same_answers(versions, routers, expected, client, r
     assert_drafts_lead_to_the_answer(results)
 
 
-def fingerprint_of(shard):
-    with grpc.insecure_channel(shard.address) as channel:
-        stub = shard_pb2_grpc.ShardStub(channel)
-        return stub.Describe(shard_pb2.DescribeRequest(), timeout=10).fingerprint
-
-
-def assert_same_fingerprint(old_shard, new_shard):
-    old, new = fingerprint_of(old_shard), fingerprint_of(new_shard)
-    assert old
-    assert new == old, "a router would keep new shards out until the last old one is gone"
-
-
-@pytest.mark.parametrize("age", AGES)
-def test_a_router_pools_an_old_and_a_new_shard(versions, shards, age):
-    assert_same_fingerprint(shards["old"], shards["new"])
-    addresses = (shards["old"].address, shards["new"].address)
-    with versions[age].start("router", shard=addresses, balance="round-robin") as router:
-        versions[age].check_server(router)
-        with Client(router.address) as client:
-            wait_until(lambda: [shard.ready for shard in client.shards()] == [True, True])
-            replies = [client.generate(user("Sort 5, 3, 9, 1")) for _ in addresses]
-    assert {reply.shard for reply in replies} == set(addresses)
-    assert {reply.text for reply in replies} == {"1, 3, 5, 9"}
-
-
-@pytest.mark.parametrize("family", ["llada", "llada_moe", "llada2", "sdar"])
-def test_other_models_keep_their_fingerprints(release, family):
-    """Each family reads its config in its own way, so the demo model cannot stand for them all."""
-    # These checkpoints have no tokenizer to take the ids from.
-    flags = {"model": release.root / "tests" / "data" / family, "mask_id": 1, "stop_id": 2}
-    with release.start("shard", **flags) as old, TODAY.start("shard", **flags) as new:
+def test_an_upgrade_of_shards_is_a_change_of_weights_and_old_streams_drain(release):
+    """The release hashed only a sample of the weights, so its shards cannot join today's pool."""
+    sort = user("Sort 5, 3, 9, 1")
+    long_answer = {"max_tokens": 512, "ignore_eos": True, "rule": "fixed", "steps": 32}
+    with ExitStack() as stack:
+        old = stack.enter_context(release.start("shard", drain_timeout=600, step_timeout=600))
+        new_port = free_port()
+        addresses = (old.address, f"127.0.0.1:{new_port}")
+        router = stack.enter_context(TODAY.start("router", shard=addresses))
+        client = stack.enter_context(Client(router.address))
+        new = stack.enter_context(TODAY.start("shard", port=new_port))
         release.check_server(old)
         TODAY.check_server(new)
-        assert_same_fingerprint(old, new)
+        wait_until(lambda: [shard.ready for shard in client.shards()] == [True, True])
+        assert old.fingerprint() != new.fingerprint()
+        assert {client.generate(sort).shard for _ in range(4)} == {old.address}
+
+        stream = client.stream(sort, **long_answer)
+        events = [next(stream)]
+        with old.engine_frozen():
+            old.process.terminate()
+            wait_until(lambda: is_serving(old.address) is False)
+            reply = client.generate(sort, timeout=30)
+        assert (reply.shard, reply.text) == (new.address, "1, 3, 5, 9")
+        events += stream
+        assert sum(len(event.token_ids) for event in events) == long_answer["max_tokens"]
+        assert (events[-1].shard, events[-1].failovers) == (old.address, 0)
+        assert old.process.wait(60) == 0

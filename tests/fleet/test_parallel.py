@@ -20,7 +20,7 @@ from tests.support.checkpoints import (
     random_prompt,
     reference_flags,
 )
-from tests.support.engines import make_engine, request, run
+from tests.support.engines import fingerprint_of, make_engine, request, run
 from tests.support.servers import Stack, run_demask
 from tests.support.traces import assert_matches, load_traces, options_of
 
@@ -41,6 +41,7 @@ def test_traces_hold(family, tp, ep):
     cases = load_traces(family)
     with Stack(**reference_flags(family, tp=tp, ep=ep)) as stack:
         assert len(stack.shard.descendants()) == tp
+        assert stack.shard.fingerprint() == fingerprint_of(DATA / family)
         replies = stack.generate_all([(case["prompt"], options_of(case)) for case in cases])
     for case, reply in zip(cases, replies, strict=True):
         assert_matches(reply, case)

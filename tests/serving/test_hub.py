@@ -3,10 +3,8 @@
 import json
 import shutil
 
-import grpc
 import pytest
 
-from demask.v1 import shard_pb2, shard_pb2_grpc
 from tests.support.checkpoints import DATA, copy_checkpoint, edit_weights, reference_flags
 from tests.support.hub import MODEL, Hub
 from tests.support.servers import Server, run_demask, wait_until
@@ -27,16 +25,10 @@ def move_main(hub, tmp_path):
     return hub.push(folder)
 
 
-def fingerprint(shard):
-    with grpc.insecure_channel(shard.address) as channel:
-        stub = shard_pb2_grpc.ShardStub(channel)
-        return stub.Describe(shard_pb2.DescribeRequest(), timeout=10).fingerprint
-
-
 def test_a_revision_is_resolved_once_and_pins_the_weights(hub, tmp_path):
     first = hub.main
     with Server("shard", hub.environment, tp=2, log_format="json", **FLAGS) as shard:
-        original = fingerprint(shard)
+        original = shard.fingerprint()
         assert hub.lookups == 1
         messages = [json.loads(line)["message"] for line in shard.log.splitlines()]
         assert f"{MODEL} at revision main is commit {first}" in messages
@@ -46,7 +38,7 @@ def test_a_revision_is_resolved_once_and_pins_the_weights(hub, tmp_path):
         Server("shard", hub.environment, revision=first, **FLAGS) as pinned,
         Server("shard", hub.environment, **FLAGS) as unpinned,
     ):
-        assert fingerprint(pinned) == original != fingerprint(unpinned)
+        assert pinned.fingerprint() == original != unpinned.fingerprint()
         assert f"is commit {second}" in unpinned.log
 
 
@@ -111,3 +103,25 @@ def test_a_start_removes_what_a_killed_one_left_and_ignores_an_old_index(hub, tm
         assert "is not applied" in shard.log
     with Server("shard", hub.environment | {"HF_HUB_OFFLINE": "1"}, **FLAGS) as shard:
         assert shard.address
+
+
+def test_ranks_that_cannot_connect_say_so_before_any_weight_is_fetched(hub):
+    environment = hub.environment | {"GLOO_SOCKET_IFNAME": "no-such-link"}
+    result = run_demask("shard", port=0, environment=environment, device="cpu", tp=2, **FLAGS)
+    assert result.returncode == 1
+    assert b"cannot connect over gloo" in result.stderr
+    assert b"GLOO_SOCKET_IFNAME" in result.stderr
+    assert b"Traceback" not in result.stderr
+    assert any(hub.cache.rglob("config.json"))
+    assert not any(hub.cache.rglob("*.safetensors"))
+
+
+@pytest.mark.slow
+def test_a_json_log_tells_how_a_long_download_and_the_load_go(hub):
+    hub.flowing.clear()
+    with Server("shard", hub.environment, log_format="json", **FLAGS) as shard:
+        wait_until(lambda: f"downloading {MODEL}: " in shard.log)
+        hub.flowing.set()
+        assert shard.address
+        messages = [json.loads(line)["message"] for line in shard.log.splitlines() if "{" in line]
+    assert any(message.startswith("reading weights: ") for message in messages)

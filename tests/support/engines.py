@@ -14,12 +14,15 @@ from demask_shard.engine.model_setup import load_model
 from demask_shard.engine.options import EngineOptions
 from demask_shard.engine.startup import build_engine
 from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.vocabulary import Vocabulary
 from demask_shard.running.packing import pack
 from demask_shard.running.staging import to_device
 from demask_shard.scheduling.messages import Cancel, Request, Update
+from demask_shard.server.description import describe, fingerprint
+from demask_shard.server.options import ShardConfig, ShardOptions
 from demask_shard.step.pages import PAGE_SIZE, PageTable, pages_for
 from demask_shard.step.segments import UNLIMITED, Segment, Visibility
-from tests.support.checkpoints import DATA, MASK, original_of
+from tests.support.checkpoints import DATA, EOS, MASK, original_of
 
 _keys = itertools.count()
 
@@ -62,6 +65,16 @@ def make_engine(model="llada2", mask_id=MASK, **options):
     )
     checkpoint = Checkpoint(str(DATA / model))
     return Driver(build_engine(checkpoint, load_model(checkpoint, mask_id, options).model, options))
+
+
+def fingerprint_of(folder, mask_id=MASK, stop_id=(EOS,), **flags):
+    """What a shard with one rank tells routers."""
+    options = ShardOptions(device="cpu", mask_id=mask_id, stop_id=stop_id, **flags)
+    checkpoint = Checkpoint(str(folder))
+    vocabulary = Vocabulary(checkpoint)
+    model = describe(checkpoint, vocabulary, ShardConfig(options))
+    digest = load_model(checkpoint, model.mask_id, options).digest
+    return fingerprint(checkpoint, digest, model, vocabulary.files())
 
 
 def request(

@@ -54,6 +54,11 @@ class Server(Child):
                 )
             )
 
+    def fingerprint(self):
+        with grpc.insecure_channel(self.address) as channel:
+            stub = shard_pb2_grpc.ShardStub(channel)
+            return stub.Describe(shard_pb2.DescribeRequest(), timeout=10).fingerprint
+
     def wait_idle(self):
         wait_until(
             lambda: (

@@ -13,12 +13,7 @@ from demask_shard.kernels import kernels_for
 from demask_shard.kernels.weights import WeightFormat
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.loading.checkpoint import Checkpoint
-from demask_shard.models.loading.sources import (
-    RandomSource,
-    SafetensorsSource,
-    WeightSource,
-    digest,
-)
+from demask_shard.models.loading.sources import RandomSource, SafetensorsSource, WeightSource
 from demask_shard.models.loading.weights import bytes_held, load_weights
 from demask_shard.models.transformer import Transformer
 from demask_shard.parallel.group import Group
@@ -72,11 +67,11 @@ def load_model(
             del model  # Two may not fit.
             model = Transformer(checkpoint.config, layers, mask_id, backend)
         copies = model.weight_copies(source.layout)
-        load_weights(copies, source)
+        digest = load_weights(copies, source, backend.group)
 
     weight_bytes = bytes_held(copies)
     log.info("weights: %.2f GiB%s", weight_bytes / 2**30, " per rank" if options.tp > 1 else "")
-    return LoadedModel(model, digest(source) + quantized, weight_bytes)
+    return LoadedModel(model, digest + quantized, weight_bytes)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """What a config.json says of a model, in terms common to all families.
 
-The repr of these classes is part of a model's fingerprint. A new field would therefore keep shards
-of different releases from sharing a router.
+Fields that are not at their defaults are part of a model's fingerprint. So that fingerprints last,
+give a new field a default that means what models did before, and change no name or default.
 """
 
 from dataclasses import dataclass

@@ -1,8 +1,10 @@
 """What a shard tells routers about its model."""
 
 import hashlib
+import json
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, is_dataclass, replace
+from typing import Any
 
 from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
@@ -107,11 +109,28 @@ def fingerprint(
     model: pb.ModelInfo,
     tokenizer_files: dict[str, bytes],
 ) -> str:
-    parts = (
-        checkpoint.config,
-        weights_digest,
-        model.mask_id,
-        list(model.stop_token_ids),
-        sorted(tokenizer_files.items()),
-    )
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    """Equal for shards that can stand in for each other. Later releases must give the same."""
+    parts = {
+        "family": checkpoint.family.name,
+        "config": _without_defaults(checkpoint.config),
+        "weights": weights_digest,
+        "quantization": model.quantization,
+        "mask_id": model.mask_id if model.HasField("mask_id") else None,
+        "stop_ids": list(model.stop_token_ids),
+        "tokenizer": {
+            name: hashlib.sha256(content).hexdigest() for name, content in tokenizer_files.items()
+        },
+    }
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _without_defaults(config: Any) -> Any:
+    """A dataclass as a dict, which a new field leaves as it was unless a model uses that field."""
+    if not is_dataclass(config):
+        return config
+    values = {}
+    for field in fields(config):
+        value = getattr(config, field.name)
+        if value != field.default:
+            values[field.name] = _without_defaults(value)
+    return values

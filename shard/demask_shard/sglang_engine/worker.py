@@ -17,8 +17,6 @@ from demask.v1 import shard_pb2
 from demask_common.errors import StartupError
 from demask_common.logs import configure_logging
 from demask_shard.decoding.answer import Answer
-from demask_shard.models.loading.layout import MoeLayout
-from demask_shard.models.loading.sources import SafetensorsSource, digest
 from demask_shard.models.loading.vocabulary import Vocabulary
 from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Stats, Update
 from demask_shard.server.description import (
@@ -32,6 +30,7 @@ from demask_shard.server.link import Ready, Setup, encode, receive_async
 from demask_shard.sglang_engine.admission import Admission, QueueFullError
 from demask_shard.sglang_engine.arguments import engine_arguments, restrict
 from demask_shard.sglang_engine.folder import SglangCheckpoint
+from demask_shard.sglang_engine.weights import SglangWeights
 from demask_shard.step.pages import pages_for
 
 if TYPE_CHECKING:
@@ -126,8 +125,9 @@ async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Read
     vocabulary = Vocabulary(checkpoint)
     model = describe(checkpoint, vocabulary, setup.config)
     restrict(model, checkpoint)
-    weights_digest = "random, by SGLang" if options.load_format == "random" else _digest(checkpoint)
+    weights = None if options.load_format == "random" else SglangWeights(checkpoint)
     arguments = engine_arguments(checkpoint, model, options, Path(setup.scratch))
+    weights_digest = weights.digest() if weights else "random, by SGLang"
 
     from demask_shard.sglang_engine.engine import Sglang
 
@@ -159,29 +159,6 @@ async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Read
     )
     trained = trained_block_length(checkpoint, model)
     return worker, Ready(description, files, await worker.load(), trained)
-
-
-def _digest(checkpoint: SglangCheckpoint) -> str:
-    """The native engine's digest, wherever that engine could serve the checkpoint.
-
-    Streams can then move between the two engines.
-    """
-    if not checkpoint.native:
-        config = checkpoint.read_json("config.json")
-        sizes = [path.stat().st_size for path in checkpoint.weight_files()]
-        return repr((config, sizes))
-    source = SafetensorsSource(checkpoint)
-    if source.renames_tensors:
-        raise StartupError(
-            "--engine sglang needs the published tensor names, without a prefix such as "
-            "'_orig_mod.' or 'module.', and with a tied head saved as the embedding"
-        )
-    mlp = source.layout.layers[-1].mlp
-    if isinstance(mlp, MoeLayout) and len(mlp.experts[0].gate.full_shape) == 3:
-        raise StartupError(
-            "--engine sglang needs the published layout, not one with merged experts"
-        )
-    return digest(source)
 
 
 async def main() -> None:

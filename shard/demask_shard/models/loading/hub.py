@@ -10,13 +10,15 @@ import re
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from demask_common.errors import StartupError
 from demask_common.logs import logs_as_json
 
 log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 5.0
 
 
 def is_hub_id(model: str) -> bool:
@@ -64,8 +66,10 @@ def download(
 
     remove_partial_files(hub_id)
     patterns = ["config.json", *names]
+    # A JSON log cannot hold the progress bars of the hub's client, so it gets lines instead.
+    progress = _logging_progress(hub_id) if show_progress and logs_as_json() else nullcontext()
     try:
-        with _tidy_output(show_progress):
+        with _tidy_output(show_progress), progress:
             return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
     except Exception as error:
         # The hub's client raises its own errors, its HTTP library's and OSError.
@@ -100,6 +104,30 @@ def _tidy_output(show_progress: bool) -> Iterator[None]:
         enable_progress_bars()
 
 
+@contextmanager
+def _logging_progress(hub_id: str) -> Iterator[None]:
+    """It measures the cache, so it also tells of files that another rank or shard is fetching."""
+    is_done = threading.Event()
+
+    def report() -> None:
+        while not is_done.wait(PROGRESS_SECONDS):
+            with suppress(OSError):  # A finished file has just been renamed.
+                size = sum(blob.stat().st_size for blob in _cache_of(hub_id).glob("blobs/*"))
+                log.info("downloading %s: %.2f GiB in the cache", hub_id, size / 2**30)
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_done.set()
+
+
+def _cache_of(hub_id: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).expanduser() / ("models--" + hub_id.replace("/", "--"))
+
+
 def refuse_if_offline(wanted: str) -> None:
     """Explains why something that the cache lacks was not fetched."""
     from huggingface_hub import constants
@@ -118,13 +146,10 @@ def remove_partial_files(model: str | None) -> None:
     """
     if model is None or not is_hub_id(model):
         return
-    from huggingface_hub import constants
-
-    cache = Path(constants.HF_HUB_CACHE).expanduser()
-    repository = "models--" + model.replace("/", "--")
-    for partial in (cache / repository / "blobs").glob("*.incomplete"):
+    cache = _cache_of(model)
+    for partial in cache.glob("blobs/*.incomplete"):
         blob = partial.name.partition(".")[0]
-        lock_path = cache / ".locks" / repository / f"{blob}.lock"
+        lock_path = cache.parent / ".locks" / cache.name / f"{blob}.lock"
         with suppress(OSError):  # The lock is held, or the cache is read-only.
             lock_path.parent.mkdir(parents=True, exist_ok=True)
             with lock_path.open("a") as lock:

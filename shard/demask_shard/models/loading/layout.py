@@ -3,6 +3,7 @@
 A weight of shape [out, in] maps x to x·Wᵀ.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -31,6 +32,19 @@ class Stored:
         return tuple(
             slice(axis.start, axis.stop) if isinstance(axis, range) else axis for axis in self.index
         )
+
+    @property
+    def rows(self) -> range:
+        """The tensor's rows that it touches, counted over all axes but the last."""
+        assert len(self.shape) <= 2 and isinstance(self.index[-1], range)
+        first = last = 0
+        for axis, size in zip(self.index[:-1], self.full_shape, strict=False):
+            taken = axis if isinstance(axis, range) else range(axis, axis + 1)
+            first = first * size + taken[0]
+            last = last * size + taken[-1]
+        rows = range(first, last + 1)
+        assert len(rows) == math.prod(self.shape[:-1]), "its rows must be neighbours"
+        return rows
 
     def __getitem__(self, key: int | slice | tuple[int | slice, ...]) -> "Stored":
         """Narrows it as a tensor would be."""
@@ -99,6 +113,13 @@ class Layout(NamedTuple):
         table = Stored.whole(embedding, config.vocab_size, config.hidden_size)
         head_table = table if config.tied_head else replace(table, name=head)
         return cls(table, tuple(layers), Stored.whole(norm, config.hidden_size), head_table)
+
+    def weights(self) -> list[Stored]:
+        """Each weight once, in an order that does not depend on how the checkpoint stores them.
+
+        The order is part of a model's fingerprint.
+        """
+        return list(dict.fromkeys(_leaves(self)))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that the checkpoint must hold."""

@@ -1,21 +1,21 @@
 """Where the values of weights come from: safetensors files, or a seeded random recipe."""
 
-import hashlib
 import logging
 import re
 import zlib
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from demask_common.errors import StartupError
 from demask_shard.models.loading.checkpoint import MERGE_ADVICE, Checkpoint
+from demask_shard.models.loading.chunks import Chunk, chunks_of
+from demask_shard.models.loading.files import FLOATS, SavedTensor, WeightsFile
 from demask_shard.models.loading.layout import Layout, MoeLayout, Stored
+from demask_shard.models.loading.read_ahead import read_chunks
 
 log = logging.getLogger(__name__)
 
@@ -27,27 +27,6 @@ WRAPPERS = re.compile(
 COMPARED_ROWS = 4096  # at a time, which bounds the memory that comparing two tables takes
 
 
-class WeightSource(Protocol):
-    layout: Layout
-
-    def read(self, stored: Stored) -> Tensor: ...
-
-
-def digest(source: WeightSource) -> str:
-    """Hashes a few rows from all over the model.
-
-    Fine-tuning changes them, and no layout, split or dtype does.
-    """
-    samples = [source.layout.embedding, source.layout.head]
-    for layer in source.layout.layers:
-        ffn = layer.mlp.experts[0] if isinstance(layer.mlp, MoeLayout) else layer.mlp
-        samples += [layer.attention.query, layer.attention.value, ffn.down]
-    hasher = hashlib.sha256()
-    for stored in samples:
-        hasher.update(source.read(stored[:4]).float().cpu().numpy().tobytes())
-    return hasher.hexdigest()
-
-
 class SafetensorsSource:
     """A checkpoint's files. Every name and shape is checked before any weight is loaded.
 
@@ -55,11 +34,7 @@ class SafetensorsSource:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        saved = {}
-        for path in checkpoint.weight_files():
-            file = _open(path)
-            names = file.keys()
-            saved.update({name: file.get_slice(name) for name in names})
+        saved = _saved_tensors(checkpoint.weight_files())
         self._tensors = _without_wrappers(saved)
         if checkpoint.config.tied_head:
             self._settle_tied_head(checkpoint)
@@ -71,20 +46,23 @@ class SafetensorsSource:
         self.renames_tensors = not self._tensors.keys() <= saved.keys()
         check_names(self.layout, self._tensors)
         for name, expected in self.layout.shapes().items():
-            shape = self._tensors[name].get_shape()
-            dtype = self._tensors[name].get_dtype()
+            shape = list(self._tensors[name].shape)
+            dtype = self._tensors[name].dtype
             if tuple(shape) != expected:
                 raise StartupError(
                     f"tensor {name} has shape {shape}, but config.json implies {list(expected)}"
                 )
-            if dtype not in ("BF16", "F16", "F32", "F64"):
+            if dtype not in FLOATS:
                 raise StartupError(
                     f"tensor {name} is stored as {dtype}; quantized checkpoints are not supported"
                 )
 
-    def read(self, stored: Stored) -> Tensor:
-        tensor: Tensor = self._tensors[stored.name][stored.slices]
-        return tensor
+    def chunks(self) -> list[Chunk]:
+        """Every value of the model, labelled by its place in the layout and not by any name."""
+        chunks = []
+        for number, weight in enumerate(self.layout.weights()):
+            chunks += chunks_of(weight, self._tensors[weight.name], label=f"weight {number}")
+        return chunks
 
     def _settle_tied_head(self, checkpoint: Checkpoint) -> None:
         """Trainers may untie the head, and leave the config as it was."""
@@ -107,17 +85,19 @@ class SafetensorsSource:
         if name not in self._tensors or original not in self._tensors:
             return
         first, second = self._tensors[name], self._tensors[original]
-        shape = first.get_shape()
-        if len(shape) != 2 or shape != second.get_shape():
+        if len(first.shape) != 2 or first.shape != second.shape:
             return
-        for start in range(0, shape[0], COMPARED_ROWS):
-            rows = slice(start, min(start + COMPARED_ROWS, shape[0]))
-            if not torch.equal(first[rows].float(), second[rows].float()):
+        if first.dtype not in FLOATS or second.dtype not in FLOATS:
+            return
+        all_rows = range(first.shape[0])
+        for start in all_rows[::COMPARED_ROWS]:
+            rows = all_rows[start : start + COMPARED_ROWS]
+            if not torch.equal(first.read(rows).float(), second.read(rows).float()):
                 return
         del self._tensors[name]
 
 
-def _without_wrappers(saved: dict[str, Any]) -> dict[str, Any]:
+def _without_wrappers(saved: dict[str, SavedTensor]) -> dict[str, SavedTensor]:
     tensors = {}
     for saved_name, tensor in saved.items():
         name = WRAPPERS.sub("", saved_name)
@@ -127,11 +107,8 @@ def _without_wrappers(saved: dict[str, Any]) -> dict[str, Any]:
     return tensors
 
 
-def _open(path: Path) -> safe_open:
-    try:
-        return safe_open(path, framework="pt")
-    except (SafetensorError, OSError) as error:
-        raise StartupError(f"the weights file {path} is truncated or damaged: {error}") from None
+def _saved_tensors(paths: list[Path]) -> dict[str, SavedTensor]:
+    return {name: saved for path in paths for name, saved in WeightsFile(path).tensors.items()}
 
 
 def check_names(layout: Layout, names: Collection[str]) -> None:
@@ -163,6 +140,8 @@ class RandomSource:
         self.layout = checkpoint.family.layout(checkpoint.config, ())
         self._mask_id = mask_id
         self._generator = torch.Generator(device)
+        # The number must rise whenever `read` changes. Each type of device draws other values.
+        self.recipe = f"random recipe 1, mask id {mask_id}, on {device.type}"
         mlps = [layer.mlp for layer in self.layout.layers]
         self._biases = {mlp.bias.name for mlp in mlps if isinstance(mlp, MoeLayout) and mlp.bias}
 
@@ -178,3 +157,17 @@ class RandomSource:
         if self._mask_id is not None and (is_embedding or is_head):
             tensor[self._mask_id] *= 0.02 if is_embedding else 0
         return tensor[stored.slices]
+
+
+WeightSource = SafetensorsSource | RandomSource
+
+
+def digest_as_stored(paths: list[Path]) -> str:
+    """For a checkpoint whose layout is unknown: every tensor's name, type, shape and bytes."""
+    chunks = []
+    for name, saved in _saved_tensors(paths).items():
+        as_bytes = saved._replace(dtype="U8", shape=(saved.nbytes, 1))
+        if saved.nbytes:
+            label = f"{name} {saved.dtype} {saved.shape}"
+            chunks += chunks_of(Stored.whole(name, *as_bytes.shape), as_bytes, label)
+    return read_chunks(chunks)

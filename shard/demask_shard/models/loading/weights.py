@@ -1,17 +1,18 @@
 """Loading is a list of (destination, stored tensor) pairs, so it can be repeated in place."""
 
-import logging
-import time
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from demask_shard.kernels.weights import Weight
+from demask_shard.models.loading.chunks import Chunk
 from demask_shard.models.loading.layout import Stored
-from demask_shard.models.loading.sources import WeightSource
-
-log = logging.getLogger(__name__)
-
-PROGRESS_SECONDS = 2.0
+from demask_shard.models.loading.read_ahead import read_chunks
+from demask_shard.models.loading.sources import RandomSource, WeightSource
+from demask_shard.parallel.group import ALONE, Group
 
 
 class WeightCopy(NamedTuple):
@@ -30,14 +31,50 @@ def stacked(destination: Weight, *parts: Stored) -> list[WeightCopy]:
     return copies
 
 
-def load_weights(copies: Sequence[WeightCopy], source: WeightSource) -> None:
-    """Reads one tensor at a time, so that a card need never hold more than one beside the model."""
-    reported = time.monotonic()
-    for number, (destination, stored) in enumerate(copies, start=1):
-        destination.write(source.read(stored))
-        if number == len(copies) or time.monotonic() - reported > PROGRESS_SECONDS:
-            log.info("loading weights: tensor %d of %d", number, len(copies))
-            reported = time.monotonic()
+def load_weights(copies: Sequence[WeightCopy], source: WeightSource, group: Group = ALONE) -> str:
+    """Returns the digest of the whole source. The group's ranks must call this together.
+
+    It writes one tensor at a time, so that a card need never hold more than one beside the model.
+    """
+    if isinstance(source, RandomSource):
+        for destination, stored in copies:
+            destination.write(source.read(stored))
+        return source.recipe
+
+    chunks = source.chunks()
+    copies_by_chunk = _cut_at_chunks(copies, chunks)
+
+    def write(chunk: Chunk, values: Tensor) -> None:
+        for destination, stored in copies_by_chunk[chunk]:
+            destination.write(chunk.select(values, stored))
+
+    device = copies[0].destination.values.device
+    return read_chunks(chunks, wanted=copies_by_chunk, use=write, group=group, device=device)
+
+
+def _cut_at_chunks(
+    copies: Sequence[WeightCopy], chunks: list[Chunk]
+) -> dict[Chunk, list[WeightCopy]]:
+    """Cuts the copies into ones that each read from a single chunk."""
+    chunks_by_name = defaultdict(list)
+    for chunk in sorted(chunks, key=lambda chunk: chunk.rows.start):
+        chunks_by_name[chunk.name].append(chunk)
+
+    copies_by_chunk = defaultdict(list)
+    for copy in copies:
+        rows = copy.stored.rows
+        candidates = chunks_by_name[copy.stored.name]
+        first = bisect_right(candidates, rows.start, key=lambda chunk: chunk.rows.stop)
+        end = bisect_left(candidates, rows.stop, key=lambda chunk: chunk.rows.start)
+        if end - first == 1:
+            copies_by_chunk[candidates[first]].append(copy)
+            continue
+        for chunk in candidates[first:end]:
+            part = slice(max(0, chunk.rows.start - rows.start), chunk.rows.stop - rows.start)
+            copies_by_chunk[chunk].append(
+                WeightCopy(copy.destination.select(part), copy.stored[part])
+            )
+    return dict(copies_by_chunk)
 
 
 def bytes_held(copies: Sequence[WeightCopy]) -> int:

@@ -1,0 +1,94 @@
+"""Safetensors files, as tensors at known offsets.
+
+Values are read with system calls. Through a memory map, a failing volume or a truncated file would
+kill the process with SIGBUS, and each page fault would be one small request to the volume.
+"""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from demask_common.errors import StartupError
+
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+DTYPES = FLOATS | {"U8": torch.uint8}
+LENGTH_BYTES = 8  # A file begins with the length of its header.
+
+
+class WeightsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as file:
+                self._version = _version_of(file.fileno())
+                # The library checks the header against the file, but does not tell the offsets.
+                safe_open(path, framework="numpy")
+                header_bytes = int.from_bytes(file.read(LENGTH_BYTES), "little")
+                header = json.loads(file.read(header_bytes))
+        except OSError as error:
+            raise StartupError(f"cannot read the weights file {path}: {error}") from None
+        except (SafetensorError, ValueError) as error:
+            raise StartupError(
+                f"the weights file {path} is truncated or damaged: {error}"
+            ) from None
+
+        header.pop("__metadata__", None)
+        self.tensors = {}
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            self.tensors[name] = SavedTensor(
+                file=self,
+                offset=LENGTH_BYTES + header_bytes + start,
+                nbytes=end - start,
+                dtype=entry["dtype"],
+                shape=tuple(entry["shape"]),
+            )
+
+    def read_into(self, buffer: Tensor, offset: int) -> None:
+        """Fills a buffer of bytes. Any thread may call this."""
+        try:
+            # The kernel reads ahead for each open file, so streams must not share one.
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                count = file.readinto(buffer.numpy().data)
+                version = _version_of(file.fileno())
+        except OSError as error:
+            raise StartupError(f"cannot read the weights file {self.path}: {error}") from None
+        if count < len(buffer) or version != self._version:
+            raise StartupError(
+                f"the weights file {self.path} was truncated or changed while it was being read"
+            )
+
+
+def _version_of(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+class SavedTensor(NamedTuple):
+    """A tensor in a file. Its rows run along the last axis, and are counted over all others."""
+
+    file: WeightsFile
+    offset: int
+    nbytes: int
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.nbytes // math.prod(self.shape[:-1])
+
+    def read(self, rows: range) -> Tensor:
+        buffer = torch.empty(len(rows) * self.row_bytes, dtype=torch.uint8)
+        self.file.read_into(buffer, self.offset + rows.start * self.row_bytes)
+        return self.as_rows(buffer)
+
+    def as_rows(self, buffer: Tensor) -> Tensor:
+        """Views some of its bytes as [rows, last axis]."""
+        return buffer.view(DTYPES[self.dtype]).view(-1, self.shape[-1])

@@ -1,0 +1,141 @@
+"""One pass over a checkpoint's files, in their order, by several threads that also hash them.
+
+No byte is needed twice, so a checkpoint may be larger than the host's memory. The ranks of a shard
+make the pass in step: the first to ask for a page fetches it, and the rest find it in the cache.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+
+import torch
+from torch import Tensor
+
+from demask_shard.models.loading.chunks import HASH_BYTES, Chunk, hash_chunk
+from demask_shard.parallel.group import ALONE, Group
+
+log = logging.getLogger(__name__)
+
+SPAN_BYTES = 8 << 20
+STREAMS = 16  # A network volume reaches its speed only with many requests in flight.
+SPANS_AHEAD = 2 * STREAMS  # Each has a buffer.
+SPANS_PER_BARRIER = 128  # This bounds how far one rank gets ahead of another.
+PROGRESS_SECONDS = 5.0
+CPU = torch.device("cpu")
+
+Span = list[Chunk]  # neighbours in a file, which one read fetches
+
+
+def read_chunks(
+    chunks: Collection[Chunk],
+    wanted: Collection[Chunk] = (),
+    use: Callable[[Chunk, Tensor], None] = lambda chunk, values: None,
+    group: Group = ALONE,
+    device: torch.device = CPU,
+) -> str:
+    """Returns the digest of all chunks. The group's ranks must call this together.
+
+    Each wanted chunk is passed to `use`, with values that are valid only during that call.
+    `device` is where the group's collectives run. Both happen on the calling thread alone.
+    """
+    spans = _plan_spans(chunks)
+    largest = max(map(_bytes_of, spans), default=0)
+    buffers = [torch.empty(largest, dtype=torch.uint8) for _ in spans[:SPANS_AHEAD]]
+    progress = Progress(_bytes_of(chunks))
+    reads: dict[int, Future[tuple[list[Tensor], int]]] = {}
+    threads = ThreadPoolExecutor(STREAMS, thread_name_prefix="read-ahead")
+
+    def start_reading(number: int) -> None:
+        if number >= len(spans):
+            return
+        should_hash = number % group.size == group.rank  # The ranks take turns.
+        if should_hash or any(chunk in wanted for chunk in spans[number]):
+            buffer = buffers[number % SPANS_AHEAD]
+            reads[number] = threads.submit(_read_span, spans[number], buffer, should_hash)
+
+    hash_sum = 0
+    try:
+        for number in range(SPANS_AHEAD):
+            start_reading(number)
+        for number, span in enumerate(spans):
+            if number in reads:
+                tensors, span_hash = reads.pop(number).result()
+                hash_sum += span_hash
+                for chunk, values in zip(span, tensors, strict=True):
+                    if chunk in wanted:
+                        use(chunk, values)
+            start_reading(number + SPANS_AHEAD)  # It takes over this span's buffer.
+            if number % SPANS_PER_BARRIER == 0:
+                group.barrier(device)
+            progress.advance(_bytes_of(span))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+    return _add_up(hash_sum, group, device)
+
+
+def _plan_spans(chunks: Iterable[Chunk]) -> list[Span]:
+    spans: list[Span] = []
+    for chunk in sorted(chunks, key=lambda chunk: (chunk.saved.file.path, chunk.offset)):
+        if spans and _extends(spans[-1], chunk):
+            spans[-1].append(chunk)
+        else:
+            spans.append([chunk])
+    return spans
+
+
+def _extends(span: Span, chunk: Chunk) -> bool:
+    last = span[-1]
+    return (
+        chunk.saved.file is last.saved.file
+        and chunk.offset == last.offset + last.nbytes
+        and chunk.saved.dtype == last.saved.dtype  # This keeps all values aligned in the buffer.
+        and chunk.offset + chunk.nbytes - span[0].offset <= SPAN_BYTES
+    )
+
+
+def _bytes_of(chunks: Iterable[Chunk]) -> int:
+    return sum(chunk.nbytes for chunk in chunks)
+
+
+def _read_span(span: Span, buffer: Tensor, should_hash: bool) -> tuple[list[Tensor], int]:
+    """Returns each chunk's values, and the sum of their hashes or else 0."""
+    sizes = [chunk.nbytes for chunk in span]
+    filled = buffer[: sum(sizes)]
+    span[0].saved.file.read_into(filled, span[0].offset)
+    parts = filled.split_with_sizes(sizes)
+    tensors = [chunk.saved.as_rows(part) for chunk, part in zip(span, parts, strict=True)]
+    return tensors, sum(map(hash_chunk, span, tensors)) if should_hash else 0
+
+
+def _add_up(hash_sum: int, group: Group, device: torch.device) -> str:
+    """Adds the ranks' sums, which travel as one integer per byte."""
+    modulus = 1 << 8 * HASH_BYTES
+    own = torch.tensor(list((hash_sum % modulus).to_bytes(HASH_BYTES)), device=device)
+    total = sum(int.from_bytes(bytes(sent)) for sent in group.all_gather(own).T.tolist())
+    return (total % modulus).to_bytes(HASH_BYTES).hex()
+
+
+class Progress:
+    """Logs a line now and then, and one at the end."""
+
+    def __init__(self, total_bytes: int) -> None:
+        self._total = total_bytes
+        self._done = 0
+        self._started = self._reported = time.perf_counter()
+
+    def advance(self, nbytes: int) -> None:
+        self._done += nbytes
+        now = time.perf_counter()
+        if self._done < self._total and now - self._reported < PROGRESS_SECONDS:
+            return
+        self._reported = now
+        speed = self._done / (now - self._started)
+        log.info(
+            "reading weights: %.2f of %.2f GiB at %.0f MiB/s, %s left",
+            self._done / 2**30,
+            self._total / 2**30,
+            speed / 2**20,
+            timedelta(seconds=round((self._total - self._done) / speed)),
+        )
