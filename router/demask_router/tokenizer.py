@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,12 +11,20 @@ from tokenizers import AddedToken, Tokenizer
 from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
 from demask_common.chat_template import ChatTemplate
+from demask_common.seals import Seals, one_of
 
 # One text at a time gains nothing from the library's thread pool.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-# These chats show which tokens a template uses.
-PROBES = [("user",), ("system", "user", "assistant", "user")]
+# These chats show which tokens frame a template's turns. A template may refuse some of them.
+PROBES = [
+    ("user",),
+    ("user", "assistant", "user"),
+    ("system", "user", "assistant", "user"),
+    ("user", "assistant", "tool"),
+]
+# A model writes these itself, even if its template also puts them into every turn.
+THINKING = ("<think>", "</think>")
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from
 # U+0100 on.
 PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
@@ -27,53 +34,64 @@ BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(UNPRINTABLE)}
 
 
 class ModelTokenizer:
-    """Control tokens are those flagged special, the mask, the stop ids, and a chat's frame.
+    """Control tokens are those flagged special, the mask, the stop ids, and a template's markers.
 
-    The frame is made of added tokens. Spellings that must stay text are swapped for placeholders
-    while the template runs and the real control tokens are found. They are then put back and
-    encoded by a tokenizer that knows no control tokens.
+    The markers are the added tokens that the template can write or test for. In a chat, a spelling
+    becomes a control token only if it is sealed, and a caller's text has no seals.
     """
 
     def __init__(self, files: Mapping[str, bytes], model: pb.ModelInfo) -> None:
         self.backend = Tokenizer.from_buffer(files["tokenizer.json"])
         named_tokens = json.loads(files["tokenizer_config.json"])
         source = named_tokens.pop("chat_template")
-        self._template = ChatTemplate(source, named_tokens) if source is not None else None
+        literals = frame = ""
+        if source is not None:
+            unsealed = ChatTemplate(source, named_tokens)
+            literals = "\0".join(unsealed.literals)
+            frame = _chat_frame(unsealed)
 
         added = self.backend.get_added_tokens_decoder()
         mask_ids = [model.mask_id] if model.HasField("mask_id") else []
-        frame = self._chat_frame()
         self._hidden: set[int] = set()  # An answer's text never shows these control tokens.
         self._control_ids: dict[str, int] = {}
+        assembled = []
+        in_answers = []
         for token_id, token in added.items():
-            is_hidden = token.special or token_id in mask_ids or token_id in model.stop_token_ids
-            frames_a_chat = token.content.strip() and token.content in frame
-            if is_hidden:
+            spelling = token.content
+            if token.special or token_id in mask_ids or token_id in model.stop_token_ids:
                 self._hidden.add(token_id)
-            if is_hidden or frames_a_chat:
-                self._control_ids[token.content] = token_id
-        self._any_control = _one_of(self._control_ids)
-        self._mask = _one_of(added[i].content for i in mask_ids if i in added)
+            elif _is_word(spelling) or not (spelling in literals or spelling in frame):
+                continue
+            elif spelling in THINKING or spelling not in frame:
+                in_answers.append(spelling)
+            self._control_ids[spelling] = token_id
+            if spelling in frame and spelling not in literals:
+                assembled.append(spelling)
 
-        self._fallback_bytes = _fallback_bytes(self.backend)
-
-        self._literal = Tokenizer.from_buffer(files["tokenizer.json"])
-        self._literal.add_special_tokens(
-            [AddedToken(spelling, normalized=False) for spelling in self._control_ids]
+        self._seals = Seals(self._control_ids, assembled)
+        self._template = None if source is None else ChatTemplate(source, named_tokens, self._seals)
+        self._sealed_ids = {self._seals.seal(text): i for text, i in self._control_ids.items()}
+        self._any_sealed = one_of(self._sealed_ids)
+        self._in_answers = one_of(in_answers)
+        self._in_raw_text = one_of(
+            spelling for spelling, i in self._control_ids.items() if i not in mask_ids
         )
-        self._literal.encode_special_tokens = True
-        # The fence goes around a placeholder, and no caller can know it.
-        self._fence = f"\ue000{secrets.randbits(96)}\ue001"
+        self._controls = {i: added[i] for i in self._control_ids.values()}
+        self._literal = _LiteralTokenizer(files["tokenizer.json"], self._controls)
+        self._fallback_bytes = _fallback_bytes(self.backend)
 
     def encode_text(self, text: str) -> list[int]:
         """In raw text, spellings are control tokens, except the mask's."""
-        return self._encode(self._protect(text, self._mask))
+        return self._encode(self._seals.seal_matches(self._in_raw_text, text))
 
     def encode_chat(self, messages: Iterable[pb.Message]) -> list[int]:
         assert self._template
         turns = []
         for message in messages:
-            content = self._protect(message.content, self._any_control)
+            content = message.content
+            if message.role == "assistant":
+                # An earlier answer gets back the tokens that the model wrote, such as <tool_call>.
+                content = self._seals.seal_matches(self._in_answers, content)
             turns.append({"role": message.role, "content": content})
         return self._encode(self._template.render(turns))
 
@@ -115,37 +133,61 @@ class ModelTokenizer:
         # SentencePiece drops the space that opens a text, so only a second copy shows it.
         return self.decode([token_id, token_id])[len(alone) :].encode()
 
-    def _chat_frame(self) -> str:
-        if self._template is None:
-            return ""
-        frame = ""
-        for roles in PROBES:
-            with contextlib.suppress(DemaskError):  # some templates refuse a system turn
-                turns = [{"role": role, "content": ""} for role in roles]
-                frame += self._template.render(turns)
-        return frame
-
-    def _protect(self, text: str, spellings: re.Pattern[str]) -> str:
-        return spellings.sub(
-            lambda match: f"{self._fence}{self._control_ids[match[0]]}{self._fence}", text
-        )
-
     def _encode(self, text: str) -> list[int]:
-        if self._fence not in text:
-            return _ids(self.backend, text)
-        token_ids = []
-        # The pieces alternate between plain text and the spelling of a control token.
-        for index, piece in enumerate(self._any_control.split(text)):
-            if index % 2:
-                token_ids.append(self._control_ids[piece])
-            else:
-                token_ids += _ids(self._literal, self._restore(piece))
-        return token_ids
+        """The control tokens of the result are the sealed markers of `text`, and no others."""
+        # The pieces alternate between plain text and a sealed marker.
+        pieces = self._any_sealed.split(text)
+        control_ids = [self._sealed_ids[marker] for marker in pieces[1::2]]
+        token_ids = _ids(self.backend, self._seals.unseal(text))
+        if [token_id for token_id in token_ids if token_id in self._controls] == control_ids:
+            return token_ids
+        return self._literal.encode([self._seals.unseal(x) for x in pieces[::2]], control_ids)
 
-    def _restore(self, text: str) -> str:
-        parts = text.split(self._fence)
-        parts[1::2] = [self.backend.id_to_token(int(token_id)) or "" for token_id in parts[1::2]]
-        return "".join(parts)
+
+class _LiteralTokenizer:
+    """Takes the spellings of control tokens for text, and knows the tokens by secret aliases.
+
+    Encoding the text between control tokens piece by piece would be simpler. But SentencePiece
+    would add a space to each piece, and no token could strip the white space beside it.
+    """
+
+    def __init__(self, description: bytes, controls: Mapping[int, AddedToken]) -> None:
+        self._backend = Tokenizer.from_buffer(description)
+        self._backend.add_special_tokens(
+            [AddedToken(token.content, normalized=False) for token in controls.values()]
+        )
+        self._backend.encode_special_tokens = True
+        secret = secrets.token_urlsafe(12)
+        self._aliases = {token_id: f"\ue000{secret}{token_id}\ue001" for token_id in controls}
+        self._backend.add_tokens(
+            [
+                AddedToken(
+                    self._aliases[i], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+                )
+                for i, token in controls.items()
+            ]
+        )
+        self._real_ids = {self._backend.token_to_id(text): i for i, text in self._aliases.items()}
+
+    def encode(self, texts: Sequence[str], control_ids: Sequence[int]) -> list[int]:
+        """One control token goes between each two texts."""
+        pieces = [texts[0]]
+        for token_id, text in zip(control_ids, texts[1:], strict=True):
+            pieces += [self._aliases[token_id], text]
+        return [self._real_ids.get(i, i) for i in _ids(self._backend, "".join(pieces))]
+
+
+def _chat_frame(template: ChatTemplate) -> str:
+    frame = ""
+    for roles in PROBES:
+        with contextlib.suppress(DemaskError):
+            frame += template.render([{"role": role, "content": ""} for role in roles])
+    return frame
+
+
+def _is_word(spelling: str) -> bool:
+    """Vocabularies also add plain words and runs of white space, which any template may hold."""
+    return all(character.isalnum() or character.isspace() for character in spelling)
 
 
 def _fallback_bytes(tokenizer: Tokenizer) -> dict[int, int]:
@@ -156,12 +198,6 @@ def _fallback_bytes(tokenizer: Tokenizer) -> dict[int, int]:
         if token_id is not None and tokenizer.decode([token_id]) != spelling:
             bytes_by_id[token_id] = byte
     return bytes_by_id
-
-
-def _one_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    alternatives = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
-    matches_nothing = "(?!)"
-    return re.compile(f"({alternatives or matches_nothing})")
 
 
 def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
