@@ -1,10 +1,9 @@
-import codecs
+import json
 
 
-def decode_text(data: bytes) -> str:
-    """Text as an editor on any system may have saved it.
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """Text as an editor on any system may have saved it, in UTF-8, UTF-16 or UTF-32.
 
-    Raises UnicodeError unless it is UTF-8 or UTF-16.
+    `errors` is as in `bytes.decode`, so by default bad bytes raise UnicodeError.
     """
-    marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if marked else "utf-8-sig").replace("\r\n", "\n")
+    return data.decode(json.detect_encoding(data), errors).replace("\r\n", "\n")

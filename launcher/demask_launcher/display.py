@@ -19,7 +19,7 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def show_answer(client: Client, prompt: Prompt, **options: Any) -> None:
     if sys.stdout.isatty():
-        model = client.model_info(timeout=options.get("timeout"))
+        model = client.model_info(timeout=options.get("timeout"), model=options.get("model"))
         _show_live(client.stream(prompt, drafts=model.has_drafts, **options))
         return
     for event in client.stream(prompt, **options):

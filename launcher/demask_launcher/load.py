@@ -47,10 +47,15 @@ async def time_request(
 
 
 async def measure(
-    client: AsyncClient, workload: Workload, settings: dict[str, Any], seed: str | None = None
+    client: AsyncClient,
+    workload: Workload,
+    settings: dict[str, Any],
+    seed: str | None = None,
+    model_name: str | None = None,
 ) -> dict[str, Any]:
     """Tokens/s is the median over runs; the rest pools the requests of all runs."""
-    model = await client.model_info()
+    model = await client.model_info(model=model_name)
+    options = settings | {"model": model_name}
     mask_id = model.mask_id if model.HasField("mask_id") else None
     token_ids = [token_id for token_id in range(model.vocab_size) if token_id != mask_id]
     slots = asyncio.Semaphore(workload.concurrency or workload.requests)
@@ -58,7 +63,7 @@ async def measure(
 
     async def send(prompt: list[int]) -> Sample:
         async with slots:
-            return await time_request(client, prompt, workload.max_tokens, settings)
+            return await time_request(client, prompt, workload.max_tokens, options)
 
     samples: list[Sample] = []
     rates = []

@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import grpc
@@ -14,20 +14,24 @@ from demask import AsyncClient, DemaskError, Prompt, Reason, Reply
 from demask_launcher.batch.lines import Line
 from demask_launcher.batch.parsing import Defaults, fields_of, request_of
 from demask_launcher.batch.records import Record, answer_fields, error_fields
+from demask_launcher.batch.server import Server, ServerLostError, is_interruption
 
 Code = grpc.StatusCode
 # This many lines are held per request in flight, so that one slow answer neither idles the server
 # nor fills memory.
 LOOKAHEAD = 16
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0  # seconds before a retry
-PROBE_SECONDS = 60  # above a router's default wait for its first shard
+# A line that fails this often while the server is well is taken for the cause.
+MOST_LONE_FAILURES = 3
+# A line that is interrupted this often ends the run, because it may be what kills the server.
+MOST_INTERRUPTIONS = 30
 
 
 class Answerer:
     def __init__(
-        self, client: AsyncClient, defaults: Defaults, json_lines: bool, concurrency: int
+        self, server: Server, defaults: Defaults, json_lines: bool, concurrency: int
     ) -> None:
-        self._client = client
+        self._server = server
         self._defaults = defaults
         self._json_lines = json_lines
         self._slots = asyncio.Semaphore(concurrency)
@@ -59,49 +63,90 @@ class Answerer:
                     write(task.result())
 
     async def _answer(self, line: Line) -> Record:
-        record: Record = {"line": line.number}
+        record: Record = {"line": line.number, "checksum": line.checksum}
         try:
             fields = fields_of(line, self._json_lines)
             if "id" in fields:
                 record["id"] = fields["id"]
             prompt, options = request_of(fields, self._defaults)
+            options["model"] = self._server.model_for(options.get("model"))
             async with self._slots:
-                return record | answer_fields(await self._generate(prompt, **options))
+                reply = await self._generate(prompt, options)
+            return record | answer_fields(reply, options["model"])
+        except ServerLostError:
+            raise
         except DemaskError as error:
-            if await self._would_fail_every_line(error):
-                raise
             return record | error_fields(error)
         except Exception as error:  # whatever one line causes, the others go on
             failure = DemaskError(Code.INTERNAL, f"the line could not be handled: {error!r:.200}")
             return record | error_fields(failure)
 
-    async def _generate(self, prompt: Prompt, timeout: float | None, **options: Any) -> Reply:
-        """Waits for room while the server is full. The timeout covers all attempts."""
-        give_up_at = time.monotonic() + (timeout or math.inf)
-        longest = FIRST_PAUSE
-        while True:
-            try:
-                return await self._client.generate(
-                    prompt, timeout=give_up_at - time.monotonic(), **options
-                )
-            except DemaskError as error:
-                # The pause is random, so that refused requests do not return together.
-                pause = random.uniform(longest / 2, longest)
-                if not _is_full(error) or time.monotonic() + pause >= give_up_at:
-                    raise
-            await asyncio.sleep(pause)
-            longest = min(2 * longest, LONGEST_PAUSE)
+    async def _generate(self, prompt: Prompt, options: dict[str, Any]) -> Reply:
+        """Raises DemaskError for a failure that is the line's own, and otherwise ServerLostError.
 
-    async def _would_fail_every_line(self, error: DemaskError) -> bool:
-        """UNAVAILABLE may be one request's alone, such as one pinned to a shard that died."""
-        if error.code != Code.UNAVAILABLE:
-            return error.code == Code.UNAUTHENTICATED
+        The line's timeout starts anew after an interruption, which was not its fault.
+        """
+        lone_failures = 0
+        pauses = _pauses()
+        for _ in range(MOST_INTERRUPTIONS):
+            async with self._server.borrow() as client:
+                try:
+                    return await _generate_when_there_is_room(client, prompt, **options)
+                except DemaskError as error:
+                    failure = error
+                if failure.code == Code.UNAUTHENTICATED:
+                    raise ServerLostError(failure)
+                timed_out = failure.code == Code.DEADLINE_EXCEEDED
+                model_left = (
+                    failure.code == Code.NOT_FOUND and options["model"] == self._server.model
+                )
+                if not (is_interruption(failure) or timed_out or model_left):
+                    raise failure
+                health = await self._server.check(client)
+            if health.problem:
+                await self._server.reconnect(client)
+            elif timed_out:
+                raise failure
+            elif _may_be_the_lines_own(failure, health.gives_reasons):
+                lone_failures += 1
+                if lone_failures == MOST_LONE_FAILURES:
+                    raise failure
+            await asyncio.sleep(next(pauses))
+        raise ServerLostError(failure)
+
+
+async def _generate_when_there_is_room(
+    client: AsyncClient, prompt: Prompt, timeout: float | None, **options: Any
+) -> Reply:
+    """The timeout covers all attempts."""
+    give_up_at = time.monotonic() + (timeout or math.inf)
+    pauses = _pauses()
+    while True:
         try:
-            return not any(
-                shard.ready for shard in await self._client.shards(timeout=PROBE_SECONDS)
-            )
-        except DemaskError:
-            return True
+            return await client.generate(prompt, timeout=give_up_at - time.monotonic(), **options)
+        except DemaskError as error:
+            pause = next(pauses)
+            if not _is_full(error) or time.monotonic() + pause >= give_up_at:
+                raise
+        await asyncio.sleep(pause)
+
+
+def _pauses() -> Iterator[float]:
+    """They are random, so that refused requests do not return together."""
+    longest = FIRST_PAUSE
+    while True:
+        yield random.uniform(longest / 2, longest)
+        longest = min(2 * longest, LONGEST_PAUSE)
+
+
+def _may_be_the_lines_own(error: DemaskError, router_gives_reasons: bool) -> bool:
+    """A line may be pinned to a shard that is gone, or ask for a model whose shards are.
+
+    An older router says that with a bare UNAVAILABLE, just as gRPC reports a lost connection.
+    """
+    if error.reason == Reason.NO_READY_SHARD:
+        return True
+    return error.reason == Code.UNAVAILABLE.name and not router_gives_reasons
 
 
 def _is_full(error: DemaskError) -> bool:

@@ -1,14 +1,22 @@
 """From a file's bytes to its numbered lines, and the format that they share."""
 
-import json
+import codecs
 import re
+import zlib
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
+
+from demask_common.text import decode_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 JSON_OPENING = re.compile(r"""[\s\[]*\{\s*(["']|$)""")
 UNDECODABLE = "\udcff"  # a lone surrogate, which no text holds
 NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
+
+# Bad bytes must spoil only their own line. Python's "replace" would pass them off as U+FFFD, which
+# real text may hold, and "surrogateescape" works only for UTF-8.
+MARK_BAD_BYTES = "demask.mark"
+codecs.register_error(MARK_BAD_BYTES, lambda error: (UNDECODABLE, cast(Any, error).end))
 
 
 class Line(NamedTuple):
@@ -19,13 +27,18 @@ class Line(NamedTuple):
     def is_text(self) -> bool:
         return not NOT_TEXT.search(self.text)
 
+    @property
+    def checksum(self) -> str:
+        """It ties a record to its line, so that --resume can tell another input's output."""
+        return f"{zlib.crc32(self.text.encode(errors='surrogatepass')):08x}"
+
 
 def split_lines(data: bytes) -> list[Line]:
     """Returns the lines that are not blank.
 
     Unlike `str.splitlines`, it does not split at U+2028.
     """
-    pieces = re.split(r"\r*\n|\r", _decode(data))
+    pieces = re.split(r"\r*\n|\r", decode_text(data, MARK_BAD_BYTES))
     # Files joined with `cat` have byte-order marks in the middle.
     lines = (Line(number, piece.lstrip("\ufeff")) for number, piece in enumerate(pieces, 1))
     return [line for line in lines if line.text.strip()]
@@ -56,14 +69,3 @@ def other_format(name: str, lines: list[Line]) -> str | None:
     if lines and lines[0].text.strip() in ("[", "[{") and lines[-1].text.strip() in ("]", "}]"):
         return "it is one JSON array; convert it to JSON Lines, as with jq -c '.[]'"
     return None
-
-
-def _decode(data: bytes) -> str:
-    """Bad bytes become lone surrogates, so that they spoil only their own line."""
-    # The byte-order mark tells the encoding, or else the places of the zero bytes do.
-    encoding = json.detect_encoding(data)
-    if encoding.startswith("utf-8"):
-        return data.decode(encoding, "surrogateescape")
-    if len(data) % 2:  # The file ends in half a character.
-        return data[:-1].decode(encoding, "surrogatepass") + UNDECODABLE
-    return data.decode(encoding, "surrogatepass")

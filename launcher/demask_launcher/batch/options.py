@@ -12,3 +12,9 @@ class BatchOptions:
     input_format: str = option(
         "auto", "With --input: how its lines are read.", choices=("auto", "jsonl", "text")
     )
+    resume: bool = option(
+        False, "With --input: keep the answers in --output, and send only the lines that are left."
+    )
+    server_wait: float = option(
+        30.0, "With --input: seconds to wait for a server that is lost midway.", low=0
+    )

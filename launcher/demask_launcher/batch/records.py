@@ -7,24 +7,31 @@ from typing import Any
 from demask import DemaskError, Reply
 
 Record = dict[str, Any]
+WEIGHTS_KEYS = ("dtype", "quantization", "revision")
 
 # JSON allows these as they are, but they would steer a terminal, end a line for some readers, or
 # not encode.
 ESCAPED = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-def answer_fields(reply: Reply) -> Record:
+def answer_fields(reply: Reply, model: str) -> Record:
+    """`model` is the one that was asked for. An older router's reply names none."""
     record: Record = {
         "text": reply.text,
         "finish_reason": reply.finish_reason,
         "usage": {
             "prompt_tokens": reply.usage.prompt_tokens,
             "completion_tokens": reply.usage.completion_tokens,
+            "cached_tokens": reply.usage.cached_tokens,
         },
         "steps": reply.stats.steps,
         "seed": reply.seed,
         "token_ids": reply.token_ids,
+        "model": reply.model or model,
     }
+    for key in WEIGHTS_KEYS:
+        if value := getattr(reply, key):
+            record[key] = value
     if reply.logprobs:
         record["logprobs"] = reply.logprobs
         record["fixed_at"] = reply.fixed_at
@@ -32,7 +39,13 @@ def answer_fields(reply: Reply) -> Record:
 
 
 def error_fields(error: DemaskError) -> Record:
-    return {"error": {"code": error.code.name, "message": error.message}}
+    details = {
+        "code": error.code.name,
+        "message": error.message,
+        "reason": error.reason,
+        "field": error.field,
+    }
+    return {"error": details}
 
 
 def to_json(record: Record) -> str:

@@ -10,18 +10,24 @@ from demask_common.settings import Settings
 from demask_launcher.connection import Connection
 from demask_launcher.flags import collect, flag, flags, given
 from demask_launcher.load import Workload, measure
+from demask_launcher.models import find_model, model_flag
 
 
 @click.command()
+@model_flag
 @flag("json", is_flag=True, help="Print JSON and not a table.")
 @flags(Workload, Connection)
 @flags(Settings, unset=True)
 def bench(**values: Any) -> None:
     """Measure a running router with random prompts."""
+    connection = collect(Connection, values)
+    with connection.client() as client:
+        model = find_model(client, values["model"])
 
     async def run() -> dict[str, Any]:
-        async with collect(Connection, values).async_client() as client:
-            return await measure(client, collect(Workload, values), given(Settings, values))
+        async with connection.async_client() as client:
+            workload = collect(Workload, values)
+            return await measure(client, workload, given(Settings, values), model_name=model.name)
 
     result = asyncio.run(run())
     click.echo(json.dumps(result, indent=2) if values["json"] else _table(result))

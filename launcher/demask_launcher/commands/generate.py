@@ -13,13 +13,15 @@ from demask_launcher.batch.options import BatchOptions
 from demask_launcher.batch.parsing import Defaults
 from demask_launcher.connection import Connection
 from demask_launcher.flags import collect, flag, flags, given
+from demask_launcher.models import find_model, model_flag
 
 PRIORITIES = click.IntRange(-INT32_MAX - 1, INT32_MAX)
-REQUEST_FLAGS = ("max_tokens", "stop", "priority", "cache_salt", "timeout")
+REQUEST_FLAGS = ("max_tokens", "stop", "priority", "cache_salt", "timeout", "model")
 
 
 @click.command()
 @click.argument("prompt", required=False)
+@model_flag
 @flag("system", help="A system message to put before the prompt.")
 @flag("raw", is_flag=True, help="Continue the text as it is, without the chat template.")
 @flag("max_tokens", type=int, help="The most tokens to return.")
@@ -60,6 +62,8 @@ def generate(prompt: str | None, system: str | None, raw: bool, **values: Any) -
     _refuse_batch_flags()
     request = defaults.prompt_for(_read_input() if prompt == "-" else prompt)
     with connection.client() as client:
+        if values["model"]:
+            find_model(client, values["model"], values["timeout"])
         show_answer(client, request, **options)
 
 

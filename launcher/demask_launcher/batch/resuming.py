@@ -1,0 +1,140 @@
+"""Finishes the output of an earlier run.
+
+The file is only ever appended to or replaced whole, so a kill at any moment loses no answer.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import click
+
+from demask import DemaskError, Reason
+from demask_launcher.batch.lines import Line, split_lines
+from demask_launcher.batch.parsing import fields_of
+from demask_launcher.batch.records import WEIGHTS_KEYS, Record
+
+RECORD_OPENING = '{"line": '
+SUMMARY_KEYS = ("line", "error", "model", *WEIGHTS_KEYS)
+
+
+class EarlierOutput:
+    """Reading it changes nothing, and refuses a file that is not an output of these lines."""
+
+    def __init__(self, name: str, lines: list[Line], json_lines: bool) -> None:
+        self.model: str | None = None  # It answered the lines that name none.
+        self._name = name
+        self._path = Path(os.path.realpath(name))  # A link must still lead to the file afterwards.
+        self._json_lines = json_lines
+        self._texts: dict[int, str] = {}  # the records that are kept, by line number
+        summaries = {}
+        by_number = {line.number: line for line in lines}
+        for text, record in self._read():
+            number = record["line"]
+            if number not in by_number:
+                raise self._other_input(f"the input has no request on line {number}")
+            if not self._is_kept(record, by_number[number]):
+                continue
+            if number in summaries and "error" not in summaries[number]:
+                if "error" not in record and text != self._texts[number]:
+                    raise self._refusal(f"it holds two answers to line {number}")
+                continue
+            self._texts[number] = text
+            summaries[number] = {key: record[key] for key in SUMMARY_KEYS if key in record}
+        self.summaries = list(summaries.values())
+        self.lines_left = [line for line in lines if line.number not in self._texts]
+
+    @contextmanager
+    def extending(self) -> Iterator[IO[bytes]]:
+        """Yields the file to append to, and puts its records in order however the run ends."""
+        self._path.touch()
+        self._replace(self._texts)
+        try:
+            with self._path.open("ab") as output:
+                yield output
+        finally:
+            self._replace({record["line"]: text for text, record in self._read()})
+
+    def _is_kept(self, record: Record, line: Line) -> bool:
+        try:
+            fields = fields_of(line, self._json_lines)
+        except DemaskError:
+            fields = {}
+        # Records of the first release have no checksum, so only their ids can tell.
+        same_text = record.get("checksum", line.checksum) == line.checksum
+        same_line = same_text and record.get("id") == fields.get("id")
+        if "error" in record:
+            # A line that has been mended since is sent again.
+            return same_line and _is_final(record["error"])
+        if not (same_line and fields):
+            raise self._other_input(f"its answer to line {line.number} is to another request")
+        if not fields.get("model") and isinstance(record.get("model"), str):
+            self.model = record["model"]
+        return True
+
+    def _read(self) -> Iterator[tuple[str, Record]]:
+        if not self._path.exists():
+            return
+        if not self._path.is_file():
+            raise self._refusal("it is not a regular file")
+        try:
+            rows = split_lines(self._path.read_bytes())
+        except OSError as error:
+            raise self._refusal(str(error.strerror)) from None
+        for row in rows:
+            if record := _parse(row):
+                yield row.text, record
+            elif row is not rows[-1] or not _is_cut_record(row.text):
+                raise self._refusal(f"its line {row.number} is not a batch's record")
+
+    def _replace(self, texts: dict[int, str]) -> None:
+        with tempfile.TemporaryDirectory(prefix=".demask-", dir=self._path.parent) as folder:
+            draft = Path(folder, self._path.name)
+            with draft.open("wb") as file:
+                file.writelines(f"{texts[number]}\n".encode() for number in sorted(texts))
+                file.flush()
+                os.fsync(file.fileno())
+            shutil.copymode(self._path, draft)
+            draft.replace(self._path)
+
+    def _other_input(self, evidence: str) -> click.ClickException:
+        return self._refusal(f"it belongs to another input: {evidence}")
+
+    def _refusal(self, cause: str) -> click.ClickException:
+        return click.ClickException(f"cannot resume --output {self._name}: {cause}")
+
+
+def _parse(row: Line) -> Record | None:
+    try:
+        record: Any = json.loads(row.text) if row.is_text else None
+    except (ValueError, RecursionError):
+        return None
+    match record:
+        case {"line": int(), "error": {"code": str(), "message": str()}}:
+            return dict(record)
+        case {"line": int(), "finish_reason": str()} if "error" not in record:
+            return dict(record)
+    return None
+
+
+def _is_cut_record(text: str) -> bool:
+    """A machine that loses power may leave zero bytes in place of the last write."""
+    opening = text.rstrip("\0")[: len(RECORD_OPENING)]
+    if not RECORD_OPENING.startswith(opening):
+        return False
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def _is_final(error: dict[str, Any]) -> bool:
+    """Whether the same line would only fail in the same way again."""
+    final_reasons = (Reason.REQUEST_TOO_LARGE, Reason.NOT_FINITE)
+    return error["code"] == "INVALID_ARGUMENT" or error.get("reason") in final_reasons
