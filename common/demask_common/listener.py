@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection
 
 from demask.channels import MAX_MESSAGE_BYTES
 from demask.errors import DemaskError
-from demask_common.errors import StartupError
+from demask_common.errors import ExitReason, StartupError
 from demask_common.health import HealthService
 from demask_common.interceptor import Context as Context
 from demask_common.interceptor import Interceptor, abort
@@ -143,7 +143,9 @@ class Listener:
                 else:
                     port = server.add_insecure_port(address)
             except RuntimeError as error:
-                raise StartupError(f"cannot listen on {address}: {error}") from None
+                raise StartupError(
+                    f"cannot listen on {address}: {error}", reason=ExitReason.CANNOT_LISTEN
+                ) from None
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         self._servers.append(server)
         return join_address(self._host, port)

@@ -6,7 +6,7 @@ import socket
 from contextlib import ExitStack
 from typing import Any
 
-from demask_common.errors import StartupError
+from demask_common.errors import ExitReason, StartupError
 
 # A name may have addresses that this machine lacks, as `localhost` has ::1 where IPv6 is off.
 NO_SUCH_ADDRESS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
@@ -22,7 +22,10 @@ def listening_sockets(host: str, port: int) -> list[socket.socket]:
         return _listen_on_all(host.strip("[]"), port)
     except (OSError, UnicodeError) as error:
         reason = str(getattr(error, "strerror", None) or error).split(" (while")[0]
-        raise StartupError(f"cannot listen on {join_address(host, port)}: {reason}") from None
+        raise StartupError(
+            f"cannot listen on {join_address(host, port)}: {reason}",
+            reason=ExitReason.CANNOT_LISTEN,
+        ) from None
 
 
 def _listen_on_all(host: str, port: int) -> list[socket.socket]:

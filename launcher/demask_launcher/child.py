@@ -1,28 +1,29 @@
-"""Servers as child processes that cannot outlive their parent."""
+"""Servers as child processes: how they say that they are ready, or why they exit."""
 
+import json
 import os
+import select
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
+from demask_common.errors import ExitReason, FatalError
+from demask_common.tether import Tethered, answer_parent
 from demask_launcher.flags import to_arguments
 
 # The address follows. This line is all that a server writes to standard output.
 READY_LINE = "demask {role} ready on "
-# This variable is set in a child whose standard input is a pipe that only its parent holds.
-LIFELINE = "_DEMASK_LIFELINE"
+# In a child, this variable holds the descriptor of a pipe that takes its failure as JSON.
+FAILURE_PIPE = "_DEMASK_FAILURE_PIPE"
+LONGEST_MESSAGE = 4000  # In characters, so that the pipe holds it before anyone reads.
 STOP_SECONDS = 10
 
 
-class Child:
-    """`demask COMMAND FLAGS...` as a process.
-
-    It runs in a session of its own, so that only its parent decides when it stops.
-    """
+class Child(Tethered):
+    """`demask COMMAND FLAGS...` as a process."""
 
     def __init__(
         self,
@@ -32,57 +33,92 @@ class Child:
         stderr: IO[Any] | int | None = None,
         python: str = sys.executable,
     ) -> None:
-        self._was_ready = False
+        self._takes_sigint = False
+        self._is_interrupted = False
         inherited = {
             name: value for name, value in os.environ.items() if not name.startswith("DEMASK_")
         }
-        self.process = subprocess.Popen(
-            [python, "-P", "-m", "demask_launcher", command, *to_arguments(flags)],
-            env={**inherited, **(environment or {}), LIFELINE: "1"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=stderr,
-            text=True,
-            start_new_session=True,
-        )
+        ours, theirs = os.pipe()
+        os.set_blocking(ours, False)
+        self._failure_pipe = os.fdopen(ours, "rb")
+        try:
+            super().__init__(
+                [python, "-P", "-m", "demask_launcher", command, *to_arguments(flags)],
+                {**inherited, **(environment or {}), FAILURE_PIPE: str(theirs)},
+                pass_fds=[theirs],
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                text=True,
+            )
+        finally:
+            os.close(theirs)
+
+    def has_answered(self) -> bool:
+        has_answered = super().has_answered()
+        self._takes_sigint |= has_answered
+        return has_answered
+
+    def is_starting(self) -> bool:
+        """Whether `wait_ready` would have to wait."""
+        assert self.process.stdout
+        output = select.poll()
+        output.register(self.process.stdout, select.POLLIN)
+        return not output.poll(0)
 
     def wait_ready(self) -> str | None:
         """Returns its address, or None if it exited first."""
         assert self.process.stdout
         with self.process.stdout as output:
             line: str = output.readline()
-        self._was_ready = bool(line)
+        self._takes_sigint |= bool(line)
         return line.split()[-1] if line else None
+
+    def failure(self) -> FatalError | None:
+        """What it reported before it exited. One that crashed or was killed reported nothing."""
+        line = self._failure_pipe.read()
+        if not line:
+            return None
+        report = json.loads(line)
+        reason = ExitReason(report["reason"])
+        return FatalError(report["message"], reason=reason, flags=report["flags"])
+
+    def interrupt(self) -> None:
+        """Begins to end it without draining."""
+        if self._is_interrupted:
+            return
+        self._is_interrupted = True
+        self.has_answered()
+        if self._takes_sigint:
+            self.process.send_signal(signal.SIGINT)
+            self.process.send_signal(signal.SIGCONT)
+        else:  # It is still importing, and has nothing to put in order.
+            self.kill()
 
     def stop(self) -> None:
         """Ends it without draining, and waits."""
-        assert self.process.stdin
-        if self._was_ready:  # a fork of this process may hold the pipe open
-            self.process.send_signal(signal.SIGINT)
-        else:  # a signal could reach it in the middle of its imports
-            self.process.stdin.close()
-        try:
+        self.interrupt()
+        with suppress(subprocess.TimeoutExpired):
             self.process.wait(STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
-        self.process.stdin.close()
+        self.kill()
+        self.process.wait()
+        self._failure_pipe.close()
 
 
-def exit_with_parent() -> None:
-    """In a Child, acts as on Ctrl-C once the parent closes the pipe.
-
-    Even SIGKILL makes the parent close it.
-    """
-
-    def watch() -> None:
-        os.read(0, 1)
-        os.kill(os.getpid(), signal.SIGINT)
-
-    if os.environ.pop(LIFELINE, None):
+def begin_as_child() -> None:
+    """Does nothing unless this process is a Child."""
+    if FAILURE_PIPE in os.environ:
         # This handler serves until the server installs its own.
         signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
-        threading.Thread(target=watch, daemon=True).start()
+        answer_parent()
+
+
+def report_failure(error: FatalError) -> None:
+    """Tells the parent why this process exits, if it is a Child."""
+    if descriptor := os.environ.pop(FAILURE_PIPE, None):
+        message = str(error)[:LONGEST_MESSAGE]
+        report = {"message": message, "reason": error.reason, "flags": error.flags}
+        with suppress(BrokenPipeError):
+            os.write(int(descriptor), json.dumps(report).encode())
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import click
 from demask import DemaskError
 from demask_common.errors import FatalError
 from demask_common.logs import logs_as_json
+from demask_launcher.child import begin_as_child, report_failure
 from demask_launcher.commands.bench import bench
 from demask_launcher.commands.generate import generate
 from demask_launcher.commands.profile import profile
@@ -23,14 +24,19 @@ class Commands(click.Group):
         return name, command, rest
 
     def invoke(self, context: click.Context) -> Any:
+        begin_as_child()
         try:
             return super().invoke(context)
         except click.UsageError as error:
+            parameter = error.param if isinstance(error, click.BadParameter) else None
+            flags = parameter.opts if parameter else []
+            report_failure(FatalError(error.format_message(), flags=flags))
             if logs_as_json():
                 logging.getLogger(__name__).error("%s", error.format_message())
                 raise click.exceptions.Exit(error.exit_code) from None
             raise
         except (FatalError, DemaskError) as error:
+            report_failure(error if isinstance(error, FatalError) else FatalError(str(error)))
             if logs_as_json():
                 logging.getLogger(__name__).error("%s", error)
                 raise click.exceptions.Exit(1) from None

@@ -1,29 +1,46 @@
 """Gives each shard GPUs of its own."""
 
+import json
+import logging
 import os
 import subprocess
 import sys
 
 from demask_common.errors import StartupError
+from demask_common.tether import Tethered
+
+log = logging.getLogger(__name__)
 
 
 def visible_gpus() -> list[str]:
     """The GPUs, as CUDA_VISIBLE_DEVICES names them.
 
-    torch is asked in another process, so that this one never loads it.
+    torch is asked in another process, so that this one never loads it. Raises StartupError if
+    there is a GPU that CUDA cannot use.
     """
-    probe = subprocess.run(
-        [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"],
-        capture_output=True,
-        text=True,
-    )
-    if probe.returncode:
-        raise StartupError(f"cannot count the GPUs: {probe.stderr.strip().splitlines()[-1]}")
-    count = int(probe.stdout.split()[-1])
+    count = _count_gpus()
     names = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not names:
         return [str(index) for index in range(count)]
     return [name.strip() for name in names.split(",")[:count]]
+
+
+def _count_gpus() -> int:
+    command = [sys.executable, "-P", "-m", "demask_shard.engine.device"]
+    probe = Tethered(command, os.environ, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    try:
+        output, errors = probe.process.communicate()
+    finally:
+        probe.kill()
+    if status := probe.process.wait():
+        cause = errors.strip().rpartition("\n")[2] or f"PyTorch ended with status {status}"
+        raise StartupError(f"cannot count the GPUs: {cause}")
+    if errors:
+        log.warning("%s", errors.strip())
+    answer = json.loads(output.splitlines()[-1])
+    if "error" in answer:
+        raise StartupError(answer["error"], flags=["--device"])
+    return int(answer["count"])
 
 
 def shard_environments(

@@ -1,8 +1,8 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 
-from demask_launcher.child import LIFELINE
 from tests.support.servers import Server
 
 TORCH = "torch==2.13.0"  # as in the Makefile
@@ -36,11 +36,14 @@ class Environment:
         variables = {"PYTHONPATH": ""} | (variables or {})
         return Server(command, variables, python=str(self._bin / "python"), **flags)
 
+    @contextmanager
     def start_server(self, *arguments):
-        """`demask ARGUMENTS`, which exits when its standard input closes.
-
-        Leaving a `with` block closes it.
-        """
-        line, variables = [self._bin / "demask", *arguments], self._variables | {LIFELINE: "1"}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        return subprocess.Popen(line, cwd=self._folder, env=variables, text=True, **pipes)
+        """`demask ARGUMENTS`, which gets SIGTERM when the `with` block ends."""
+        line = [self._bin / "demask", *arguments]
+        with subprocess.Popen(
+            line, cwd=self._folder, env=self._variables, text=True, stdout=subprocess.PIPE
+        ) as server:
+            try:
+                yield server
+            finally:
+                server.terminate()

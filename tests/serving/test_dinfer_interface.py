@@ -26,7 +26,8 @@ def padded(rows, padding):
 
 
 def processes_of(server):
-    workers = [psutil.Process(worker.process.pid) for worker in server._fleet._workers]
+    servers = server._fleet._supervisor.servers
+    workers = [psutil.Process(each.child.process.pid) for each in servers]
     return workers + [rank for worker in workers for rank in worker.children()]
 
 

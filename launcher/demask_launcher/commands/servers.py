@@ -16,9 +16,9 @@ from demask_common.errors import StartupError
 from demask_common.listener import ListenOptions
 from demask_common.logs import LogOptions, configure_logging
 from demask_common.settings import Settings
-from demask_launcher.child import READY_LINE, exit_with_parent
+from demask_launcher.child import READY_LINE
 from demask_launcher.flags import KNOWN_VARIABLES, collect, flag, flags, given, is_service_link
-from demask_launcher.supervisor import FleetOptions, supervise
+from demask_launcher.local_shards import FleetOptions, run_shards
 from demask_router.discovery import discover
 from demask_router.options import RouterOptions, ShardAccess
 from demask_router.server import Membership, run_router
@@ -45,7 +45,7 @@ def serve(**values: Any) -> None:
     key = secrets.token_hex() if is_guarded else None
     # The shards also accept the operator's keys, which `demask profile` sends.
     shard_keys = ",".join(filter(None, [key, values["api_key"]]))
-    membership = partial(supervise, collect(FleetOptions, values), shard_flags, shard_keys)
+    membership = partial(run_shards, collect(FleetOptions, values), shard_flags, shard_keys)
     _run_router(values, ShardAccess(shard_api_key=key), membership)
 
 
@@ -131,7 +131,6 @@ def _begin(role: str, values: dict[str, Any]) -> Callable[[str], None]:
             raise StartupError(f"{name} is set but empty")
     for name in sorted(filter(is_service_link, KNOWN_VARIABLES)):
         log.warning("%s is ignored: it holds the URL of a Kubernetes Service, not a port", name)
-    exit_with_parent()
     # One write, where print may take two: a parent closes the pipe as soon as it has read
     # something.
     return lambda address: click.echo(READY_LINE.format(role=role) + address)

@@ -75,6 +75,10 @@ class SamplingParams:
             raise ValueError(
                 f"mask_id={self.mask_id} differs from the one that the model was started with"
             )
+        if self.eos_id is not None and not 0 <= self.eos_id < model.vocab_size:
+            raise ValueError(
+                f"eos_id holds {self.eos_id}, outside the vocabulary of 0 to {model.vocab_size - 1}"
+            )
         rule = self.parallel_decoding
         if self.use_credit and rule == "threshold":
             rule = "credit"

@@ -10,7 +10,8 @@ import grpc
 
 from demask import Client, DemaskError, Reply
 from demask_common.errors import StartupError
-from demask_launcher.dinfer.fleet import Fleet, in_dinfer_terms
+from demask_launcher.dinfer.fleet import Fleet
+from demask_launcher.dinfer.names import with_parameters
 from demask_launcher.dinfer.params import SamplingParams
 from demask_launcher.gpus import shard_environments, visible_gpus
 from demask_shard.models.loading.hub import resolve_revision
@@ -58,7 +59,10 @@ class DiffusionLLMServing:
         self._timeout, self._shards = timeout, dp_size or 1
         self._warned_block_lengths: set[int] = set()
 
-        gpus = visible_gpus() if num_gpus != 0 else []
+        try:
+            gpus = visible_gpus() if num_gpus != 0 else []
+        except StartupError as error:
+            raise RuntimeError(with_parameters(str(error), error.flags)) from None
         if gpus and not 0 <= (num_gpus or 0) <= len(gpus):
             raise ValueError(f"num_gpus is {num_gpus}, but there are {len(gpus)}")
         gpus = gpus[:num_gpus]
@@ -197,9 +201,8 @@ class DiffusionLLMServing:
                     if isinstance(error, DemaskError):
                         bad_input = error.code == grpc.StatusCode.INVALID_ARGUMENT
                         kind = ValueError if bad_input else RuntimeError
-                        raise kind(
-                            f"row {calls.index(call)}: {in_dinfer_terms(error.message)}"
-                        ) from error
+                        message = with_parameters(error.message, [error.field])
+                        raise kind(f"row {calls.index(call)}: {message}") from error
                 if not running:
                     return [call.result() for call in calls]
                 if time.monotonic() >= deadline:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from demask_common.errors import StartupError
+from demask_shard.engine.device import count_gpus_for, open_gpu
 from demask_shard.engine.options import EngineOptions
 from demask_shard.kernels import kernels_for
 from demask_shard.kernels.weights import WeightFormat
@@ -107,16 +108,14 @@ def _choose_backend(checkpoint: Checkpoint, options: EngineOptions, rank: int) -
 
 
 def _choose_device(options: EngineOptions, rank: int) -> torch.device:
-    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
+    gpus = count_gpus_for(options.device)
     if not gpus:
-        if options.device == "cuda":
-            raise StartupError("--device cuda: PyTorch sees no CUDA device")
         return torch.device("cpu")
     if options.tp > gpus and not options.ranks_share_gpu:
-        raise StartupError(f"--tp {options.tp} needs as many GPUs, but PyTorch sees {gpus}")
-    device = torch.device("cuda", 0 if options.ranks_share_gpu else rank)
-    torch.cuda.set_device(device)
-    return device
+        raise StartupError(
+            f"--tp {options.tp} needs as many GPUs, but PyTorch sees {gpus}", flags=["--tp"]
+        )
+    return open_gpu(0 if options.ranks_share_gpu else rank)
 
 
 def _check_fp8(checkpoint: Checkpoint, device: torch.device) -> None:

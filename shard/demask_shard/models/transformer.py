@@ -59,7 +59,9 @@ class Transformer:
 
         self.expert_layers = [layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)]
         if backend.split.expert_groups > 1 and not self.expert_layers:
-            raise StartupError(f"--ep {backend.split.expert_groups} needs a model with experts")
+            raise StartupError(
+                f"--ep {backend.split.expert_groups} needs a model with experts", flags=["--ep"]
+            )
         # [layers, held experts] How many tokens each expert took in the last forward.
         most_experts = max((experts.count for experts in self.expert_layers), default=0)
         self.expert_load = torch.zeros(

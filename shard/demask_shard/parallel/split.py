@@ -19,27 +19,30 @@ class Split:
 
     def __post_init__(self) -> None:
         if self.ranks % self.expert_groups:
-            raise StartupError(f"--ep {self.expert_groups} must divide --tp {self.ranks}")
+            raise StartupError(
+                f"--ep {self.expert_groups} must divide --tp {self.ranks}", flags=["--ep", "--tp"]
+            )
 
     def share(self, size: int, what: str) -> range:
-        _check_divides(f"--tp {self.ranks}", self.ranks, what, size)
+        _check_divides({"--tp": self.ranks}, self.ranks, what, size)
         return _nth_share(size, self.rank, self.ranks)
 
     def kv_heads(self, count: int) -> range:
         """Ranks that outnumber the key/value heads hold copies."""
         if count % self.ranks and self.ranks % count:
             raise StartupError(
-                f"--tp {self.ranks} must divide or be a multiple of the {count} key/value heads"
+                f"--tp {self.ranks} must divide or be a multiple of the {count} key/value heads",
+                flags=["--tp"],
             )
         shares = min(self.ranks, count)
         return _nth_share(count, self.rank * shares // self.ranks, shares)
 
     def experts(self, count: int) -> range:
-        _check_divides(f"--ep {self.expert_groups}", self.expert_groups, "number of experts", count)
+        _check_divides({"--ep": self.expert_groups}, self.expert_groups, "number of experts", count)
         return _nth_share(count, self.rank // self._group_size, self.expert_groups)
 
     def expert_channels(self, width: int) -> range:
-        flags = f"--tp {self.ranks} over --ep {self.expert_groups}"
+        flags = {"--tp": self.ranks, "--ep": self.expert_groups}
         _check_divides(flags, self._group_size, "experts' width", width)
         return _nth_share(width, self.rank % self._group_size, self._group_size)
 
@@ -62,6 +65,7 @@ def _nth_share(size: int, index: int, shares: int) -> range:
     return range(index * size // shares, (index + 1) * size // shares)
 
 
-def _check_divides(flags: str, shares: int, what: str, size: int) -> None:
+def _check_divides(flags: dict[str, int], shares: int, what: str, size: int) -> None:
     if size % shares:
-        raise StartupError(f"{flags} must divide the {what}, {size}")
+        divisor = " over ".join(f"{flag} {value}" for flag, value in flags.items())
+        raise StartupError(f"{divisor} must divide the {what}, {size}", flags=list(flags))

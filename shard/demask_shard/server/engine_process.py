@@ -4,13 +4,14 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
+from typing import NoReturn
 
 import grpc
 
 from demask.errors import DemaskError
-from demask_common.errors import FatalError
+from demask_common.errors import ExitReason, FatalError
 from demask_common.lifetime import first_of
-from demask_shard.models.loading.hub import remove_partial_files, resolve_revision_async
+from demask_shard.models.loading.hub import resolve_revision_async
 from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Update
 from demask_shard.server.launch import RankGroup
 from demask_shard.server.link import Pause, ProfilingSet, Ready, SetProfiling
@@ -30,6 +31,7 @@ class EngineProcess:
         self._leader, *self._followers = self._group.ranks
         self._mailboxes: dict[int, Mailbox] = {}  # of the requests that the engine holds
         self._profile_calls: deque[asyncio.Future[ProfilingSet]] = deque()
+        self._is_loading = True
         self._owes_report = False
         self._silent_ticks = 0
 
@@ -40,12 +42,33 @@ class EngineProcess:
         starts = [rank.start(config) for rank in self._group.ranks]
         ready: Ready = (await asyncio.gather(*starts))[0]
         self.load = ready.load
+        self._is_loading = False
         return ready
 
     async def run(self) -> None:
-        """Delivers updates. Raises FatalError as soon as a rank dies or a step hangs."""
+        """Delivers updates. Raises FatalError as soon as a rank dies."""
         followers = (rank.receive() for rank in self._followers)
-        await first_of(self._relay(), self._watch_steps(), *followers)
+        await first_of(self._relay(), *followers)
+
+    async def watch(self) -> NoReturn:
+        """Raises FatalError when a step hangs or a rank freezes, also while the ranks load.
+
+        It counts ticks, not the clock, so a pause of this process is not blamed on the ranks.
+        """
+        timeout = self._options.step_timeout
+        while self._silent_ticks * WATCHDOG_TICK <= timeout:
+            await asyncio.sleep(WATCHDOG_TICK)
+            is_pausing = self._silent_ticks < 0
+            if self._owes_report or is_pausing:
+                # Every step needs every rank, so the ranks are left to work without pings.
+                self._silent_ticks += 1
+            else:
+                self._check_pulses()
+        raise FatalError(
+            f"a step has hung for {timeout:g} s; if steps can take that long, raise --step-timeout",
+            reason=ExitReason.HUNG,
+            flags=["--step-timeout"],
+        )
 
     async def generate(self, request: Request) -> AsyncGenerator[Update, None]:
         """Yields a request's updates. Closing the generator cancels it."""
@@ -86,7 +109,6 @@ class EngineProcess:
 
     def kill(self) -> None:
         self._group.kill()
-        remove_partial_files(self._options.model)
 
     def _is_full_for(self, request: Request) -> bool:
         """Refuses at once what the engine would refuse when its step ends."""
@@ -121,12 +143,13 @@ class EngineProcess:
                         del self._mailboxes[update.key]
             self._owes_report = bool(self._mailboxes or self.load.running)
 
-    async def _watch_steps(self) -> None:
-        """Counts ticks, not the clock, so a pause of this process is not blamed on the ranks."""
-        timeout = self._options.step_timeout
-        while self._silent_ticks * WATCHDOG_TICK <= timeout:
-            await asyncio.sleep(WATCHDOG_TICK)
-            self._silent_ticks += self._owes_report
-        raise FatalError(
-            f"a step has hung for {timeout:g} s; if steps can take that long, raise --step-timeout"
-        )
+    def _check_pulses(self) -> None:
+        for number, rank in enumerate(self._group.ranks):
+            if rank.pulse.is_frozen(self._is_loading):
+                state = "loads" if self._is_loading else "is idle"
+                raise FatalError(
+                    f"rank {number} has frozen while the shard {state}: it has shown no sign of "
+                    "life within --step-timeout",
+                    reason=ExitReason.HUNG,
+                    flags=["--step-timeout"],
+                )

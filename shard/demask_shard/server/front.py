@@ -44,7 +44,7 @@ async def run_shard(
     try:
         await listener.start()
         reloading = lifetime.reload_when_asked(listener.credentials.reload)
-        await first_of(serve(), drain_when_asked(), reloading)
+        await first_of(serve(), engine.watch(), drain_when_asked(), reloading)
     finally:
         service.draining = True
         engine.kill()

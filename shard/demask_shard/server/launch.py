@@ -1,45 +1,43 @@
 """The rank processes of a shard, as its front process starts and ends them."""
 
 import asyncio
-import ctypes
 import logging
 import os
 import shutil
-import signal
 import socket
-import subprocess
 import sys
-import tempfile
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from demask_common.errors import FatalError, StartupError
+from demask_common.errors import FatalError
+from demask_common.tether import Tethered
+from demask_shard.server.leftovers import Leftovers
 from demask_shard.server.link import Setup, encode, receive_async
 from demask_shard.server.options import ShardConfig
+from demask_shard.server.pulse import Pulse
 
 log = logging.getLogger(__name__)
 
 ENGINES = {"native": "demask_shard.server.worker", "sglang": "demask_shard.sglang_engine.worker"}
-PR_SET_PDEATHSIG = 1
+RANK_MAIN = "demask_shard.server.rank_main"
 SHARED_MEMORY_BYTES = 512 << 20
 
 
-class Rank:
+class Rank(Tethered):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._socket, theirs = socket.socketpair()
-        module = ENGINES[setup.config.options.engine]
+        options = setup.config.options
+        module = ENGINES[options.engine]
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
-                env=_environment(setup),
-                stdin=subprocess.DEVNULL,
-                stdout=sys.stderr,
+            super().__init__(
+                [sys.executable, "-P", "-m", RANK_MAIN, module, str(theirs.fileno())],
+                _environment(setup),
                 pass_fds=[theirs.fileno(), *setup.peers],
-                start_new_session=True,  # away from a terminal's Ctrl-C
+                stdout=sys.stderr,
             )
+        self.pulse = Pulse(self, options.step_timeout, with_descendants=True)
 
     async def start(self, config: ShardConfig) -> Any:
         """Returns its first message, which it sends once it is warm.
@@ -48,22 +46,23 @@ class Rank:
         """
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         self.send(replace(self._setup, config=config))
-        message = await self.receive()
-        if isinstance(message, StartupError):
-            raise message
-        return message
+        return await self.receive()
 
     def send(self, message: object) -> None:
         if not self._writer.is_closing():
             self._writer.write(encode(message))
 
     async def receive(self) -> Any:
+        """Raises FatalError if the rank sends one, or exits."""
         try:
-            return await receive_async(self._reader)
+            message = await receive_async(self._reader)
         except EOFError:
             self._writer.close()
             status = await asyncio.to_thread(self.process.wait)
             raise FatalError(f"rank {self._setup.rank} ended with status {status}") from None
+        if isinstance(message, FatalError):
+            raise message
+        return message
 
 
 class RankGroup:
@@ -73,8 +72,8 @@ class RankGroup:
             _check_shared_memory()
         processes = options.tp if options.engine == "native" else 1  # SGLang starts its own ranks
         needs_folder = options.tp > 1 or options.engine != "native"
-        self._folder = tempfile.TemporaryDirectory(prefix="demask-") if needs_folder else None
-        scratch = self._folder.name if self._folder else ""
+        self._leftovers = Leftovers(options.model, needs_folder)
+        scratch = self._leftovers.folder
 
         # Rank 0 has a link to each other rank.
         links = [socket.socketpair() for _ in range(processes - 1)]
@@ -89,22 +88,10 @@ class RankGroup:
 
     def kill(self) -> None:
         for rank in self.ranks:
-            with suppress(ProcessLookupError):
-                os.killpg(rank.process.pid, signal.SIGKILL)  # with any processes that it started
+            rank.kill()
         for rank in self.ranks:
             rank.process.wait()
-        if self._folder:
-            self._folder.cleanup()
-
-
-def die_with_front() -> None:
-    """For an engine's process.
-
-    It dies even in the middle of a step, so that no orphan keeps a GPU.
-    """
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front decides when draining is over
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        self._leftovers.remove()
 
 
 def _check_shared_memory() -> None:

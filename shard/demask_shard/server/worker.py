@@ -1,8 +1,7 @@
-"""The process of one rank: `python -m demask_shard.server.worker SOCKET`."""
+"""The process of one rank of the native engine."""
 
 import contextlib
 import gc
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NoReturn
@@ -24,7 +23,6 @@ from demask_shard.server.description import (
     log_description,
     trained_block_length,
 )
-from demask_shard.server.launch import die_with_front
 from demask_shard.server.link import BlockingLink, Ready, SetProfiling, Setup
 from demask_shard.server.profiler import Profiler
 
@@ -52,9 +50,8 @@ class LinkedFront:
             self._profiler.count_step()
 
 
-def main() -> None:
-    die_with_front()
-    link = BlockingLink(int(sys.argv[1]))
+def main(descriptor: int) -> None:
+    link = BlockingLink(descriptor)
     with contextlib.suppress(EOFError, ConnectionError):
         setup: Setup = link.receive()
         logs = setup.config.logs
@@ -70,7 +67,7 @@ def main() -> None:
         gc.freeze()
         link.send(ready)
 
-        peers = [BlockingLink(descriptor) for descriptor in setup.peers]
+        peers = [BlockingLink(peer) for peer in setup.peers]
         if setup.rank == 0:
             lead(engine, LinkedFront(link, setup.config.options.profile_dir or ""), followers=peers)
         else:
@@ -122,7 +119,3 @@ def follow(runner: Runner, leader: BlockingLink) -> NoReturn:
         runner.launch_layers(leader.receive())
         runner.launch_head(leader.receive())
         list(runner.collect())
-
-
-if __name__ == "__main__":
-    main()

@@ -4,11 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from demask.v1 import inference_pb2 as pb
 from demask_common.errors import StartupError
 from demask_shard.decoding.rules import RULES
+from demask_shard.engine.device import count_gpus_for
 from demask_shard.models.loading.checkpoint import INDEX
 from demask_shard.server.options import ShardOptions
 from demask_shard.sglang_engine.folder import SglangCheckpoint, stage_folder
@@ -106,7 +105,7 @@ def _check_readable_in_place(checkpoint: SglangCheckpoint) -> None:
 
 
 def _from_flags(options: ShardOptions) -> dict[str, Any]:
-    on_cpu = options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available())
+    on_cpu = not count_gpus_for(options.device)
     fraction = options.gpu_memory_fraction
     auto_dtype = "float32" if on_cpu else "bfloat16"
     arguments = {

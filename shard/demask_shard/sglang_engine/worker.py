@@ -1,11 +1,10 @@
-"""The process that holds SGLang: `python -m demask_shard.sglang_engine.worker SOCKET`."""
+"""The process that holds SGLang."""
 
 import asyncio
 import logging
 import math
 import os
 import socket
-import sys
 import time
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -25,7 +24,6 @@ from demask_shard.server.description import (
     log_description,
     trained_block_length,
 )
-from demask_shard.server.launch import die_with_front
 from demask_shard.server.link import Ready, Setup, encode, receive_async
 from demask_shard.sglang_engine.admission import Admission, QueueFullError
 from demask_shard.sglang_engine.arguments import engine_arguments, restrict
@@ -161,9 +159,9 @@ async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Read
     return worker, Ready(description, files, await worker.load(), trained)
 
 
-async def main() -> None:
-    reader, writer = await asyncio.open_unix_connection(sock=socket.socket(fileno=int(sys.argv[1])))
-    os.set_inheritable(int(sys.argv[1]), False)
+async def serve_front(descriptor: int) -> None:
+    reader, writer = await asyncio.open_unix_connection(sock=socket.socket(fileno=descriptor))
+    os.set_inheritable(descriptor, False)
     with suppress(EOFError):
         setup: Setup = await receive_async(reader)
         configure_logging("shard", setup.config.logs)
@@ -177,6 +175,5 @@ async def main() -> None:
             await worker.serve(reader)
 
 
-if __name__ == "__main__":  # SGLang's processes import this module again
-    die_with_front()
-    asyncio.run(main())
+def main(descriptor: int) -> None:
+    asyncio.run(serve_front(descriptor))

@@ -57,7 +57,9 @@ class Vocabulary:
         family = self._checkpoint.family
         name = self._checkpoint.name
         if family.mask is None and mask_id is not None:
-            raise StartupError(f"--mask-id does not apply: {family.name} models have no mask")
+            raise StartupError(
+                f"--mask-id does not apply: {family.name} models have no mask", flags=["--mask-id"]
+            )
         if family.mask and mask_id is None:
             mask_id = next(iter(self._find("mask_token", [family.mask])), None)
         stop_ids = sorted(set(stop_ids or self._find("eos_token", family.stops)))
@@ -69,16 +71,21 @@ class Vocabulary:
             unknown.append("--stop-id")
         if unknown:
             raise StartupError(
-                f"the files of {name} do not name its control tokens: pass {' and '.join(unknown)}"
+                f"the files of {name} do not name its control tokens: pass {' and '.join(unknown)}",
+                flags=unknown,
             )
         size = self._checkpoint.config.vocab_size
         for role, token_id in [("mask", mask_id), *(("stop", stop_id) for stop_id in stop_ids)]:
             if token_id is not None and not 0 <= token_id < size:
                 raise StartupError(
-                    f"{role} id {token_id} is outside the vocabulary of {name}, 0 to {size - 1}"
+                    f"{role} id {token_id} is outside the vocabulary of {name}, 0 to {size - 1}",
+                    flags=[f"--{role}-id"],
                 )
         if mask_id in stop_ids:
-            raise StartupError(f"id {mask_id} cannot be both the mask and a stop id")
+            raise StartupError(
+                f"id {mask_id} cannot be both the mask and a stop id",
+                flags=["--mask-id", "--stop-id"],
+            )
         return mask_id, stop_ids
 
     def _find(self, role: str, known: Sequence[KnownToken]) -> list[int]:
