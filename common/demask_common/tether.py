@@ -111,4 +111,4 @@ def _answer(pings: socket.socket) -> None:
         while pings.recv(4096):
             pings.sendall(b"!")
     # The parent died before it could ask the kernel, or this system is not Linux.
-    os.killpg(os.getpid(), signal.SIGKILL)
+    os.killpg(os.getpgrp(), signal.SIGKILL)

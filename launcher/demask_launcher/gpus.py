@@ -1,15 +1,12 @@
 """Gives each shard GPUs of its own."""
 
 import json
-import logging
 import os
 import subprocess
 import sys
 
 from demask_common.errors import StartupError
 from demask_common.tether import Tethered
-
-log = logging.getLogger(__name__)
 
 
 def visible_gpus() -> list[str]:
@@ -35,8 +32,6 @@ def _count_gpus() -> int:
     if status := probe.process.wait():
         cause = errors.strip().rpartition("\n")[2] or f"PyTorch ended with status {status}"
         raise StartupError(f"cannot count the GPUs: {cause}")
-    if errors:
-        log.warning("%s", errors.strip())
     answer = json.loads(output.splitlines()[-1])
     if "error" in answer:
         raise StartupError(answer["error"], flags=["--device"])

@@ -9,13 +9,7 @@ import click
 from demask_common.errors import FatalError, StartupError
 from demask_common.options import option
 from demask_launcher.gpus import shard_environments, visible_gpus
-from demask_launcher.supervisor import (
-    POLL_SECONDS,
-    Policy,
-    ServerExitedError,
-    Supervised,
-    Supervisor,
-)
+from demask_launcher.supervisor import POLL_SECONDS, ServerExitedError, Supervised, Supervisor
 from demask_router.pool import ShardPool
 from demask_shard.models.loading.hub import resolve_revision_async
 
@@ -57,7 +51,11 @@ class Member:
 
 
 async def run_shards(
-    fleet: FleetOptions, flags: dict[str, Any], api_key: str | None, pool: ShardPool
+    supervisor: Supervisor,
+    fleet: FleetOptions,
+    flags: dict[str, Any],
+    api_key: str | None,
+    pool: ShardPool,
 ) -> None:
     """Starts the shards together, and restarts any that dies or hangs, until it is cancelled."""
     secret = {"DEMASK_API_KEY": api_key} if api_key else {}  # not a flag, which any user could read
@@ -66,7 +64,6 @@ async def run_shards(
     flags = flags | {"revision": commit}
     metrics_port = flags.get("metrics_port")
     environments = await asyncio.to_thread(_environments, fleet, flags)
-    supervisor = Supervisor(Policy(restarts=True))
     try:
         for index, environment in enumerate(environments):
             # The shards' metrics ports follow the router's. None (no port) and 0 (any) pass as they

@@ -63,10 +63,12 @@ class Supervised:
         self._delay = FIRST_DELAY
         self._ready_since = 0.0
         self._restart_at: float | None = None
+        self._next_port: int | None = None
         self._exit: ServerExitedError | None = None
         self._launch(flags.get("port"))
 
     def poll(self) -> None:
+        """Takes the next step of its life, if one is due."""
         if self._exit:
             raise self._exit
         if self._restart_at is not None:
@@ -84,9 +86,9 @@ class Supervised:
             self.child.process.send_signal(signal.SIGHUP)
 
     def reload(self) -> None:
-        """Has it read its keys again.
+        """Sends it SIGHUP, so that it reads its keys again.
 
-        SIGHUP waits until it is ready. Earlier, the signal could kill it for want of a handler.
+        The signal waits until the server is ready. Earlier, it might have no handler.
         """
         self._owes_reload = True
 

@@ -23,6 +23,7 @@ async def run_router(
     access: ShardAccess,
     membership: Membership,
     on_ready: Callable[[str], None],
+    on_reload: Callable[[], None] = lambda: None,
 ) -> None:
     access.check()
     lifetime, metrics = Lifetime(), Metrics("router")
@@ -42,6 +43,10 @@ async def run_router(
         on_ready(listener.address)
         await asyncio.Future()
 
+    async def reload() -> None:
+        on_reload()
+        await listener.credentials.reload()
+
     async def drain_when_asked() -> None:
         await lifetime.stopping.wait()
         router.draining = True
@@ -58,7 +63,7 @@ async def run_router(
             front = HttpFront(router, listen, listener.credentials)
             closing.push_async_callback(front.close)
             await front.start(options.http_port)
-        reloading = lifetime.reload_when_asked(listener.credentials.reload)
+        reloading = lifetime.reload_when_asked(reload)
         await first_of(membership(pool), announce(), drain_when_asked(), reloading)
     finally:
         await closing.aclose()

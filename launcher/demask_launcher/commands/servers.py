@@ -19,6 +19,7 @@ from demask_common.settings import Settings
 from demask_launcher.child import READY_LINE
 from demask_launcher.flags import KNOWN_VARIABLES, collect, flag, flags, given, is_service_link
 from demask_launcher.local_shards import FleetOptions, run_shards
+from demask_launcher.supervisor import Policy, Supervisor
 from demask_router.discovery import discover
 from demask_router.options import RouterOptions, ShardAccess
 from demask_router.server import Membership, run_router
@@ -45,8 +46,10 @@ def serve(**values: Any) -> None:
     key = secrets.token_hex() if is_guarded else None
     # The shards also accept the operator's keys, which `demask profile` sends.
     shard_keys = ",".join(filter(None, [key, values["api_key"]]))
-    membership = partial(run_shards, collect(FleetOptions, values), shard_flags, shard_keys)
-    _run_router(values, ShardAccess(shard_api_key=key), membership)
+    supervisor = Supervisor(Policy(restarts=True))
+    fleet = collect(FleetOptions, values)
+    membership = partial(run_shards, supervisor, fleet, shard_flags, shard_keys)
+    _run_router(values, ShardAccess(shard_api_key=key), membership, on_reload=supervisor.reload)
 
 
 @click.command()
@@ -101,11 +104,16 @@ def router(shard: list[str], shard_dns: list[str], **values: Any) -> None:
     _run_router(values, collect(ShardAccess, values), partial(discover, shard, shard_dns))
 
 
-def _run_router(values: dict[str, Any], access: ShardAccess, membership: Membership) -> None:
+def _run_router(
+    values: dict[str, Any],
+    access: ShardAccess,
+    membership: Membership,
+    on_reload: Callable[[], None] = lambda: None,
+) -> None:
     on_ready = _begin("router", values)
     listen = collect(ListenOptions, values)
     options = collect(RouterOptions, values)
-    uvloop.run(run_router(listen, options, access, membership, on_ready))
+    uvloop.run(run_router(listen, options, access, membership, on_ready, on_reload))
 
 
 def prepare_process(command: click.Command, arguments: list[str]) -> None:

@@ -5,47 +5,29 @@ must not load torch.
 """
 
 import json
-import logging
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
 from demask_common.errors import StartupError
-
-log = logging.getLogger(__name__)
-
-DEVICE_FILES = Path("/dev")
 
 
 def count_gpus() -> int:
     """Returns 0 only if the machine has none, they are hidden, or this torch is for CPUs alone."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return 0
-    has_device_file = any(DEVICE_FILES.glob("nvidia[0-9]*"))
-    if not torch.backends.cuda.is_built():
-        if has_device_file:
-            log.warning(
-                "this machine has a GPU, but PyTorch %s was built without CUDA and cannot use it; "
-                "install a CUDA build",
-                torch.__version__,
-            )
-        return 0
-
-    # When CUDA cannot start, torch only warns and says that it is not available. Its count comes
-    # from NVML, which works with an old driver too, and has warnings of its own.
-    with warnings.catch_warnings(record=True) as cuda_warnings:
-        warnings.simplefilter("always")
+    # When CUDA cannot start, torch only warns and says that it is not available.
+    with warnings.catch_warnings(record=True, action="always") as cuda_warnings:
         is_available = torch.cuda.is_available()
     with warnings.catch_warnings(action="ignore"):
-        if not (is_available or cuda_warnings or has_device_file or torch.cuda.device_count()):
-            return 0
-        with _explaining_cuda_failure():
-            torch.cuda.init()  # This raises the error that was only a warning.
-        return torch.cuda.device_count()
+        count = torch.cuda.device_count()  # This asks NVML, which works with an old driver too.
+        if not is_available and (count or cuda_warnings):
+            with _explaining_cuda_failure():
+                torch.cuda.init()  # This raises the error that was only a warning.
+    return count
 
 
 def count_gpus_for(device_option: str) -> int:
@@ -57,11 +39,10 @@ def count_gpus_for(device_option: str) -> int:
 
 
 def open_gpu(index: int) -> torch.device:
-    """Makes it the current device, and runs one kernel, which a busy or too old card refuses."""
+    """Makes it the current device."""
     device = torch.device("cuda", index)
     with _explaining_cuda_failure():
         torch.cuda.set_device(device)
-        torch.ones(1, device=device).item()
     return device
 
 

@@ -11,7 +11,7 @@ import grpc
 from demask.errors import DemaskError
 from demask_common.errors import ExitReason, FatalError
 from demask_common.lifetime import first_of
-from demask_shard.models.loading.hub import resolve_revision_async
+from demask_shard.models.loading.hub import remove_partial_files, resolve_revision_async
 from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Update
 from demask_shard.server.launch import RankGroup
 from demask_shard.server.link import Pause, ProfilingSet, Ready, SetProfiling
@@ -109,6 +109,7 @@ class EngineProcess:
 
     def kill(self) -> None:
         self._group.kill()
+        remove_partial_files(self._options.model)
 
     def _is_full_for(self, request: Request) -> bool:
         """Refuses at once what the engine would refuse when its step ends."""

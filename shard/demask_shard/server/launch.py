@@ -6,13 +6,13 @@ import os
 import shutil
 import socket
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from demask_common.errors import FatalError
 from demask_common.tether import Tethered
-from demask_shard.server.leftovers import Leftovers
 from demask_shard.server.link import Setup, encode, receive_async
 from demask_shard.server.options import ShardConfig
 from demask_shard.server.pulse import Pulse
@@ -72,8 +72,8 @@ class RankGroup:
             _check_shared_memory()
         processes = options.tp if options.engine == "native" else 1  # SGLang starts its own ranks
         needs_folder = options.tp > 1 or options.engine != "native"
-        self._leftovers = Leftovers(options.model, needs_folder)
-        scratch = self._leftovers.folder
+        self._folder = tempfile.TemporaryDirectory(prefix="demask-") if needs_folder else None
+        scratch = self._folder.name if self._folder else ""
 
         # Rank 0 has a link to each other rank.
         links = [socket.socketpair() for _ in range(processes - 1)]
@@ -91,7 +91,8 @@ class RankGroup:
             rank.kill()
         for rank in self.ranks:
             rank.process.wait()
-        self._leftovers.remove()
+        if self._folder:
+            self._folder.cleanup()
 
 
 def _check_shared_memory() -> None:

@@ -2,7 +2,7 @@
 
 This is also all that an engine is to the front: a process that answers Setup with Ready or a
 StartupError, then takes Request, Cancel and SetProfiling, and keeps sending Report for as long as
-it has work. It may send a FatalError at any time. Pings travel apart; see `pulse`.
+it has work. Pings travel apart; see `pulse`.
 """
 
 import asyncio

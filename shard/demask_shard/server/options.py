@@ -23,7 +23,9 @@ class ShardOptions(EngineOptions):
         None, "The answer's limit when a request gives none.", low=1, high=2**30
     )
     step_timeout: float = option(
-        30.0, "Seconds after which a step counts as hung, and the shard exits.", low=0.1
+        30.0,
+        "Seconds after which a step or a silent rank counts as hung, and the shard exits.",
+        low=0.1,
     )
     profile_dir: str | None = option(None, "Allows `demask profile`, and is where traces go.")
 

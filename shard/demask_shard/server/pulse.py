@@ -10,17 +10,18 @@ from demask_common.tether import Tethered
 
 SHORTEST_TIMEOUT = 2.0  # Seconds. A busy machine may keep a healthy process waiting for less.
 PINGS_PER_TIMEOUT = 4
-LONGEST_GAP = 0.5  # Of a longer time between two checks, the rest is the parent's own pause.
-# Native code may hold the GIL for long while it loads, so that no ping is answered. While the
-# system sees the process work, it has this many timeouts.
-TIMEOUTS_AT_WORK = 20
-WORKING_CPU_SHARE = 0.05
+LONGEST_GAP = 0.5  # Seconds. Of a longer time between two checks, the rest is our own pause.
+TIMEOUTS_WHILE_LOADING = 20
+COMPUTING_SHARE = 0.05  # Of one core. Libraries' background threads use less.
 
 
 class Pulse:
     """A process is frozen when it has answered no ping for a timeout.
 
-    One that waits for a disk, a download, a compiler or another rank still answers.
+    One that waits for a disk, a download, a compiler or another rank still answers. But start-up
+    also runs native code that holds the GIL, so that no ping is answered: compiler passes, the
+    CUDA driver, graph capture. Unless a signal has stopped it, a process that loads may therefore
+    be silent for as long as it computes, and otherwise for TIMEOUTS_WHILE_LOADING timeouts.
     """
 
     def __init__(self, child: Tethered, timeout: float, with_descendants: bool = False) -> None:
@@ -32,7 +33,6 @@ class Pulse:
         self._since_ping = 0.0
         self._missed_pings = 0.0
         self._cpu_seconds = 0.0
-        self._bytes_read = 0
 
     def is_frozen(self, is_loading: bool) -> bool:
         """Call this several times a second. It never waits, and most calls do nothing."""
@@ -41,38 +41,28 @@ class Pulse:
         self._checked = now
         if self._since_ping >= self._interval:
             self._since_ping = 0.0
-            self._count_ping(is_loading)
+            self._count_last_ping(is_loading)
             self._child.ping()
         return self._missed_pings >= PINGS_PER_TIMEOUT
 
-    def _count_ping(self, is_loading: bool) -> None:
+    def _count_last_ping(self, is_loading: bool) -> None:
         import psutil
 
+        has_answered = self._child.has_answered()
         with suppress(psutil.Error):  # A process has just exited.
-            is_working = is_loading and self._is_working()
-            if self._child.has_answered() and not self._has_stopped_descendant():
+            process = psutil.Process(self._child.process.pid)
+            descendants = process.children(recursive=True) if self._with_descendants else []
+            statuses = [each.status() for each in (process, *descendants)]
+            times = process.cpu_times()
+            cpu_seconds = times.user + times.system
+            has_computed = cpu_seconds - self._cpu_seconds > COMPUTING_SHARE * self._interval
+            self._cpu_seconds = cpu_seconds
+
+            if psutil.STATUS_STOPPED in statuses:
+                self._missed_pings += 1
+            elif has_answered or (is_loading and has_computed):
                 self._missed_pings = 0
+            elif is_loading:
+                self._missed_pings += 1 / TIMEOUTS_WHILE_LOADING
             else:
-                self._missed_pings += 1 / TIMEOUTS_AT_WORK if is_working else 1
-
-    def _is_working(self) -> bool:
-        """Whether it has computed or read since the last ping, or now waits for a core or disk."""
-        import psutil
-
-        process = psutil.Process(self._child.process.pid)
-        times = process.cpu_times()
-        cpu_seconds = times.user + times.system
-        bytes_read = process.io_counters().read_chars if psutil.LINUX else 0
-        has_computed = cpu_seconds - self._cpu_seconds > WORKING_CPU_SHARE * self._interval
-        has_read = bytes_read > self._bytes_read
-        self._cpu_seconds, self._bytes_read = cpu_seconds, bytes_read
-        is_waiting = process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-        return has_computed or has_read or is_waiting
-
-    def _has_stopped_descendant(self) -> bool:
-        import psutil
-
-        if not self._with_descendants:
-            return False
-        descendants = psutil.Process(self._child.process.pid).children(recursive=True)
-        return any(each.status() == psutil.STATUS_STOPPED for each in descendants)
+                self._missed_pings += 1

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("demask_shard.sglang_engine")
 
-IDLE_REPORT_SECONDS = 0.25
+POLL_SECONDS = 0.25
 # SGLang wants this much room beyond a request's end, or it cuts the answer short without a word.
 SPARE_BLOCKS = 2
 
@@ -61,7 +61,7 @@ class Worker:
 
     async def serve(self, reader: asyncio.StreamReader) -> None:
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._report_while_idle())
+            group.create_task(self._report_between_chunks())
             while True:
                 match await receive_async(reader):
                     case Cancel(key):
@@ -72,12 +72,19 @@ class Worker:
                         self._tasks[request.key] = task
                         task.add_done_callback(lambda _, key=request.key: self._tasks.pop(key))  # type: ignore[misc]
 
-    async def _report_while_idle(self) -> None:
-        """Only then: with requests in flight, the front takes silence to mean that SGLang hangs."""
+    async def _report_between_chunks(self) -> None:
+        """With requests in flight, the front takes silence to mean that SGLang hangs.
+
+        Without `dllm_fdfo`, SGLang sends no chunk while it reads a prompt. It takes KV for each
+        block that it reads, so a change in that count is its sign of progress.
+        """
+        last_used = 0
         while True:
-            await asyncio.sleep(IDLE_REPORT_SECONDS)
-            if not self._tasks:
+            await asyncio.sleep(POLL_SECONDS)
+            used, _ = await self._engine.kv_positions()
+            if used != last_used or not self._tasks:
                 await self._report()
+            last_used = used
 
     async def _answer(self, request: Request) -> None:
         arrived = time.monotonic()
