@@ -36,7 +36,7 @@ def write_checkpoint(folder: Path, layers: int) -> list[Path]:
     shapes = checkpoint.family.layout(checkpoint.config, ()).shapes()
 
     names = sorted(shapes)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for first in range(0, len(names), TENSORS_PER_FILE):
         file_name = f"model-{first:05}.safetensors"
         tensors = {

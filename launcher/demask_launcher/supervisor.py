@@ -65,6 +65,8 @@ class Supervised:
         self._restart_at: float | None = None
         self._next_port: int | None = None
         self._exit: ServerExitedError | None = None
+        self._hang: FatalError | None = None
+        self._owes_reload = False
         self._launch(flags.get("port"))
 
     def poll(self) -> None:
@@ -114,7 +116,7 @@ class Supervised:
         self._pulse = Pulse(self.child, self.timeout)
         self._awaits_address = True
         self._owes_reload = False
-        self._hang: FatalError | None = None
+        self._hang = None
         self._relay = None
         if lines := self.child.process.stderr:
             self._relay = threading.Thread(target=_relay_log, args=[lines], daemon=True)

@@ -32,7 +32,7 @@ class EarlierOutput:
         self._path = Path(os.path.realpath(name))  # A link must still lead to the file afterwards.
         self._json_lines = json_lines
         self._texts: dict[int, str] = {}  # the records that are kept, by line number
-        summaries = {}
+        summaries: dict[int, Record] = {}
         by_number = {line.number: line for line in lines}
         for text, record in self._read():
             number = record["line"]
