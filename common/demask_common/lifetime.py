@@ -4,9 +4,12 @@ SIGTERM lets requests finish before it stops; SIGINT, or a second signal, does n
 """
 
 import asyncio
+import logging
 import signal
 from collections.abc import Awaitable, Callable
 from typing import Any
+
+log = logging.getLogger(__name__)
 
 
 class Lifetime:
@@ -33,6 +36,8 @@ class Lifetime:
 
     async def drain(self, busy: Callable[[], bool], timeout: float) -> None:
         """Waits until the server is idle, the timeout passes, or a signal ends the wait."""
+        if busy() and not self._hurrying.is_set():
+            log.info("draining: running requests have %g s to finish", timeout)
         now = asyncio.get_running_loop().time
         deadline = now() + timeout
         while busy() and not self._hurrying.is_set() and now() < deadline:  # noqa: ASYNC110

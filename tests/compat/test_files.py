@@ -63,6 +63,21 @@ def test_a_batch_input_gives_the_records_that_it_gave(release, routers, tmp_path
         assert_keeps(new, old)
 
 
+@pytest.mark.parametrize("name", BATCH_INPUTS)
+def test_an_output_that_a_release_left_unfinished_is_resumed(release, routers, tmp_path, name):
+    source, output = tmp_path / name, tmp_path / "out.jsonl"
+    source.write_bytes(BATCH_INPUTS[name])
+    old_run = run_batch(release, routers["old", "old"], source, output)
+    whole = read_records(output)
+    output.write_bytes(output.read_bytes().split(b"\n", 1)[1])
+
+    new_run = run_batch(TODAY, routers["new", "new"], source, output, "--resume")
+    assert new_run.returncode == old_run.returncode, new_run.stderr
+    first, *rest = read_records(output)
+    assert_keeps(first, whole[0])
+    assert rest == whole[1:]
+
+
 def accepts(router, key):
     with Client(router.address, api_key=key) as client:
         try:

@@ -11,25 +11,17 @@ import subprocess
 import grpc
 import pytest
 
-from demask import DemaskError, Reply
+from demask import DemaskError, Reason, Reply
 from demask.v1 import inference_pb2 as pb
 from demask_launcher.batch.answering import LOOKAHEAD, Answerer
 from demask_launcher.batch.lines import Line, is_json_lines, split_lines
 from demask_launcher.batch.parsing import Defaults, request_of
+from demask_launcher.batch.server import Server as BatchServer
+from demask_launcher.models import ServedModel
+from tests.support.batches import SORT, SORTED, jsonl, records_of, started
 from tests.support.servers import DEMASK, Server, free_port, run_demask, user, wait_until
 
-SORT, SORTED = "Sort 5, 3, 9, 1", "1, 3, 5, 9"
 SLOW = {"prompt": SORT, "max_tokens": 1900, "ignore_eos": True, "rule": "fixed", "block_length": 1}
-
-
-def jsonl(*lines):
-    return b"".join(
-        (line if isinstance(line, bytes) else json.dumps(line).encode()) + b"\n" for line in lines
-    )
-
-
-def records_of(output):
-    return [json.loads(line) for line in output.decode().splitlines()]
 
 
 def batch(server, data, *arguments, **flags):
@@ -37,19 +29,6 @@ def batch(server, data, *arguments, **flags):
         "generate", *arguments, input="-", stdin=data, address=server.address, **flags
     )
     return result, records_of(result.stdout)
-
-
-@contextlib.contextmanager
-def started(server, folder, data, *arguments, **details):
-    (folder / "in").write_bytes(data)
-    line = [*DEMASK, "generate", "--address", server.address, "--input", folder / "in", *arguments]
-    with subprocess.Popen(
-        line, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | details
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def test_each_form_of_prompt_is_answered_in_order_with_its_id_and_options(demo):
@@ -253,7 +232,7 @@ def test_losing_the_server_stops_the_batch_with_one_message(demo, tmp_path):
     data = jsonl({"prompt": SORT}, *[SLOW] * 50)
     with (
         Server("router", shard=(demo.shard.address,)) as router,
-        started(router, tmp_path, data, "--concurrency=2") as process,
+        started(router, tmp_path, data, "--concurrency=2", "--server-wait=1") as process,
     ):
         assert json.loads(process.stdout.readline())["text"] == SORTED
         router.process.kill()
@@ -300,7 +279,7 @@ class ScriptedClient:
         if prompt == "full":
             raise DemaskError(grpc.StatusCode.RESOURCE_EXHAUSTED, "retry later")
         if prompt == "lost":
-            raise DemaskError(grpc.StatusCode.UNAVAILABLE, "its shard died")
+            raise DemaskError(grpc.StatusCode.UNAVAILABLE, "its shard died", Reason.NO_READY_SHARD)
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
         for _ in range(1000 if prompt == "slow" else 1):
@@ -312,14 +291,18 @@ class ScriptedClient:
             pb.GenerateResponse(text=prompt, ending={"finish_reason": pb.FINISH_REASON_STOP})
         )
 
+    async def tokenize(self, prompt, **options):
+        return [1]
+
     async def shards(self, timeout):
-        return [pb.ShardInfo(ready=True)]
+        return [pb.ShardInfo(ready=True, model="scripted")]
 
     def answer(self, prompts, timeout=None):
-        answerer, records = (
-            Answerer(self, Defaults(None, True, {"timeout": timeout}), False, concurrency=3),
-            [],
-        )
+        model = ServedModel("scripted", pb.ModelInfo(), router_chooses=True)
+        server = BatchServer(lambda: self, model, wait_seconds=0)
+        defaults = Defaults(None, True, {"timeout": timeout})
+        answerer = Answerer(server, defaults, json_lines=False, concurrency=3)
+        records = []
         asyncio.run(
             answerer.answer_all([Line(*each) for each in enumerate(prompts, 1)], records.append)
         )
