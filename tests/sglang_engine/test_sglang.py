@@ -2,6 +2,8 @@
 
 import json
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from safetensors.torch import save_file
 from demask import Client, DemaskError
 from demask_shard.models.loading.checkpoint import DEMO_MODEL, Checkpoint
 from tests.support.checkpoints import ROOT, random_prompt
-from tests.support.servers import Server, all_gone, generate_all, is_serving, wait_until
+from tests.support.servers import Server, all_gone, frozen, generate_all, is_serving, wait_until
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -212,6 +214,24 @@ def test_the_joint_rule_matches_too_and_sigterm_drains(model, native, connect, t
         )
         assert shard.process.wait(60) == 0
         wait_until(lambda: all_gone(processes))
+
+
+def test_a_prompt_that_takes_longer_than_the_step_timeout_is_no_hang(model, connect, tmp_path):
+    """Without `dllm_fdfo`, as in SGLang 0.5, no chunk comes while a prompt is read."""
+    flags = {"engine_option": "dllm_fdfo=false", "step_timeout": 5}
+    with sglang_shard(model, tmp_path, **flags) as shard, ThreadPoolExecutor() as threads:
+        client = connect(shard, max_failovers=0)
+        call = threads.submit(client.generate, random_prompt(3900), max_tokens=8, ignore_eos=True)
+
+        # SGLang's scheduler runs in short turns, so that reading is slow on any machine.
+        (scheduler,) = (each for each in shard.descendants() if "scheduler" in each.name())
+        wait_until(lambda: shard.load().running)
+        for _ in range(12):
+            with frozen(scheduler):
+                time.sleep(0.6)
+            time.sleep(0.05)
+        assert not call.done()
+        assert len(call.result().token_ids) == 8
 
 
 @pytest.mark.parametrize(
