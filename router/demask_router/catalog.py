@@ -41,7 +41,10 @@ class Catalog:
         return any(shard.ready and shard.model is model for shard in self._shards.values())
 
     def choose(self, name: str) -> Model | None:
-        """The model for a call that gives this name, or none. None means that it is too early."""
+        """The model for a call, whose `name` may be empty.
+
+        Returns None if no shard of such a model has been admitted yet, so that the call can wait.
+        """
         self._forget_departed()
         candidates = self._models
         if name:
@@ -119,6 +122,19 @@ class Catalog:
         infos = [shard.info for shard in newest_first if shard.ready]
         if infos:
             model.info = _describe_fleet(infos)
+        self._release_taken_names()
+
+    def _release_taken_names(self) -> None:
+        """A name outlives the shards that gave it only until shards of other weights take it.
+
+        A model without a ready shard keeps its names, by which its shards find it again.
+        """
+        ready = [shard for shard in self._shards.values() if shard.ready]
+        names_in_use = {shard.name for shard in ready}
+        for model in self._models:
+            if own_names := {shard.name for shard in ready if shard.model is model}:
+                unclaimed_names = model.names - names_in_use
+                model.names = own_names | unclaimed_names
 
     def _find(self, description: shard_pb2.DescribeResponse) -> Model | None:
         return next((model for model in self._models if model.takes(description)), None)

@@ -14,8 +14,8 @@ class Model:
     info: inference_pb2.ModelInfo
     fingerprint: str
     tokenizer: ModelTokenizer | None
-    # Every name that a shard has given the model still works. A copy of the checkpoint in another
-    # folder has another name, and must not lock callers out.
+    # A name that a shard has given the model works until another model takes it. A copy of the
+    # checkpoint in another folder has another name, and must not lock callers out.
     names: set[str]
     has_served_name: bool
     served_since: float  # on the monotonic clock

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from demask import Client, DemaskError
-from tests.support.checkpoints import copy_checkpoint, edit_weights, reference_flags
+from tests.support.checkpoints import DATA, copy_checkpoint, edit_weights, reference_flags
 from tests.support.servers import Server, free_port, is_serving, user, wait_until
 
 SORT = user("Sort 5, 3, 9, 1")
@@ -138,3 +138,24 @@ def test_of_two_weights_with_one_name_the_older_answers_while_it_is_ready(tmp_pa
         assert "differ in weights" in router.log
         old.stop()
         assert answering_shards() == {new.address}
+
+
+def test_a_name_that_moves_to_new_weights_leaves_the_old_ones(reference, tmp_path):
+    """At first "canary" is a second name for the weights that the reference shard serves."""
+    canary = tmp_path / "canary"
+    canary.symlink_to(DATA / "llada2")
+    flags = reference_flags(canary, port=free_port())
+    addresses = (reference.shard.address, f"127.0.0.1:{flags['port']}")
+    with Server("router", shard=addresses) as router, Client(router.address) as client:
+        with Server("shard", **flags):
+            wait_for_shards(client, [True, True])
+        wait_for_shards(client, [True, False])
+        assert client.model_info(model="canary").family == "llada2"
+
+        canary.unlink()
+        canary.symlink_to(DATA / "sdar")
+        with Server("shard", **flags) as new:
+            wait_for_shards(client, [True, True])
+            assert client.generate([1], model="canary", **SHORT).shard == new.address
+        wait_for_shards(client, [True, False])
+        assert client.model_info(model="canary").family == "sdar"
