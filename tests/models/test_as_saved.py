@@ -1,5 +1,6 @@
 """Checkpoints as trainers and people save them."""
 
+import json
 import shutil
 
 import pytest
@@ -14,6 +15,7 @@ from demask_shard.models.loading.vocabulary import Vocabulary
 from demask_shard.server.description import describe, trained_block_length
 from demask_shard.server.options import ShardConfig, ShardOptions
 from demask_shard.sglang_engine.folder import SglangCheckpoint, stage_folder
+from demask_shard.sglang_engine.weights import SglangWeights
 from tests.support.checkpoints import (
     DATA,
     EOS,
@@ -90,6 +92,38 @@ def test_a_second_head_is_refused(tmp_path):
     edit_weights(folder, lambda tensors: tensors.update({HEAD: torch.zeros(512, 128)}))
     with pytest.raises(StartupError, match="not supported, such as lm_head"):
         load(folder)
+
+
+def move_in_index(folder, name, file):
+    index = json.loads((folder / INDEX).read_text())
+    index["weight_map"][name] = file
+    (folder / INDEX).write_text(json.dumps(index))
+
+
+@pytest.mark.parametrize("patch", ["a-patch.safetensors", "z-patch.safetensors"])
+def test_the_index_chooses_among_files_that_hold_one_tensor(tmp_path, patch):
+    folder = copy_checkpoint("llada2", tmp_path)
+    head = load(folder)[0].tables.head.values
+    save_file({HEAD: torch.full_like(head, 3)}, folder / patch)
+    move_in_index(folder, HEAD, patch)
+    assert (load(folder)[0].tables.head.values == 3).all()
+    with pytest.raises(StartupError, match=f"each tensor once.*{patch}"):
+        SglangWeights(SglangCheckpoint(str(folder)))
+
+
+def test_an_index_adds_to_a_single_file_until_that_file_is_complete(tmp_path, caplog):
+    folder = copy_checkpoint("sdar", tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / SINGLE_FILE).items()}
+    weight_map = dict.fromkeys(tensors, SINGLE_FILE) | {HEAD: "old-head.safetensors"}
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    head = tensors.pop(HEAD)
+    save_file({HEAD: head}, folder / "old-head.safetensors")
+    save_file(tensors, folder / SINGLE_FILE)
+    assert identity(folder) == identity(DATA / "sdar")
+
+    save_file(tensors | {HEAD: torch.full_like(head, 3)}, folder / SINGLE_FILE)
+    assert (load(folder)[0].tables.head.values == 3).all()
+    assert "index is ignored" in caplog.text
 
 
 @pytest.mark.parametrize("leftovers", ["index and shards", "index", "damaged index"])

@@ -89,16 +89,16 @@ def copies(tmp_path_factory):
 @settings(max_examples=40)
 @given(name=st.sampled_from(CHECKPOINTS), bit=st.integers(0, 7), data=st.data())
 def test_any_bit_of_any_tensor_counts(copies, name, bit, data):
-    paths = Checkpoint(str(copies[name])).weight_files()
-    path = data.draw(st.sampled_from(paths))
+    checkpoint = Checkpoint(str(copies[name]))
+    path = data.draw(st.sampled_from(checkpoint.weight_files()))
     tensors = WeightsFile(path).tensors
     saved = tensors[data.draw(st.sampled_from(sorted(tensors)))]
     offset = saved.offset + data.draw(st.integers(0, saved.nbytes - 1))
-    by_layout, as_stored = digest_of(copies[name]), digest_as_stored(paths)
+    by_layout, as_stored = digest_of(copies[name]), digest_as_stored(checkpoint)
     flip_bit(path, offset, bit)
     try:
         assert digest_of(copies[name]) != by_layout
-        assert digest_as_stored(paths) != as_stored
+        assert digest_as_stored(checkpoint) != as_stored
     finally:
         flip_bit(path, offset, bit)
 

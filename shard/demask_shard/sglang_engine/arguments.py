@@ -92,7 +92,7 @@ def _check_readable_in_place(checkpoint: SglangCheckpoint) -> None:
     """With --trust-remote-code SGLang reads the checkpoint's own folder, and believes all of it."""
     if checkpoint.has(INDEX) and not checkpoint.uses_index():
         raise StartupError(
-            f"with --trust-remote-code, SGLang would follow {INDEX}, which does not list "
+            f"with --trust-remote-code, SGLang would follow {INDEX}, and demask "
             "model.safetensors: remove whichever is out of date"
         )
     if checkpoint.read_json("config.json").get("tie_word_embeddings") and (

@@ -5,7 +5,7 @@ import json
 from demask_common.errors import StartupError
 from demask_shard.models.loading.layout import MoeLayout
 from demask_shard.models.loading.read_ahead import read_chunks
-from demask_shard.models.loading.sources import SafetensorsSource, digest_as_stored
+from demask_shard.models.loading.sources import SafetensorsSource, digest_as_stored, stored_copies
 from demask_shard.sglang_engine.folder import SglangCheckpoint
 
 CONFIG_FILES = ("config.json", "hf_quant_config.json")
@@ -16,6 +16,7 @@ class SglangWeights:
 
     def __init__(self, checkpoint: SglangCheckpoint) -> None:
         self._checkpoint = checkpoint
+        _refuse_second_copies(checkpoint)
         self._source = SafetensorsSource(checkpoint) if checkpoint.native else None
         if self._source:
             _check_published_layout(self._source)
@@ -30,8 +31,16 @@ class SglangWeights:
             return read_chunks(self._source.chunks())
         # Nothing tells which keys matter to SGLang, so all of them count.
         configs = [self._checkpoint.read_json(name) for name in CONFIG_FILES]
-        tensors = digest_as_stored(self._checkpoint.weight_files())
+        tensors = digest_as_stored(self._checkpoint)
         return json.dumps([configs, tensors], sort_keys=True)
+
+
+def _refuse_second_copies(checkpoint: SglangCheckpoint) -> None:
+    """SGLang would keep whichever copy it read last."""
+    for name, copies in stored_copies(checkpoint).items():
+        if len(copies) > 1:
+            files = " and ".join(saved.file.path.name for saved in copies)
+            raise StartupError(f"--engine sglang needs each tensor once, but {files} hold {name}")
 
 
 def _check_published_layout(source: SafetensorsSource) -> None:

@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from demask_common.errors import StartupError
 from demask_common.settings import MAX_BLOCK_LENGTH
 from demask_common.text import decode_text
@@ -140,7 +142,7 @@ class Checkpoint:
                 )
             return [self.folder / SINGLE_FILE]
 
-        names = self._indexed_files() if self.has(INDEX) else [SINGLE_FILE]
+        names = sorted(set(self.weight_map().values())) if self.has(INDEX) else [SINGLE_FILE]
         self._fetch(names)
         for name in names:
             if not self.has(name):
@@ -151,19 +153,29 @@ class Checkpoint:
         return [self.folder / name for name in names]
 
     def uses_index(self) -> bool:
-        """Saving a model as one file leaves an earlier index behind, so that file comes first."""
+        """Saving a model as one file leaves an earlier index behind, so that file comes first.
+
+        The exception is an index that lists the file, and adds tensors to it from others.
+        """
         if not self.has(SINGLE_FILE):
             return self.has(INDEX)
         try:
-            return SINGLE_FILE in self._indexed_files()
-        except StartupError:
+            weight_map = self.weight_map()
+            in_single_file = set(safe_open(self.folder / SINGLE_FILE, framework="numpy").keys())
+        except (StartupError, SafetensorError, OSError):
+            return False  # Loading the single file then works, or tells what is wrong with it.
+        if SINGLE_FILE not in weight_map.values():
             return False
+        elsewhere = {name for name, file in weight_map.items() if file != SINGLE_FILE}
+        replaces_other_files = bool(elsewhere) and elsewhere <= in_single_file
+        return not replaces_other_files
 
-    def _indexed_files(self) -> list[str]:
+    def weight_map(self) -> dict[str, str]:
+        """The file in which the index places each tensor."""
         weight_map = self.read_json(INDEX).get("weight_map")
         if not isinstance(weight_map, dict):
             raise StartupError(f"{self.folder / INDEX} has no weight_map")
-        return sorted({str(name) for name in weight_map.values()})
+        return {name: str(file) for name, file in weight_map.items()}
 
     def _fetch(self, names: list[str]) -> None:
         if self.commit:

@@ -3,15 +3,15 @@
 import logging
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from demask_common.errors import StartupError
-from demask_shard.models.loading.checkpoint import MERGE_ADVICE, Checkpoint
+from demask_shard.models.loading.checkpoint import INDEX, MERGE_ADVICE, Checkpoint
 from demask_shard.models.loading.chunks import Chunk, chunks_of
 from demask_shard.models.loading.files import FLOATS, SavedTensor, WeightsFile
 from demask_shard.models.loading.layout import Layout, MoeLayout, Stored
@@ -34,7 +34,7 @@ class SafetensorsSource:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        saved = _saved_tensors(checkpoint.weight_files())
+        saved = _saved_tensors(checkpoint)
         self._tensors = _without_wrappers(saved)
         if checkpoint.config.tied_head:
             self._settle_tied_head(checkpoint)
@@ -107,8 +107,28 @@ def _without_wrappers(saved: dict[str, SavedTensor]) -> dict[str, SavedTensor]:
     return tensors
 
 
-def _saved_tensors(paths: list[Path]) -> dict[str, SavedTensor]:
-    return {name: saved for path in paths for name, saved in WeightsFile(path).tensors.items()}
+def _saved_tensors(checkpoint: Checkpoint) -> dict[str, SavedTensor]:
+    """Where several files hold a tensor, as after a patch, the index tells which one counts."""
+    copies = stored_copies(checkpoint)
+    weight_map = checkpoint.weight_map() if checkpoint.uses_index() else {}
+    tensors = {}
+    for name, candidates in copies.items():
+        if len(candidates) > 1:
+            indexed_path = checkpoint.folder / weight_map.get(name, "")
+            candidates = [saved for saved in candidates if saved.file.path == indexed_path]
+        if not candidates:
+            raise StartupError(f"several files hold {name}, and {INDEX} names none of them for it")
+        tensors[name] = candidates[0]
+    return tensors
+
+
+def stored_copies(checkpoint: Checkpoint) -> dict[str, list[SavedTensor]]:
+    """Each tensor, once for every file that holds it."""
+    copies = defaultdict(list)
+    for path in checkpoint.weight_files():
+        for name, saved in WeightsFile(path).tensors.items():
+            copies[name].append(saved)
+    return copies
 
 
 def check_names(layout: Layout, names: Collection[str]) -> None:
@@ -162,10 +182,10 @@ class RandomSource:
 WeightSource = SafetensorsSource | RandomSource
 
 
-def digest_as_stored(paths: list[Path]) -> str:
+def digest_as_stored(checkpoint: Checkpoint) -> str:
     """For a checkpoint whose layout is unknown: every tensor's name, type, shape and bytes."""
     chunks = []
-    for name, saved in _saved_tensors(paths).items():
+    for name, saved in _saved_tensors(checkpoint).items():
         as_bytes = saved._replace(dtype="U8", shape=(saved.nbytes, 1))
         if saved.nbytes:
             label = f"{name} {saved.dtype} {saved.shape}"
