@@ -47,6 +47,14 @@ def test_traces_hold(family, tp, ep):
         assert_matches(reply, case)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("ep", "is_rounded_alike"), [(1, False), (2, True)])
+def test_fp8_shards_are_pooled_only_if_they_round_their_experts_alike(ep, is_rounded_alike):
+    whole = fingerprint_of(DATA / "llada2", quantization="fp8")
+    with Server("shard", **reference_flags("llada2", quantization="fp8", tp=2, ep=ep)) as shard:
+        assert (shard.fingerprint() == whole) == is_rounded_alike
+
+
 @pytest.mark.parametrize("family", ["sdar", "llama"])
 def test_sampled_tokens_equal_those_of_one_rank(family, tmp_path):
     folder, mask_id = (

@@ -143,6 +143,11 @@ def test_the_configs_meaning_counts_and_its_spelling_does_not(tmp_path):
     assert fingerprint_with(rope_theta=theta + 1) != PINNED["sdar"]
 
 
+def test_the_trained_block_length_counts(tmp_path):
+    first, second = (copy_checkpoint("sdar", tmp_path / str(n), block_size=n) for n in (4, 8))
+    assert fingerprint_of(first) != fingerprint_of(second)
+
+
 def test_a_new_config_field_counts_only_for_models_that_use_it(monkeypatch):
     @dataclass(frozen=True)
     class LaterConfig(ModelConfig):

@@ -72,7 +72,11 @@ def load_model(
 
     weight_bytes = bytes_held(copies)
     log.info("weights: %.2f GiB%s", weight_bytes / 2**30, " per rank" if options.tp > 1 else "")
-    return LoadedModel(model, digest + quantized, weight_bytes)
+    digest += quantized
+    if quantized and options.tp > options.ep:
+        # A rank scales its own part of a row, so the rounded weights depend on the cut.
+        digest += f" cut in {options.tp // options.ep}"
+    return LoadedModel(model, digest, weight_bytes)
 
 
 @contextmanager

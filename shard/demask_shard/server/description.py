@@ -110,7 +110,7 @@ def fingerprint(
     tokenizer_files: dict[str, bytes],
 ) -> str:
     """Equal for shards that can stand in for each other. Later releases must give the same."""
-    parts = {
+    parts: dict[str, Any] = {
         "family": checkpoint.family.name,
         "config": _without_defaults(checkpoint.config),
         "weights": weights_digest,
@@ -121,6 +121,8 @@ def fingerprint(
             name: hashlib.sha256(content).hexdigest() for name, content in tokenizer_files.items()
         },
     }
+    if checkpoint.block_length:
+        parts["block_length"] = checkpoint.block_length
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
