@@ -98,17 +98,20 @@ def translating_errors() -> Iterator[None]:
 
 @contextmanager
 def calling(address: str) -> Iterator[None]:
-    """As `translating_errors`, with advice for a call that reached no server."""
+    """As `translating_errors`, with advice for a call that reached no router."""
     try:
         yield
     except grpc.RpcError as rpc_error:
         error = DemaskError.from_rpc(rpc_error)
-        if error.reason != grpc.StatusCode.UNAVAILABLE.name:
+        if error.reason == grpc.StatusCode.UNAVAILABLE.name:
+            advice = (
+                f"Check that a router is running, and that {address} is its gRPC port (--port) "
+                "and not its HTTP port (--http-port)"
+            )
+        elif error.reason == grpc.StatusCode.UNIMPLEMENTED.name:
+            advice = f"Check that {address} is a router, not a shard, and as new as this client"
+        else:
             raise error from None
-        advice = (
-            f"Check that a router is running, and that {address} is its gRPC port (--port) "
-            "and not its HTTP port (--http-port)"
-        )
         raise DemaskError(error.code, f"{error.message}. {advice}") from None
 
 

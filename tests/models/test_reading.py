@@ -126,6 +126,19 @@ def test_progress_is_logged_on_the_way_and_at_the_end(monkeypatch, caplog):
     assert caplog.messages[-1].endswith("0:00:00 left")
 
 
+def test_a_file_that_does_not_answer_is_named_in_the_log(monkeypatch, caplog):
+    read_into = WeightsFile.read_into
+
+    def read_once_named(*arguments):
+        wait_until(lambda: f"still waiting for {DATA / 'sdar' / SINGLE_FILE}" in caplog.text)
+        read_into(*arguments)
+
+    expected = read_chunks(chunks_in(DATA / "sdar"))
+    monkeypatch.setattr(read_ahead, "SLOW_READ_SECONDS", 0.01)
+    monkeypatch.setattr(WeightsFile, "read_into", read_once_named)
+    assert read_chunks(chunks_in(DATA / "sdar")) == expected
+
+
 @pytest.mark.usefixtures("small_reads")
 @pytest.mark.parametrize(
     ("spoil", "message"),

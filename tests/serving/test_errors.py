@@ -109,6 +109,11 @@ def test_an_address_with_a_scheme_is_refused_with_the_right_form(kind):
     assert raised.value.field == "address"
 
 
+def test_a_client_that_is_pointed_at_a_shard_is_told_so(demo):
+    with Client(demo.shard.address) as client, pytest.raises(DemaskError, match="not a shard"):
+        client.generate("Hi")
+
+
 def test_a_command_that_is_pointed_at_the_http_port_is_told_so(router):
     http_address = router.http_url.split("/")[2]
     for address in (http_address, router.http_url):

@@ -7,7 +7,7 @@ make the pass in step: the first to ask for a page fetches it, and the rest find
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 
 import torch
@@ -23,6 +23,7 @@ STREAMS = 16  # A network volume reaches its speed only with many requests in fl
 SPANS_AHEAD = 2 * STREAMS  # Each has a buffer.
 SPANS_PER_BARRIER = 128  # This bounds how far one rank gets ahead of another.
 PROGRESS_SECONDS = 5.0
+SLOW_READ_SECONDS = 30.0  # A volume that hangs cannot be told from a slow one, so it is only named.
 CPU = torch.device("cpu")
 
 Span = list[Chunk]  # neighbours in a file, which one read fetches
@@ -61,7 +62,10 @@ def read_chunks(
             start_reading(number)
         for number, span in enumerate(spans):
             if number in reads:
-                tensors, span_hash = reads.pop(number).result()
+                read = reads.pop(number)
+                while wait([read], SLOW_READ_SECONDS).not_done:
+                    log.warning("still waiting for %s", span[0].saved.file.path)
+                tensors, span_hash = read.result()
                 hash_sum += span_hash
                 for chunk, values in zip(span, tensors, strict=True):
                     if chunk in wanted:
