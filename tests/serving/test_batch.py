@@ -334,6 +334,7 @@ def test_mixed_line_endings_never_merge_prompts():
     ("name", "content", "flags", "message"),
     [
         ("in.txt", SORT, {"steps": 4}, b"steps does not apply"),
+        ("in.txt", SORT, {"max_tokens": 5000}, b"--max-tokens 5000 leaves no room"),
         ("in.csv", f'id,prompt\n1,"{SORT}"', {}, b"it is a table"),
         ("in.json", json.dumps([{"prompt": SORT}] * 2, indent=2), {}, b"one JSON array"),
     ],

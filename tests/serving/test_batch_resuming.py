@@ -69,7 +69,7 @@ def test_a_batch_goes_on_when_another_router_takes_the_address(demo, tmp_path, s
     assert_complete(tmp_path)
 
 
-def test_resume_keeps_answers_and_final_errors_and_sends_the_rest(demo, tmp_path):
+def test_resume_keeps_answers_and_sends_the_rest(demo, tmp_path):
     lines = [LINES[0], {"id": 1, "promt": SORT}, {"id": 2, "prompt": 2}, *LINES[3:]]
     (tmp_path / "in").write_bytes(jsonl(*lines))
     assert resume(demo, tmp_path).returncode == 1  # The output need not exist yet.
@@ -92,7 +92,35 @@ def test_resume_keeps_answers_and_final_errors_and_sends_the_rest(demo, tmp_path
     assert all(record["text"] == SORTED for record in second if record["id"] != 2)
 
 
+def test_resume_with_a_mended_flag_answers_the_lines_that_it_spoiled(demo, tmp_path):
+    (tmp_path / "in").write_bytes(jsonl(*LINES))
+    assert b"12 of 12 lines failed" in resume(demo, tmp_path, max_tokens=2040).stderr
+    assert resume(demo, tmp_path).returncode == 0
+    assert_complete(tmp_path)
+
+
+def test_a_second_run_cannot_resume_an_output_that_is_being_written(demo, tmp_path):
+    with started(demo, tmp_path, jsonl(*LINES), "--resume", f"--output={tmp_path / 'out'}") as first:
+        with demo.shard.engine_frozen():
+            wait_until(lambda: demo.shard.load().work > 0)
+            second = resume(demo, tmp_path)
+        assert first.wait(60) == 0
+    assert second.returncode == 1
+    assert b"another run is writing it" in second.stderr
+    assert_complete(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+
+
 ANSWER = {"line": 1, "id": 0, "text": "a", "finish_reason": "stop"}
+
+
+def test_resume_says_how_to_go_on_without_the_earlier_model(demo, tmp_path):
+    (tmp_path / "in").write_bytes(jsonl(*LINES[:2]))
+    (tmp_path / "out").write_bytes(jsonl(ANSWER | {"model": "renamed"}))
+    assert b"name it with --model" in resume(demo, tmp_path).stderr
+    result = resume(demo, tmp_path, model="demask-demo")
+    assert result.returncode == 0
+    assert b"earlier answers are by 'renamed'" in result.stderr
 
 
 @pytest.mark.parametrize(

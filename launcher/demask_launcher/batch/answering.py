@@ -84,7 +84,9 @@ class Answerer:
     async def _generate(self, prompt: Prompt, options: dict[str, Any]) -> Reply:
         """Raises DemaskError for a failure that is the line's own, and otherwise ServerLostError.
 
-        The line's timeout starts anew after an interruption, which was not its fault.
+        A failure that the server may have caused leads to a check of its health. If it is unwell,
+        the line waits for it and is sent again, with a fresh timeout. If it is well, the failure
+        may be the line's own, which a few repeats settle.
         """
         lone_failures = 0
         pauses = _pauses()
@@ -96,16 +98,12 @@ class Answerer:
                     failure = error
                 if failure.code == Code.UNAUTHENTICATED:
                     raise ServerLostError(failure)
-                timed_out = failure.code == Code.DEADLINE_EXCEEDED
-                model_left = (
-                    failure.code == Code.NOT_FOUND and options["model"] == self._server.model
-                )
-                if not (is_interruption(failure) or timed_out or model_left):
+                if not self._may_be_the_servers(failure, options["model"]):
                     raise failure
                 health = await self._server.check(client)
             if health.problem:
                 await self._server.reconnect(client)
-            elif timed_out:
+            elif failure.code == Code.DEADLINE_EXCEEDED:
                 raise failure
             elif _may_be_the_lines_own(failure, health.gives_reasons):
                 lone_failures += 1
@@ -113,6 +111,10 @@ class Answerer:
                     raise failure
             await asyncio.sleep(next(pauses))
         raise ServerLostError(failure)
+
+    def _may_be_the_servers(self, failure: DemaskError, model: str) -> bool:
+        has_lost_model = failure.code == Code.NOT_FOUND and model == self._server.model
+        return is_interruption(failure) or has_lost_model or failure.code == Code.DEADLINE_EXCEEDED
 
 
 async def _generate_when_there_is_room(

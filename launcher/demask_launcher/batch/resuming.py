@@ -3,6 +3,7 @@
 The file is only ever appended to or replaced whole, so a kill at any moment loses no answer.
 """
 
+import fcntl
 import json
 import os
 import shutil
@@ -14,37 +15,61 @@ from typing import IO, Any
 
 import click
 
-from demask import DemaskError, Reason
+from demask import DemaskError
 from demask_launcher.batch.lines import Line, split_lines
 from demask_launcher.batch.parsing import fields_of
 from demask_launcher.batch.records import WEIGHTS_KEYS, Record
 
 RECORD_OPENING = '{"line": '
-SUMMARY_KEYS = ("line", "error", "model", *WEIGHTS_KEYS)
+SUMMARY_KEYS = ("line", "model", *WEIGHTS_KEYS)
+
+
+@contextmanager
+def locked(output: str) -> Iterator[None]:
+    """Keeps a second run from resuming the output, since each would drop the other's answers.
+
+    The lock is on a file of its own, because the output is replaced while the lock is held.
+    """
+    path = Path(os.path.realpath(output))
+    lock_path = path.with_name(f".{path.name}.lock")
+    with lock_path.open("wb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A run that ended a moment ago has removed the file, which then guards nothing.
+            is_ours = os.fstat(lock.fileno()).st_nlink > 0
+        except BlockingIOError:
+            is_ours = False
+        if not is_ours:
+            raise _refusal(output, "another run is writing it")
+        try:
+            yield
+        finally:
+            lock_path.unlink(missing_ok=True)
 
 
 class EarlierOutput:
-    """Reading it changes nothing, and refuses a file that is not an output of these lines."""
+    """Reading it changes nothing, and refuses a file that is not an output of these lines.
+
+    Only answers are kept. An error may be due to a flag or a server that has changed since.
+    """
 
     def __init__(self, name: str, lines: list[Line], json_lines: bool) -> None:
         self.model: str | None = None  # It answered the lines that name none.
         self._name = name
         self._path = Path(os.path.realpath(name))  # A link must still lead to the file afterwards.
         self._json_lines = json_lines
-        self._texts: dict[int, str] = {}  # the records that are kept, by line number
+        self._texts: dict[int, str] = {}  # the answers, by line number
         summaries: dict[int, Record] = {}
         by_number = {line.number: line for line in lines}
         for text, record in self._read():
             number = record["line"]
             if number not in by_number:
                 raise self._other_input(f"the input has no request on line {number}")
-            if not self._is_kept(record, by_number[number]):
+            if "error" in record:
                 continue
-            if number in summaries and "error" not in summaries[number]:
-                if "error" not in record and text != self._texts[number]:
-                    raise self._refusal(f"it holds two answers to line {number}")
-                continue
-            self._texts[number] = text
+            self._match(record, by_number[number])
+            if self._texts.setdefault(number, text) != text:
+                raise _refusal(name, f"it holds two answers to line {number}")
             summaries[number] = {key: record[key] for key in SUMMARY_KEYS if key in record}
         self.summaries = list(summaries.values())
         self.lines_left = [line for line in lines if line.number not in self._texts]
@@ -60,7 +85,8 @@ class EarlierOutput:
         finally:
             self._replace({record["line"]: text for text, record in self._read()})
 
-    def _is_kept(self, record: Record, line: Line) -> bool:
+    def _match(self, record: Record, line: Line) -> None:
+        """Raises unless the record answers the line, and notes the model that did."""
         try:
             fields = fields_of(line, self._json_lines)
         except DemaskError:
@@ -68,29 +94,25 @@ class EarlierOutput:
         # Records of the first release have no checksum, so only their ids can tell.
         same_text = record.get("checksum", line.checksum) == line.checksum
         same_line = same_text and record.get("id") == fields.get("id")
-        if "error" in record:
-            # A line that has been mended since is sent again.
-            return same_line and _is_final(record["error"])
         if not (same_line and fields):
             raise self._other_input(f"its answer to line {line.number} is to another request")
         if not fields.get("model") and isinstance(record.get("model"), str):
             self.model = record["model"]
-        return True
 
     def _read(self) -> Iterator[tuple[str, Record]]:
         if not self._path.exists():
             return
         if not self._path.is_file():
-            raise self._refusal("it is not a regular file")
+            raise _refusal(self._name, "it is not a regular file")
         try:
             rows = split_lines(self._path.read_bytes())
         except OSError as error:
-            raise self._refusal(str(error.strerror)) from None
+            raise _refusal(self._name, str(error.strerror)) from None
         for row in rows:
             if record := _parse(row):
                 yield row.text, record
             elif row is not rows[-1] or not _is_cut_record(row.text):
-                raise self._refusal(f"its line {row.number} is not a batch's record")
+                raise _refusal(self._name, f"its line {row.number} is not a batch's record")
 
     def _replace(self, texts: dict[int, str]) -> None:
         with tempfile.TemporaryDirectory(prefix=".demask-", dir=self._path.parent) as folder:
@@ -103,10 +125,11 @@ class EarlierOutput:
             draft.replace(self._path)
 
     def _other_input(self, evidence: str) -> click.ClickException:
-        return self._refusal(f"it belongs to another input: {evidence}")
+        return _refusal(self._name, f"it belongs to another input: {evidence}")
 
-    def _refusal(self, cause: str) -> click.ClickException:
-        return click.ClickException(f"cannot resume --output {self._name}: {cause}")
+
+def _refusal(output: str, cause: str) -> click.ClickException:
+    return click.ClickException(f"cannot resume --output {output}: {cause}")
 
 
 def _parse(row: Line) -> Record | None:
@@ -132,9 +155,3 @@ def _is_cut_record(text: str) -> bool:
     except (ValueError, RecursionError):
         return True
     return False
-
-
-def _is_final(error: dict[str, Any]) -> bool:
-    """Whether the same line would only fail in the same way again."""
-    final_reasons = (Reason.REQUEST_TOO_LARGE, Reason.NOT_FINITE)
-    return error["code"] == "INVALID_ARGUMENT" or error.get("reason") in final_reasons

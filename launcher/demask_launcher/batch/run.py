@@ -7,20 +7,22 @@ import signal
 import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import click
 
+from demask import DemaskError, Reason
 from demask.v1 import inference_pb2 as pb
-from demask_common.checks import SPECS, resolve_decoding
+from demask.v1.shard_pb2 import ShardGenerateRequest
+from demask_common.checks import SPECS, check_fit, context_overflow, resolve_decoding, room_for_answer
 from demask_launcher.batch.answering import Answerer
 from demask_launcher.batch.lines import Line, is_json_lines, other_format, split_lines
 from demask_launcher.batch.options import BatchOptions
 from demask_launcher.batch.parsing import Defaults
 from demask_launcher.batch.records import Record
 from demask_launcher.batch.report import Report
-from demask_launcher.batch.resuming import EarlierOutput
+from demask_launcher.batch.resuming import EarlierOutput, locked
 from demask_launcher.batch.server import Server, ServerLostError
 from demask_launcher.connection import Connection
 from demask_launcher.models import ServedModel, find_model
@@ -42,28 +44,10 @@ def run_batch(
         json_lines = is_json_lines(source, lines)
     else:
         json_lines = options.input_format == "jsonl"
-    earlier = EarlierOutput(options.output, lines, json_lines) if options.resume else None
-    left = earlier.lines_left if earlier else lines
-    # The server is asked first, so that a wrong address, key or flag does not empty an earlier
-    # output.
-    model = _choose_model(connection, defaults, earlier) if left or not earlier else None
-
-    async def answer(write: Callable[[Record], None]) -> None:
-        task = asyncio.current_task()
-        assert task and model
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        async with Server(connection.async_client, model, options.server_wait) as server:
-            answerer = Answerer(server, defaults, json_lines, options.concurrency)
-            await answerer.answer_all(left, write)
 
     try:
-        with earlier.extending() if earlier else click.open_file(options.output, "wb") as output:
-            report = Report(output, len(lines))
-            for record in earlier.summaries if earlier else ():
-                report.count(record)
-            with _explaining_an_early_end(report, len(lines), options.output), report:
-                if left:
-                    asyncio.run(answer(report.write))
+        with locked(options.output) if options.resume else nullcontext():
+            report = _write_answers(lines, json_lines, options, defaults, connection)
     except OSError as error:
         if error.errno == errno.EPIPE:
             raise  # as under `| head`; click exits quietly
@@ -75,18 +59,75 @@ def run_batch(
         raise click.ClickException(f"{report.failed} of {len(lines)} lines failed")
 
 
+def _write_answers(
+    lines: list[Line],
+    json_lines: bool,
+    options: BatchOptions,
+    defaults: Defaults,
+    connection: Connection,
+) -> Report:
+    earlier = EarlierOutput(options.output, lines, json_lines) if options.resume else None
+    left = earlier.lines_left if earlier else lines
+    # The server is asked first, so that a wrong address, key or flag does not empty an earlier
+    # output.
+    model = _choose_model(connection, defaults, earlier) if left or not earlier else None
+    if model:
+        _check_flags(defaults, model.info)
+
+    async def answer(write: Callable[[Record], None]) -> None:
+        task = asyncio.current_task()
+        assert task and model
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        async with Server(connection.async_client, model, options.server_wait) as server:
+            answerer = Answerer(server, defaults, json_lines, options.concurrency)
+            await answerer.answer_all(left, write)
+
+    with earlier.extending() if earlier else click.open_file(options.output, "wb") as output:
+        report = Report(output, len(lines))
+        for record in earlier.summaries if earlier else ():
+            report.count(record)
+        with _explaining_an_early_end(report, len(lines), options.output), report:
+            if left:
+                asyncio.run(answer(report.write))
+    return report
+
+
 def _choose_model(
     connection: Connection, defaults: Defaults, earlier: EarlierOutput | None
 ) -> ServedModel:
     """One model answers the whole batch, even if the router's default changes meanwhile."""
-    name = defaults.options.get("model") or (earlier.model if earlier else None)
-    with connection.client() as client:
-        model = find_model(client, name)
-    if earlier and earlier.model not in (None, model.name):
-        click.echo(f"Warning: the earlier answers are by {earlier.model!r}", err=True)
-    settings = {name: value for name, value in defaults.options.items() if name in SPECS}
-    resolve_decoding(pb.Decoding(**settings), model.info)
+    asked_for = defaults.options.get("model")
+    earlier_model = earlier.model if earlier else None
+    try:
+        with connection.client() as client:
+            model = find_model(client, asked_for or earlier_model)
+    except DemaskError as error:
+        if error.reason != Reason.MODEL_NOT_FOUND or asked_for:
+            raise
+        advice = "It gave the earlier answers; to finish with another model, name it with --model"
+        raise click.ClickException(f"{error}. {advice}") from None
+    if earlier_model not in (None, model.name):
+        click.echo(f"Warning: the earlier answers are by {earlier_model!r}", err=True)
     return model
+
+
+def _check_flags(defaults: Defaults, model: pb.ModelInfo) -> None:
+    """Raises if the flags would spoil even the shortest request."""
+    flags = defaults.options
+    settings = {name: value for name, value in flags.items() if name in SPECS}
+    shortest = ShardGenerateRequest(
+        prompt_ids=[0],
+        max_tokens=1,
+        decoding=resolve_decoding(pb.Decoding(**settings), model),
+        logprobs=flags.get("logprobs"),
+        priority=flags.get("priority"),
+        cache_salt=flags.get("cache_salt"),
+    )
+    check_fit(shortest, model)
+    max_tokens = flags.get("max_tokens") or 1
+    if max_tokens > room_for_answer(1, shortest.decoding.block_length, model):
+        cause = f"--max-tokens {max_tokens} leaves no room for a prompt"
+        raise context_overflow(model, cause, "max_tokens")
 
 
 @contextmanager
