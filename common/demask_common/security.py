@@ -94,16 +94,20 @@ class Credentials:
         self._options = options
         self._load()
 
-    async def reload(self) -> None:
-        """Reads the files again, for new calls and connections. If one is bad, nothing changes."""
+    async def reload(self) -> bool:
+        """Reads the files again, for new calls and connections.
+
+        If one is bad, nothing changes and the result is False.
+        """
         try:
             self._load()
         except StartupError as error:
             log.error("the old keys and certificates stay in force: %s", error)
-            return
+            return False
         for callback in self.after_reload:
             await callback()
         log.info("reloaded keys and certificates")
+        return True
 
     def for_grpc(self) -> grpc.ServerCredentials | None:
         if self._certificates is None:

@@ -44,8 +44,8 @@ async def run_router(
         await asyncio.Future()
 
     async def reload() -> None:
-        on_reload()
-        await listener.credentials.reload()
+        if await listener.credentials.reload():
+            on_reload()
 
     async def drain_when_asked() -> None:
         await lifetime.stopping.wait()

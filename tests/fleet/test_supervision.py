@@ -6,10 +6,13 @@ import signal
 import subprocess
 import sys
 
+import grpc
 import psutil
 import pytest
 
 from demask import Client, DemaskError
+from demask.v1.shard_pb2 import DescribeRequest
+from demask.v1.shard_pb2_grpc import ShardStub
 from tests.support.checkpoints import copy_checkpoint, reference_flags
 from tests.support.servers import Server, all_gone, frozen, run_demask, wait_until
 
@@ -126,10 +129,10 @@ def accepts(address, key):
     return True
 
 
-def test_serve_passes_sighup_on_to_its_shards(tmp_path):
+def test_serve_passes_good_keys_on_to_its_shards_and_restarts_them_despite_bad_ones(tmp_path):
     keys = tmp_path / "keys"
     keys.write_text("old-key")
-    with Server("serve", api_key_file=keys, **reference_flags("llada2")) as server:
+    with Server("serve", api_key_file=keys, shard_wait=600, **reference_flags("llada2")) as server:
         address = server.address
         processes = server.descendants()
         keys.write_text("new-key")
@@ -137,6 +140,16 @@ def test_serve_passes_sighup_on_to_its_shards(tmp_path):
         wait_until(lambda: server.log.count("reloaded") == 2)
         assert (accepts(address, "old-key"), accepts(address, "new-key")) == (False, True)
         assert server.descendants() == processes
+
+        keys.unlink()
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "stay in force" in server.log)
+        processes[0].kill()
+        with Client(address, api_key="new-key") as client:
+            shard = client.generate([1], max_tokens=4).shard
+        with grpc.insecure_channel(shard) as channel:
+            metadata = [("authorization", "Bearer new-key")]
+            assert ShardStub(channel).Describe(DescribeRequest(), metadata=metadata).fingerprint
 
 
 # With an old driver, NVML still counts the card, and CUDA fails only when it is first used.

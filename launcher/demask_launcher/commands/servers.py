@@ -18,10 +18,12 @@ from demask_common.logs import LogOptions, configure_logging
 from demask_common.settings import Settings
 from demask_launcher.child import READY_LINE
 from demask_launcher.flags import KNOWN_VARIABLES, collect, flag, flags, given, is_service_link
+from demask_launcher.key_copy import KeyFileCopy
 from demask_launcher.local_shards import FleetOptions, run_shards
 from demask_launcher.supervisor import Policy, Supervisor
 from demask_router.discovery import discover
 from demask_router.options import RouterOptions, ShardAccess
+from demask_router.pool import ShardPool
 from demask_router.server import Membership, run_router
 from demask_shard.server.front import run_shard
 from demask_shard.server.options import ShardConfig, ShardOptions
@@ -39,17 +41,27 @@ def serve(**values: Any) -> None:
     """
     shard_flags = given(ShardOptions, values) | given(LogOptions, values) | given(Settings, values)
     shard_flags["metrics_port"] = values["metrics_port"]
-    shard_flags["api_key_file"] = values["api_key_file"]
     shard_flags["log_requests"] = False
     # A guarded router's shards need a key too, or another user of the machine could go round it.
     is_guarded = values["api_key"] or values["api_key_file"] or values["tls_client_ca"]
     key = secrets.token_hex() if is_guarded else None
     # The shards also accept the operator's keys, which `demask profile` sends.
     shard_keys = ",".join(filter(None, [key, values["api_key"]]))
+    key_file = KeyFileCopy(values["api_key_file"]) if values["api_key_file"] else None
     supervisor = Supervisor(Policy(restarts=True))
-    fleet = collect(FleetOptions, values)
-    membership = partial(run_shards, supervisor, fleet, shard_flags, shard_keys)
-    _run_router(values, ShardAccess(shard_api_key=key), membership, on_reload=supervisor.reload)
+
+    async def membership(pool: ShardPool) -> None:
+        if key_file:
+            key_file.update()
+            shard_flags["api_key_file"] = key_file.path
+        await run_shards(supervisor, collect(FleetOptions, values), shard_flags, shard_keys, pool)
+
+    def reload_shards() -> None:
+        if key_file:
+            key_file.update()
+        supervisor.reload()
+
+    _run_router(values, ShardAccess(shard_api_key=key), membership, on_reload=reload_shards)
 
 
 @click.command()
