@@ -50,6 +50,7 @@ class Tethered:
         self._pings, theirs = socket.socketpair()
         self._pings.setblocking(False)
         self._is_cut = False
+        self._answers = 0  # All that have been read from the socket so far.
         try:
             self.process = subprocess.Popen(
                 command,
@@ -74,12 +75,11 @@ class Tethered:
         with suppress(OSError):  # It has exited, or has many pings to read.
             self._pings.send(b"?")
 
-    def has_answered(self) -> bool:
-        """Whether it has since the last call. Its first answer needs no ping."""
-        try:
-            return bool(self._pings.recv(4096))
-        except OSError:
-            return False
+    def count_answers(self) -> int:
+        """How many it has given in all. Its first answer needs no ping."""
+        with suppress(OSError):  # There is no new one.
+            self._answers += len(self._pings.recv(4096))
+        return self._answers
 
     def kill(self) -> None:
         """Ends it and any processes that it started, without waiting."""

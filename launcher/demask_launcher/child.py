@@ -33,7 +33,7 @@ class Child(Tethered):
         stderr: IO[Any] | int | None = None,
         python: str = sys.executable,
     ) -> None:
-        self._takes_sigint = False
+        self._has_been_ready = False
         self._is_interrupted = False
         inherited = {
             name: value for name, value in os.environ.items() if not name.startswith("DEMASK_")
@@ -53,11 +53,6 @@ class Child(Tethered):
         finally:
             os.close(theirs)
 
-    def has_answered(self) -> bool:
-        has_answered = super().has_answered()
-        self._takes_sigint |= has_answered
-        return has_answered
-
     def is_starting(self) -> bool:
         """Whether `wait_ready` would have to wait."""
         assert self.process.stdout
@@ -70,7 +65,7 @@ class Child(Tethered):
         assert self.process.stdout
         with self.process.stdout as output:
             line: str = output.readline()
-        self._takes_sigint |= bool(line)
+        self._has_been_ready = bool(line)
         return line.split()[-1] if line else None
 
     def failure(self) -> FatalError | None:
@@ -87,8 +82,8 @@ class Child(Tethered):
         if self._is_interrupted:
             return
         self._is_interrupted = True
-        self.has_answered()
-        if self._takes_sigint:
+        # A child answers its first ping as soon as it has a handler for SIGINT.
+        if self._has_been_ready or self.count_answers():
             self.process.send_signal(signal.SIGINT)
             self.process.send_signal(signal.SIGCONT)
         else:  # It is still importing, and has nothing to put in order.

@@ -34,6 +34,7 @@ class EngineProcess:
         self._is_loading = True
         self._owes_report = False
         self._silent_ticks = 0
+        self._pause_seconds = 0.0  # The leader has announced that it will be silent for so long.
 
     async def start(self) -> Ready:
         """Returns once the model is loaded and warm on every rank."""
@@ -56,9 +57,9 @@ class EngineProcess:
         It counts ticks, not the clock, so a pause of this process is not blamed on the ranks.
         """
         timeout = self._options.step_timeout
-        while self._silent_ticks * WATCHDOG_TICK <= timeout:
+        while self._silent_ticks * WATCHDOG_TICK <= timeout + self._pause_seconds:
             await asyncio.sleep(WATCHDOG_TICK)
-            is_pausing = self._silent_ticks < 0
+            is_pausing = self._silent_ticks * WATCHDOG_TICK < self._pause_seconds
             if self._owes_report or is_pausing:
                 # Every step needs every rank, so the ranks are left to work without pings.
                 self._silent_ticks += 1
@@ -128,8 +129,9 @@ class EngineProcess:
         while True:
             message: Report | Pause | ProfilingSet = await self._leader.receive()
             self._silent_ticks = 0
+            self._pause_seconds = 0.0
             if isinstance(message, Pause):
-                self._silent_ticks = -int(message.seconds / WATCHDOG_TICK)
+                self._pause_seconds = message.seconds
                 continue
             if isinstance(message, ProfilingSet):
                 self._profile_calls.popleft().set_result(message)

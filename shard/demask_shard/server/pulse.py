@@ -31,7 +31,9 @@ class Pulse:
         self._with_descendants = with_descendants
         self._checked = time.monotonic()
         self._since_ping = 0.0
-        self._missed_pings = 0.0
+        self._answers = 0
+        self._missed_pings = 0
+        self._is_frozen = False
         self._cpu_seconds = 0.0
 
     def is_frozen(self, is_loading: bool) -> bool:
@@ -43,12 +45,14 @@ class Pulse:
             self._since_ping = 0.0
             self._count_last_ping(is_loading)
             self._child.ping()
-        return self._missed_pings >= PINGS_PER_TIMEOUT
+        return self._is_frozen
 
     def _count_last_ping(self, is_loading: bool) -> None:
         import psutil
 
-        has_answered = self._child.has_answered()
+        answers = self._child.count_answers()
+        has_answered = answers > self._answers
+        self._answers = answers
         with suppress(psutil.Error):  # A process has just exited.
             process = psutil.Process(self._child.process.pid)
             descendants = process.children(recursive=True) if self._with_descendants else []
@@ -58,11 +62,11 @@ class Pulse:
             has_computed = cpu_seconds - self._cpu_seconds > COMPUTING_SHARE * self._interval
             self._cpu_seconds = cpu_seconds
 
-            if psutil.STATUS_STOPPED in statuses:
-                self._missed_pings += 1
-            elif has_answered or (is_loading and has_computed):
+            is_stopped = psutil.STATUS_STOPPED in statuses
+            shows_life = has_answered or (is_loading and has_computed)
+            if shows_life and not is_stopped:
                 self._missed_pings = 0
-            elif is_loading:
-                self._missed_pings += 1 / TIMEOUTS_WHILE_LOADING
             else:
                 self._missed_pings += 1
+            timeouts = TIMEOUTS_WHILE_LOADING if is_loading and not is_stopped else 1
+            self._is_frozen = self._missed_pings >= timeouts * PINGS_PER_TIMEOUT
