@@ -27,7 +27,7 @@ class Lifetime:
         if not drain:
             self._hurrying.set()
 
-    async def reload_when_asked(self, reload: Callable[[], Awaitable[None]]) -> None:
+    async def reload_when_asked(self, reload: Callable[[], Awaitable[object]]) -> None:
         """Reloads after each SIGHUP, one at a time, until it is cancelled."""
         while True:
             await self._reload_asked.wait()

@@ -21,7 +21,7 @@ from tests.support.checkpoints import (
     reference_flags,
 )
 from tests.support.engines import fingerprint_of, make_engine, request, run
-from tests.support.servers import Stack, run_demask
+from tests.support.servers import Server, Stack, run_demask
 from tests.support.traces import assert_matches, load_traces, options_of
 
 MOE = ("llada2", "llada_moe")

@@ -100,7 +100,9 @@ def test_resume_with_a_mended_flag_answers_the_lines_that_it_spoiled(demo, tmp_p
 
 
 def test_a_second_run_cannot_resume_an_output_that_is_being_written(demo, tmp_path):
-    with started(demo, tmp_path, jsonl(*LINES), "--resume", f"--output={tmp_path / 'out'}") as first:
+    with started(
+        demo, tmp_path, jsonl(*LINES), "--resume", f"--output={tmp_path / 'out'}"
+    ) as first:
         with demo.shard.engine_frozen():
             wait_until(lambda: demo.shard.load().work > 0)
             second = resume(demo, tmp_path)

@@ -15,7 +15,13 @@ import click
 from demask import DemaskError, Reason
 from demask.v1 import inference_pb2 as pb
 from demask.v1.shard_pb2 import ShardGenerateRequest
-from demask_common.checks import SPECS, check_fit, context_overflow, resolve_decoding, room_for_answer
+from demask_common.checks import (
+    SPECS,
+    check_fit,
+    context_overflow,
+    resolve_decoding,
+    room_for_answer,
+)
 from demask_launcher.batch.answering import Answerer
 from demask_launcher.batch.lines import Line, is_json_lines, other_format, split_lines
 from demask_launcher.batch.options import BatchOptions
@@ -119,9 +125,9 @@ def _check_flags(defaults: Defaults, model: pb.ModelInfo) -> None:
         prompt_ids=[0],
         max_tokens=1,
         decoding=resolve_decoding(pb.Decoding(**settings), model),
-        logprobs=flags.get("logprobs"),
-        priority=flags.get("priority"),
-        cache_salt=flags.get("cache_salt"),
+        logprobs=flags.get("logprobs") or False,
+        priority=flags.get("priority") or 0,
+        cache_salt=flags.get("cache_salt") or "",
     )
     check_fit(shortest, model)
     max_tokens = flags.get("max_tokens") or 1
