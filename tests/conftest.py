@@ -15,6 +15,9 @@ if not torch.cuda.is_available():
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# Tests freeze the shared shards. One that fails slowly must not end the shard for all the others.
+SHARED_STEP_TIMEOUT = 600  # seconds
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -24,12 +27,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def reference():
     """A router and a shard with the tiny llada2 checkpoint, which has no tokenizer."""
-    with Stack(**reference_flags("llada2")) as stack:
+    with Stack(step_timeout=SHARED_STEP_TIMEOUT, **reference_flags("llada2")) as stack:
         yield stack
 
 
 @pytest.fixture(scope="session")
 def demo():
     """A router and a shard with the demo model."""
-    with Stack() as stack:
+    with Stack(step_timeout=SHARED_STEP_TIMEOUT) as stack:
         yield stack

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from contextlib import contextmanager
 
 import click
 import pytest
@@ -12,7 +13,7 @@ from demask_launcher.batch.lines import split_lines
 from demask_launcher.batch.records import to_json
 from demask_launcher.batch.resuming import EarlierOutput
 from tests.support.batches import SORT, SORTED, jsonl, records_of, started
-from tests.support.servers import Server, free_port, run_demask, wait_until
+from tests.support.servers import Server, free_port, is_serving, run_demask, wait_until
 
 LINES = [{"id": number, "prompt": SORT} for number in range(12)]
 
@@ -20,6 +21,13 @@ LINES = [{"id": number, "prompt": SORT} for number in range(12)]
 def resume(server, folder, **flags):
     files = {"input": folder / "in", "output": folder / "out"}
     return run_demask("generate", resume=True, address=server.address, **files, **flags)
+
+
+@contextmanager
+def ready_router(**flags):
+    with Server("router", **flags) as router:
+        wait_until(lambda: is_serving(router.address))
+        yield router
 
 
 def assert_complete(folder):
@@ -32,7 +40,7 @@ def test_a_routers_drain_writes_no_error_and_resume_finishes_the_file(
     demo, tmp_path, drain_timeout
 ):
     flags = ["--concurrency=2", "--server-wait=0", f"--output={tmp_path / 'out'}"]
-    with Server("router", shard=demo.shard.address, drain_timeout=drain_timeout) as router:
+    with ready_router(shard=demo.shard.address, drain_timeout=drain_timeout) as router:
         with started(router, tmp_path, jsonl(*LINES), *flags) as process:
             with demo.shard.engine_frozen():
                 wait_until(lambda: demo.shard.load().work > 0)
@@ -56,7 +64,7 @@ def test_a_batch_goes_on_when_another_router_takes_the_address(demo, tmp_path, s
     flags = {"shard": demo.shard.address, "port": free_port(), "drain_timeout": 0}
     arguments = ["--concurrency=2", "--server-wait=120", f"--output={tmp_path / 'out'}"]
     with (
-        Server("router", **flags) as router,
+        ready_router(**flags) as router,
         started(router, tmp_path, jsonl(*LINES), *arguments) as process,
     ):
         with demo.shard.engine_frozen():
