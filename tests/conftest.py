@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run many processes on few cores
 
@@ -11,6 +12,10 @@ from tests.support.servers import Stack
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell starts a background job with SIGINT ignored, and children inherit that. The tests that
+# press Ctrl-C need programs that hear it, however the test run was started.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
