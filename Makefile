@@ -10,11 +10,11 @@ WRITE_STUBS = PATH="$(abspath $(PROTOC)):$$PATH" python -m grpc_tools.protoc -I 
 demo: .venv/installed  ## Start a router and a shard, stream a few answers and exit. MODEL=... picks the model.
 	@$(BIN)/python -m demo.show $(if $(MODEL),--model '$(MODEL)')
 
-test: .venv/installed-dev .venv-protoc/installed  ## Everything that runs without a GPU.
+test: .venv/installed-dev .venv-protoc/installed  ## The quick tests that need no GPU.
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not gpu and not slow'
 
-test-slow: .venv/installed-dev  ## Splits over 4 and 8 ranks, and other tests that take long.
-	$(BIN)/pytest -m slow
+test-slow: .venv/installed-dev  ## Failover, splits over 4 and 8 ranks, and other tests that take long.
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 test-gpu: .venv/installed-dev  ## The compiled kernels, and the whole stack on them.
 	$(BIN)/pytest tests/kernels tests/engine/test_on_each_device.py tests/engine/test_segments.py tests/gpu

@@ -121,6 +121,7 @@ def test_a_router_refuses_past_its_own_limit(fleet):
         assert client.model_info().name == "llada2"
 
 
+@pytest.mark.slow
 def test_thousands_of_cancelled_streams_are_each_cleaned_up_once_and_memory_levels_off(fleet):
     async def cancel_streams(count):
         async def cancel_one():

@@ -22,6 +22,9 @@ from tests.support.servers import (
     wait_until,
 )
 
+# Each test starts a fleet of its own. test_fault_run.py is the quick check of failover.
+pytestmark = pytest.mark.slow
+
 PROMPT = random_prompt(11)
 LONG = {
     "max_tokens": 240,
@@ -204,7 +207,6 @@ def test_with_every_shard_gone_the_router_is_alive_and_a_stream_waits_for_one_to
         assert is_serving(stack.address)
 
 
-@pytest.mark.slow
 def test_reconnecting_does_not_back_off_over_a_minutes_outage():
     flags = reference_flags("llada2", port=free_port())
     with Stack(router_flags={"shard_wait": 5}, **flags) as stack:

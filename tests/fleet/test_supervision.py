@@ -16,6 +16,8 @@ from demask.v1.shard_pb2_grpc import ShardStub
 from tests.support.checkpoints import copy_checkpoint, reference_flags
 from tests.support.servers import Server, all_gone, frozen, run_demask, wait_until
 
+pytestmark = pytest.mark.slow  # Most of these wait for a timeout to pass.
+
 # A busy machine may keep a healthy process waiting, so this is not as short as it could be.
 STEP_TIMEOUT = 4
 

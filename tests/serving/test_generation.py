@@ -28,6 +28,7 @@ def test_traces_come_back_token_for_token(checkpoint):
         assert_traces_hold(stack, load_traces(original_of(checkpoint)))
 
 
+@pytest.mark.slow
 def test_the_demo_model_is_accurate_and_parallel(demo):
     accuracy, tokens_per_step = asyncio.run(score(demo.address))
     assert accuracy >= 0.95
