@@ -75,7 +75,13 @@ def test_an_output_that_a_release_left_unfinished_is_resumed(release, routers, t
     assert new_run.returncode == old_run.returncode, new_run.stderr
     first, *rest = read_records(output)
     assert_keeps(first, whole[0])
-    assert rest == whole[1:]
+    for new, old in zip(rest, whole[1:], strict=True):
+        if "error" in old:
+            # A failed line is sent again, so its record is today's, which has a checksum.
+            assert_keeps(new, old)
+            assert "checksum" in new
+        else:
+            assert new == old
 
 
 def accepts(router, key):
