@@ -14,7 +14,7 @@ test: .venv/installed-dev .venv-protoc/installed  ## The quick tests that need n
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not gpu and not slow'
 
 test-slow: .venv/installed-dev  ## Failover, splits over 4 and 8 ranks, and other tests that take long.
-	$(BIN)/pytest -n 2 --dist loadfile -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not gpu'
 
 test-gpu: .venv/installed-dev  ## The compiled kernels, and the whole stack on them.
 	$(BIN)/pytest tests/kernels tests/engine/test_on_each_device.py tests/engine/test_segments.py tests/gpu

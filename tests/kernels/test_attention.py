@@ -62,7 +62,9 @@ def attend(kernels, queries, cache, batch):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(8, 2, 128), (2, 2, 32), (6, 2, 48)])
-@pytest.mark.parametrize("count", [2, 264], ids=["whole tiles", "split tiles"])
+@pytest.mark.parametrize(
+    "count", [2, pytest.param(264, marks=pytest.mark.slow)], ids=["whole tiles", "split tiles"]
+)
 def test_attend_reads_only_what_each_token_may_see(
     dtype, heads, kv_heads, head_dim, count, multiprocessors, monkeypatch
 ):
@@ -93,7 +95,7 @@ def batch_of(spans, **visibility):
 @pytest.mark.parametrize(
     "spans",
     [
-        [(1120, 9), *[(3, 1)] * 70],
+        pytest.param([(1120, 9), *[(3, 1)] * 70], marks=pytest.mark.slow),
         pytest.param([(30_000, 32), *[(300, 32)] * 8], marks=gpu),
         pytest.param([(0, 8000), (20_000, 32)], marks=gpu),
     ],

@@ -44,6 +44,7 @@ def assert_sound(scheduler, max_running):
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS.values())
 @settings(max_examples=100)
 @given(
