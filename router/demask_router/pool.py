@@ -67,7 +67,8 @@ class ShardPool:
     async def changed(self, timeout: float | None) -> None:
         """Returns when some shard's readiness changes, or the time is up."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), timeout)
+            async with asyncio.timeout(timeout):
+                await self._changed.wait()
 
     async def close(self) -> None:
         """Ends the requests that are left, too."""

@@ -90,7 +90,11 @@ class Shard:
         call: Any = self._stub.WatchLoad(pb.WatchLoadRequest(), metadata=self._metadata)
         try:
             with translating_errors():
-                while load := await asyncio.wait_for(call.read(), self._timeout):
+                while True:
+                    async with asyncio.timeout(self._timeout):
+                        load = await call.read()
+                    if load is grpc.aio.EOF:
+                        return
                     self.last_heard = time.monotonic()
                     self._other_work = max(0, load.work - self._own_work)
                     yield load.ready

@@ -52,4 +52,5 @@ class Turns:
             # Another caller may take a freed place, so after the first the line also moves by time.
             timeout = None if self._last_left_at is None else RETRY_FULL_SECONDS
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._freed_places.acquire(), timeout)
+                async with asyncio.timeout(timeout):
+                    await self._freed_places.acquire()

@@ -31,6 +31,7 @@ class Fleet(ExitStack):
         self.router_addresses = [f"127.0.0.1:{port}" for port in self._router_ports]
         self.shards = [self._start_shard(n, release.start, drain_timeout=120) for n in range(3)]
         self.routers = [self._start_router(n, release.start) for n in range(2)]
+        self._released_routers = list(self.routers)
         self._clients = [self.enter_context(Client(each)) for each in self.router_addresses]
         self._wait_until_whole()
 
@@ -43,7 +44,14 @@ class Fleet(ExitStack):
         self._wait_until_whole()
 
     def replace_router(self, index):
-        assert self.routers[index].process.wait(150) == 0
+        """Today's router takes the place of one that was drained, and whose streams have ended."""
+        drained = self.routers[index]
+        if drained in self._released_routers:
+            # A router of fcdf6b4 may never exit after its drain, so Kubernetes has to kill it.
+            drained.process.kill()
+            drained.process.wait()
+        else:
+            assert drained.process.wait(150) == 0
         flags = {"caller_timeout": 5, "http_port": 0, "metrics_port": 0}
         self.routers[index] = self._start_router(index, Server, **flags)
         self._wait_until_whole()
