@@ -218,10 +218,12 @@ def test_the_joint_rule_matches_too_and_sigterm_drains(model, native, connect, t
 
 def test_a_prompt_that_takes_longer_than_the_step_timeout_is_no_hang(model, connect, tmp_path):
     """Without `dllm_fdfo`, as in SGLang 0.5, no chunk comes while a prompt is read."""
-    flags = {"engine_option": "dllm_fdfo=false", "step_timeout": 5}
+    # SGLang is also silent for all the forwards of a block. Short blocks make the prompt many
+    # forwards long, and keep that silence far below the timeout on a busy machine.
+    flags = {"engine_option": "dllm_fdfo=false", "step_timeout": 5, "block_length": 4}
     with sglang_shard(model, tmp_path, **flags) as shard, ThreadPoolExecutor() as threads:
         client = connect(shard, max_failovers=0)
-        call = threads.submit(client.generate, random_prompt(3900), max_tokens=8, ignore_eos=True)
+        call = threads.submit(client.generate, random_prompt(1000), max_tokens=8, ignore_eos=True)
 
         # SGLang's scheduler runs in short turns, so that reading is slow on any machine.
         (scheduler,) = (each for each in shard.descendants() if "scheduler" in each.name())
