@@ -6,6 +6,7 @@ from demask.client import Client
 from demask.errors import DemaskError, Reason
 from demask.replies import Event, Reply
 from demask.requests import Options, Prompt
+from demask.tools import ToolCall
 
 __all__ = [
     "AsyncClient",
@@ -17,4 +18,5 @@ __all__ = [
     "Reason",
     "Reply",
     "Tls",
+    "ToolCall",
 ]

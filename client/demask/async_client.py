@@ -6,8 +6,16 @@ import grpc
 
 from demask.channels import DEFAULT_ADDRESS, Tls, check_address, key_metadata, open_async_channel
 from demask.errors import calling
+from demask.fields import build
 from demask.replies import Event, Reply
-from demask.requests import Options, Prompt, build, deadline_in, generate_request, tokenize_request
+from demask.requests import (
+    Options,
+    Prompt,
+    TemplateOptions,
+    deadline_in,
+    generate_request,
+    tokenize_request,
+)
 from demask.v1 import inference_pb2 as pb
 from demask.v1.inference_pb2_grpc import InferenceStub
 
@@ -57,9 +65,14 @@ class AsyncClient:
             call.cancel()
 
     async def tokenize(
-        self, prompt: Prompt, *, timeout: float | None = None, model: str | None = None
+        self,
+        prompt: Prompt,
+        *,
+        timeout: float | None = None,
+        model: str | None = None,
+        **options: Unpack[TemplateOptions],
     ) -> list[int]:
-        request = tokenize_request(prompt, model)
+        request = tokenize_request(prompt, model, options)
         with calling(self._address):
             response = await self._stub.Tokenize(request, **self._call_options(timeout))
         return list(response.token_ids)

@@ -3,9 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from demask.tools import ToolCall, tool_call_of
 from demask.v1 import inference_pb2 as pb
 
-FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
+FINISH_REASONS = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 
 
 @dataclass(frozen=True)
@@ -16,7 +21,7 @@ class Reply:
     token_ids: list[int]
     logprobs: list[float]  # one per token if asked for, as is the next
     fixed_at: list[int]
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "tool_calls"
     usage: pb.Usage
     stats: pb.Stats
     seed: int
@@ -28,6 +33,10 @@ class Reply:
     dtype: str = ""
     quantization: str = ""
     revision: str = ""
+    # Neither of these two is a part of `text`.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str = ""  # the one that ended the answer, if any did
 
     @classmethod
     def from_message(cls, message: pb.GenerateResponse) -> "Reply":
@@ -38,9 +47,9 @@ class Reply:
 class Event:
     """One event of a stream.
 
-    `text` and `token_ids` are what it adds, so joining those of all events gives the answer. A
-    draft adds nothing. Nor does the last event, which alone has `finish_reason` and the fields
-    after it.
+    It holds what it adds to the answer, so joining the text, ids, reasoning or tool calls of all
+    events gives those of a Reply. A draft adds nothing. Nor does the last event, which alone has
+    `finish_reason` and the other fields that default to None.
     """
 
     text: str = ""
@@ -59,6 +68,9 @@ class Event:
     dtype: str | None = None
     quantization: str | None = None
     revision: str | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str | None = None
 
     @classmethod
     def from_message(cls, message: pb.GenerateStreamResponse) -> "Event":
@@ -75,6 +87,8 @@ def _content(message: pb.Commit | pb.GenerateResponse) -> dict[str, Any]:
         "token_ids": list(message.token_ids),
         "logprobs": list(message.logprobs),
         "fixed_at": list(message.fixed_at),
+        "reasoning": message.reasoning,
+        "tool_calls": [tool_call_of(call) for call in message.tool_calls],
     }
 
 
@@ -91,4 +105,5 @@ def _ending(ending: pb.Ending) -> dict[str, Any]:
         "dtype": ending.dtype,
         "quantization": ending.quantization,
         "revision": ending.revision,
+        "stop_string": ending.stop_string,
     }

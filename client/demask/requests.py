@@ -1,36 +1,34 @@
 """From Python values to request messages."""
 
 import math
-import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypedDict
 
 import grpc
-from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from demask.channels import MAX_MESSAGE_BYTES
 from demask.decoding import DecodingOptions
 from demask.errors import DemaskError, Reason, invalid
+from demask.fields import as_list, build, json_text, within
+from demask.tools import tool_call_message, tool_choice_message
 from demask.v1 import inference_pb2 as pb
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Raw text, token ids, or chat messages of the form {"role": ..., "content": ...}."""
 
-M = TypeVar("M", bound=Message)
-
 LONGEST_TIMEOUT = 1e8  # seconds; three years
-SECRET_FIELDS = ("cache_salt",)  # An error never quotes these, because callers log errors.
-TYPE_NAMES = {
-    FieldDescriptor.TYPE_BOOL: "true or false",
-    FieldDescriptor.TYPE_DOUBLE: "a number",
-    FieldDescriptor.TYPE_INT32: "a 32-bit integer",
-    FieldDescriptor.TYPE_INT64: "a 64-bit integer",
-    FieldDescriptor.TYPE_STRING: "Unicode text",
-}
 
 
-class Options(DecodingOptions, total=False):
+class TemplateOptions(TypedDict, total=False):
+    """The keywords that change how a chat is rendered. `tokenize` takes them too."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+
+
+class Options(DecodingOptions, TemplateOptions, total=False):
     """The keywords of `generate` and `stream`, documented in inference.proto.
 
     None means the model's default.
@@ -47,6 +45,13 @@ class Options(DecodingOptions, total=False):
     priority: int | None
     cache_salt: str | None
     model: str | None
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
+    any_key_order: bool | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
 
 
 def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
@@ -56,9 +61,7 @@ def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
         name = min(unknown)
         message = f"{name} is not a supported setting; these are: {', '.join(known)}"
         raise invalid(message, name, Reason.UNKNOWN_PARAMETER)
-    fields: dict[str, Any] = {**options, **_prompt_field(prompt)}
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]]
+    fields = _field_values(options) | _prompt_field(prompt)
     decoding = {}
     for name in options:
         if name in pb.Decoding.DESCRIPTOR.fields_by_name:
@@ -68,13 +71,43 @@ def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     return request
 
 
-def tokenize_request(prompt: Prompt, model: str | None = None) -> pb.TokenizeRequest:
+def tokenize_request(
+    prompt: Prompt, model: str | None, options: TemplateOptions
+) -> pb.TokenizeRequest:
     field = _prompt_field(prompt)
     if "token_ids" in field:
         raise invalid("prompt must be text or chat messages", "prompt")
-    request = build(pb.TokenizeRequest, **field, model=model)
+    request = build(pb.TokenizeRequest, **field, **_field_values(options), model=model)
     _check_size(request)
     return request
+
+
+def _field_values(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts the keywords whose form in Python differs from their field's."""
+    values = dict(options)
+    for name, value in options.items():
+        if value is None:
+            continue
+        match name:
+            case "stop" if isinstance(value, str):
+                values[name] = [value]
+            case "choice":
+                values[name] = _choices(value)
+            case "json_schema" | "chat_template_kwargs":
+                values[name] = json_text(name, value)
+            case "tools":
+                values[name] = [json_text(name, tool) for tool in as_list(name, value)]
+            case "tool_choice":
+                values[name] = tool_choice_message(value)
+    return values
+
+
+def _choices(value: Any) -> list[Any]:
+    """On the wire, an empty list would look like no constraint at all."""
+    choices = as_list("choice", value)
+    if not choices:
+        raise invalid("choice needs at least 1 string", "choice")
+    return choices
 
 
 def _check_size(request: Message) -> None:
@@ -113,52 +146,13 @@ def _prompt_field(prompt: Prompt) -> dict[str, Any]:
         raise invalid(f"prompt token {error.message}", "prompt") from None
 
 
-def _message(index: int, fields: Mapping[str, Any]) -> pb.Message:
-    try:
-        return build(pb.Message, **{str(name): value for name, value in fields.items()})
-    except DemaskError as error:
-        path = f"messages[{index}]"
-        message = f"{path}: {error.message}"
-        raise DemaskError(error.code, message, error.reason, f"{path}.{error.field}") from None
-
-
-def build(kind: type[M], /, **fields: Any) -> M:
-    """Makes a message. Unlike protobuf's own errors, ours name the field."""
-    message = kind()
-    known = kind.DESCRIPTOR.fields_by_name
-    for name, value in fields.items():
-        # protobuf cannot even look up a name that is not valid Unicode.
-        if not name.isascii() or name not in known:
-            text = f"{name!r:.80} is not a field; these are: {', '.join(known)}"
-            raise invalid(text, name[:80], Reason.UNKNOWN_PARAMETER)
-        try:
-            _refuse_lookalikes(kind, name, value)
-            message.MergeFrom(kind(**{name: value}))
-        except (TypeError, ValueError, OverflowError) as error:
-            reason = _expectation(kind, name) or error
-            if name in SECRET_FIELDS:
-                raise invalid(f"{name} is not valid: {reason}", name) from None
-            raise invalid(f"{name} cannot be {reprlib.repr(value)}: {reason}", name) from None
-    return message
-
-
-def _expectation(kind: type[Message], name: str) -> str | None:
-    field = kind.DESCRIPTOR.fields_by_name.get(name)
-    if field is None or field.type not in TYPE_NAMES:
-        return None
-    if field.is_repeated:
-        return f"it takes a list, each item {TYPE_NAMES[field.type]}"
-    return f"it takes {TYPE_NAMES[field.type]}"
-
-
-def _refuse_lookalikes(kind: type[Message], name: str, value: Any) -> None:
-    """protobuf would take True for 1, and a mapping for the list of its keys."""
-    field = kind.DESCRIPTOR.fields_by_name.get(name)
-    if field is None:
-        return
-    misplaced_bool = isinstance(value, bool) and field.type != field.TYPE_BOOL
-    if misplaced_bool or isinstance(value, Mapping):
-        raise TypeError("wrong type")
+def _message(index: int, given: Mapping[str, Any]) -> pb.Message:
+    fields = {str(name): value for name, value in given.items()}
+    with within(f"messages[{index}]"):
+        if fields.get("tool_calls") is not None:
+            calls = as_list("tool_calls", fields["tool_calls"])
+            fields["tool_calls"] = [tool_call_message(call) for call in calls]
+        return build(pb.Message, **fields)
 
 
 def deadline_in(timeout: float | None) -> float | None:

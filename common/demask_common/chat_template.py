@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -19,6 +19,15 @@ from demask.errors import invalid
 from demask_common.seals import SEARCHES, Seals
 
 COMPARING_TESTS = ("in", "==", "eq", "equalto", "!=", "ne")
+# A caller's variables may not replace these, or the named tokens.
+OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
+# It is added to a message that is to be continued, and shows where that message ends.
+CUT_HERE = "DEMASK_CUT_HERE"
+# A template is a program, and a caller's values can make it fail in any of these ways.
+FAILURES = (
+    *(jinja2.TemplateError, ArithmeticError, AttributeError, LookupError, RecursionError),
+    *(TypeError, ValueError),
+)
 
 
 class ChatTemplate:
@@ -33,6 +42,9 @@ class ChatTemplate:
         seals = seals or Seals()
         environment = _Sandbox(seals)
         tree = environment.parse(source)
+        self.variables = meta.find_undeclared_variables(environment.parse(source))
+        self._attributes = {node.attr for node in tree.find_all(nodes.Getattr)}
+        self._reserved = {*OWN_VARIABLES, *named_tokens}
         self.literals = list(named_tokens.values())  # all the text that it can write or test for
         for data in tree.find_all(nodes.TemplateData):
             self.literals.append(data.data)
@@ -55,17 +67,51 @@ class ChatTemplate:
         self._template = environment.from_string(tree, {**tokens, **helpers})
         self._seals = seals
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def reads_key(self, key: str) -> bool:
+        """Whether it looks anywhere for this key, as in `message.key` or `message['key']`."""
+        return key in self._attributes or key in self.literals
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> str:
         """A caller's strings must be valid Unicode, as protobuf's are, or they could hold seals."""
+        variables = variables or {}
+        if taken := self._reserved & variables.keys():
+            raise invalid(f"chat_template_kwargs cannot set {min(taken)}", "chat_template_kwargs")
+        if continue_final_message:
+            *earlier, final = messages
+            messages = [*earlier, {**final, "content": f"{final['content']}{CUT_HERE} "}]
+        context = {
+            "documents": None,
+            **variables,
+            "messages": messages,
+            "tools": tools or None,
+            "add_generation_prompt": not continue_final_message,
+        }
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            text = self._template.render(context)
+        except FAILURES as error:
             cause = self._seals.unseal(str(error))
             raise invalid(
                 f"the model's chat template refused these messages: {cause:.200}", "messages"
             ) from None
+        return _cut_after_final_message(text) if continue_final_message else text
+
+
+def _cut_after_final_message(text: str) -> str:
+    before, found, after = text.rpartition(CUT_HERE)
+    if not found:
+        raise invalid(
+            "continue_final_message cannot apply: the chat template leaves that message out",
+            "continue_final_message",
+        )
+    # A template that trimmed the space after the mark would have trimmed the message's end too.
+    return before if after.startswith(" ") else before.rstrip()
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -17,6 +17,7 @@ from demask_common.settings import CACHE_SETTINGS, NO_CACHE, Settings
 
 SPECS = {declared.name: spec_of(declared) for declared in fields(Settings)}
 MAX_SALT_CHARACTERS = 256
+MAX_GRAMMAR_BYTES = 2 * 2**20
 
 
 def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
@@ -86,6 +87,7 @@ def _check_engine(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) 
         "logprobs": model.has_logprobs,
         "priority": model.has_priority,
         "cache_salt": honours_cache_salt(model),
+        "grammar": model.has_grammar,
     }
     for name, is_supported in supported.items():
         if getattr(request, name) and not is_supported:
@@ -107,6 +109,15 @@ def _check_salt(salt: str) -> None:
         )
 
 
+def _check_grammar(request: shard_pb2.ShardGenerateRequest) -> None:
+    if len(request.grammar.encode()) > MAX_GRAMMAR_BYTES:
+        raise invalid(f"grammar has more than the limit of {MAX_GRAMMAR_BYTES} bytes", "grammar")
+    if request.grammar and not request.stop_token_ids:
+        raise invalid("grammar needs a stop id to end the answer with", "stop_token_ids")
+    if not 0 <= request.answer_tokens <= len(request.prompt_ids):
+        raise invalid("answer_tokens must be from 0 to the prompt's length", "answer_tokens")
+
+
 def check_token_ids(field: str, token_ids: Sequence[int], model: pb.ModelInfo) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < model.vocab_size:
@@ -124,6 +135,7 @@ def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInf
     """Shards check too, because one bad id would crash a GPU kernel and every request in it."""
     check_fit(request, model)  # It comes first, so that an oversized prompt is never scanned.
     _check_salt(request.cache_salt)
+    _check_grammar(request)
     prompt = list(request.prompt_ids)
     check_token_ids("prompt", prompt, model)
     check_token_ids("stop_token_ids", request.stop_token_ids, model)

@@ -1,13 +1,29 @@
 """Turns the progress messages of a request's shards into the events that the caller sees."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 
+from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2
-from demask_router.detokenizer import Detokenizer
 from demask_router.model import Model
 from demask_router.shard import Shard
+from demask_router.structure.form import Form
+from demask_router.structure.reader import Reader
+
+
+def join_commits(commits: Sequence[pb.Commit]) -> pb.GenerateResponse:
+    """Whole replies are made of a stream's commits, so that the two cannot differ."""
+    reply = pb.GenerateResponse(
+        text="".join(commit.text for commit in commits),
+        reasoning="".join(commit.reasoning for commit in commits),
+    )
+    for commit in commits:
+        reply.token_ids.extend(commit.token_ids)
+        reply.logprobs.extend(commit.logprobs)
+        reply.fixed_at.extend(commit.fixed_at)
+        reply.tool_calls.extend(commit.tool_calls)
+    return reply
 
 
 class Answer:
@@ -17,6 +33,7 @@ class Answer:
         self,
         request: pb.GenerateRequest,
         prepared: shard_pb2.ShardGenerateRequest,
+        form: Form,
         model: Model,
         model_name: str,
     ) -> None:
@@ -29,9 +46,8 @@ class Answer:
         self._shard_info = model.info
         self._include_stop = request.include_stop
         self._stop_ids = frozenset(prepared.stop_token_ids)
-        self._detokenizer = Detokenizer(
-            model.tokenizer, list(request.stop), request.include_stop, prepared.prompt_ids
-        )
+        self._form = form
+        self._reader = Reader(request, prepared, form, model.tokenizer)
         self._token_ids: list[int] = []
         self._logprobs: list[float] = []
         self._fixed_at: list[int] = []
@@ -69,18 +85,18 @@ class Answer:
             self._logprobs += progress.logprobs
             self._fixed_at += [self._earlier_stats.steps + step for step in progress.fixed_at]
 
-        text, count = self._detokenizer.push(token_ids, last=bool(progress.finish_reason))
-        stopped = self._detokenizer.stopped
-        self.finish_reason = pb.FINISH_REASON_STOP if stopped else progress.finish_reason
-        if text or count:
+        commit, count = self._reader.push(token_ids, last=bool(progress.finish_reason))
+        self.finish_reason = progress.finish_reason
+        if self._reader.stopped:
+            self.finish_reason = pb.FINISH_REASON_STOP
+        if self.finish_reason == pb.FINISH_REASON_STOP and self._reader.calls:
+            self.finish_reason = pb.FINISH_REASON_TOOL_CALLS
+        if count or commit.ListFields():
             new = slice(self.sent, self.sent + count)
             self.sent += count
-            commit = pb.Commit(
-                text=text,
-                token_ids=self._token_ids[new],
-                logprobs=self._logprobs[new],
-                fixed_at=self._fixed_at[new],
-            )
+            commit.token_ids.extend(self._token_ids[new])
+            commit.logprobs.extend(self._logprobs[new])
+            commit.fixed_at.extend(self._fixed_at[new])
             yield pb.GenerateStreamResponse(commit=commit)
         if progress.draft_ids and not self.finish_reason:
             held_back = self._token_ids[self.sent :]
@@ -103,7 +119,14 @@ class Answer:
         request = copy(self._prepared)
         request.prompt_ids.extend(self._token_ids)
         request.max_tokens -= len(self._token_ids)
+        if request.grammar:
+            request.answer_tokens = len(self._token_ids)
         return request
+
+    def grammar_error(self, error: DemaskError) -> DemaskError:
+        """A shard knows only the grammar, and not the caller's field that it was made from."""
+        field = self._form.field
+        return DemaskError(error.code, f"{field}: {error.message}", error.reason, field)
 
     def ending(self, failovers: int) -> pb.Ending:
         return pb.Ending(
@@ -112,6 +135,7 @@ class Answer:
                 prompt_tokens=self.prompt_tokens,
                 completion_tokens=self.sent,
                 cached_tokens=self.cached_tokens,
+                reasoning_tokens=self._reader.reasoning_tokens,
             ),
             stats=self._total_stats(),
             seed=self._prepared.decoding.seed,
@@ -122,6 +146,7 @@ class Answer:
             dtype=self._shard_info.dtype,
             quantization=self._shard_info.quantization,
             revision=self._shard_info.revision,
+            stop_string=self._reader.stop_string,
         )
 
     def _total_stats(self) -> pb.Stats:

@@ -36,6 +36,7 @@ class Call:
     # its first event goes out.
     model: Model | None = None
     model_name: str = ""
+    prompt_ids: Sequence[Sequence[int]] = ()  # for each request
     begun: bool = False
     earlier_crashes: int = 0  # under the models that it tried before this one
 

@@ -13,6 +13,7 @@ from demask.v1 import inference_pb2, shard_pb2
 from demask_common.checks import honours_cache_salt
 from demask_router.model import Model
 from demask_router.shard import Shard
+from demask_router.structure.compiler import Compiler
 from demask_router.tokenizer import ModelTokenizer
 
 log = logging.getLogger(__name__)
@@ -153,6 +154,7 @@ class Catalog:
                 info=description.model,
                 fingerprint=description.fingerprint,
                 tokenizer=tokenizer,
+                compiler=Compiler(files.get("tokenizer.json", b""), description.model),
                 names={shard.name},
                 has_served_name=description.has_served_name,
                 served_since=served_since,
@@ -191,4 +193,5 @@ def _describe_fleet(newest_first: list[inference_pb2.ModelInfo]) -> inference_pb
     # One able shard is enough for these, because a request goes only to shards that honour it.
     fleet.has_priority = any(info.has_priority for info in newest_first)
     fleet.has_cache_salt = any(honours_cache_salt(info) for info in newest_first)
+    fleet.has_grammar = any(info.has_grammar for info in newest_first)
     return fleet

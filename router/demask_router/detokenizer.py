@@ -21,6 +21,7 @@ class Detokenizer:
         prompt_ids: Sequence[int] = (),
     ) -> None:
         self.stopped = False
+        self.stop_string = ""  # the one that ended the text
         self._stops = stops
         self._include_stop = include_stop
         self._stream = TextStream(tokenizer, prompt_ids) if tokenizer else None
@@ -63,11 +64,11 @@ class Detokenizer:
             earliest_start = max(0, old_length - len(stop) + 1)
             start = self._held.find(stop, earliest_start)
             if start >= 0:
-                matches.append((start + len(stop), start))
+                matches.append((start + len(stop), start, stop))
         if not matches:
             return None
         self.stopped = True
-        end, start = min(matches)
+        end, start, self.stop_string = min(matches)
         return end if self._include_stop else start
 
     def _possible_stop_length(self) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from demask.errors import unsupported
 from demask.v1 import inference_pb2, shard_pb2
+from demask_router.structure.compiler import Compiler
 from demask_router.tokenizer import ModelTokenizer
 
 
@@ -14,6 +15,7 @@ class Model:
     info: inference_pb2.ModelInfo
     fingerprint: str
     tokenizer: ModelTokenizer | None
+    compiler: Compiler
     # A name that a shard has given the model works until another model takes it. A copy of the
     # checkpoint in another folder has another name, and must not lock callers out.
     names: set[str]

@@ -9,7 +9,13 @@ from demask_common.security import checked_context
 @dataclass(frozen=True, kw_only=True)
 class RouterOptions:
     http_port: int | None = option(
-        None, "A port for the OpenAI-compatible HTTP API.", low=0, high=65535
+        None, "A port for the HTTP API, in OpenAI's and Anthropic's forms.", low=0, high=65535
+    )
+    cors_origin: tuple[str, ...] = option(
+        (), "An origin, or *, whose pages may call the HTTP API from a browser; repeatable."
+    )
+    stream_keep_alive: float = option(
+        15.0, "Most seconds of silence in an HTTP stream; comments fill it.", low=0.1, high=86400
     )
     balance: str = option(
         "least-work", "How a shard is chosen.", choices=("least-work", "round-robin")

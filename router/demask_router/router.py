@@ -110,17 +110,18 @@ class Router:
         call.model = model
         call.model_name = self.pool.catalog.name_of(model, first.model)
         prepared = [await prepare(request, model) for request in call.requests]
+        call.prompt_ids = [shared.prompt_ids for shared, _ in prepared]
 
         turns = Turns(self.options.shard_wait) if call.choices > 1 else None
         choices: list[tuple[Answer, Failover]] = []
-        for request, shared in zip(call.requests, prepared, strict=True):
+        for request, (shared, form) in zip(call.requests, prepared, strict=True):
             affinity = affinity_of(request, shared) if model.info.has_prefix_cache else None
             for number in range(call.n):
                 own = nth_choice(shared, number, call.request_id(len(choices)))
                 failover = Failover(
                     call, self.pool, self._balancer, self.options, affinity=affinity, turns=turns
                 )
-                choices.append((Answer(request, own, model, call.model_name), failover))
+                choices.append((Answer(request, own, form, model, call.model_name), failover))
         return choices
 
     async def _relay(
@@ -144,6 +145,8 @@ class Router:
                             if answer.finish_reason:
                                 break
             except DemaskError as error:
+                if error.field == "grammar":
+                    raise answer.grammar_error(error) from None
                 if failover.record_failure(shard, answer.remainder(), error):
                     self._failovers.inc()
                     for event in answer.interrupt():

@@ -1,17 +1,18 @@
 """The Inference service."""
 
-import asyncio
 from contextlib import aclosing
 from copy import copy
 
-from demask.errors import invalid, unsupported
+from demask.errors import unsupported
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import inference_pb2_grpc
-from demask_common.checks import check_token_ids, refuse_unknown_fields
+from demask_common.checks import refuse_unknown_fields
 from demask_common.listener import Context, reporting_errors
+from demask_router.answer import join_commits
 from demask_router.call import Call, Deadline
+from demask_router.prompts import read_prompt
 from demask_router.router import Router
-from demask_router.validation import check_message_count, encode_prompt
+from demask_router.validation import check_chat_length, detokenize
 
 
 class InferenceService(inference_pb2_grpc.InferenceServicer):
@@ -22,19 +23,10 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         async with reporting_errors(context):
             if request.drafts:
                 raise unsupported("drafts needs a stream: call GenerateStream", "drafts")
-            reply = pb.GenerateResponse()
-            texts = []
-            async for _, event in self._router.generate(
-                Call([request], deadline=_deadline(context))
-            ):
-                if event.HasField("ending"):
-                    reply.ending.CopyFrom(event.ending)
-                    continue
-                texts.append(event.commit.text)
-                reply.token_ids.extend(event.commit.token_ids)
-                reply.logprobs.extend(event.commit.logprobs)
-                reply.fixed_at.extend(event.commit.fixed_at)
-            reply.text = "".join(texts)
+            call = Call([request], deadline=_deadline(context))
+            *events, last = [event async for _, event in self._router.generate(call)]
+            reply = join_commits([event.commit for event in events])
+            reply.ending.CopyFrom(last.ending)
             return reply
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
@@ -49,9 +41,10 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         async with reporting_errors(context):
             with self._router.admitting():
                 model = await self._router.model(request.model, _deadline(context))
-                check_message_count(len(request.chat.messages), model)
+                check_chat_length(request.chat, model)
                 refuse_unknown_fields(request)
-                return pb.TokenizeResponse(token_ids=await encode_prompt(request, model))
+                prompt = await read_prompt(request, model)
+                return pb.TokenizeResponse(token_ids=prompt.token_ids)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
@@ -60,15 +53,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             with self._router.admitting():
                 refuse_unknown_fields(request)
                 model = await self._router.model(request.model, _deadline(context))
-                tokenizer = model.tokenizer_for("Detokenize", "token_ids")
-                count, limit = len(request.token_ids), model.info.context_length
-                if count > limit:
-                    raise invalid(f"token_ids has {count} ids; the limit is {limit}", "token_ids")
-                check_token_ids("token_ids", request.token_ids, model.info)
-                text = await asyncio.to_thread(
-                    tokenizer.decode, request.token_ids, request.keep_control_tokens
-                )
-                return pb.DetokenizeResponse(text=text)
+                return pb.DetokenizeResponse(text=await detokenize(request, model))
 
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Context

@@ -5,6 +5,8 @@ import json
 import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -50,7 +52,9 @@ class ModelTokenizer:
             literals = "\0".join(unsealed.literals)
             frame = _chat_frame(unsealed)
 
+        self.template_text = literals  # all that the template can write or test for
         added = self.backend.get_added_tokens_decoder()
+        self._added_ids = {token.content: token_id for token_id, token in added.items()}
         mask_ids = [model.mask_id] if model.HasField("mask_id") else []
         self._hidden: set[int] = set()  # An answer's text never shows these control tokens.
         self._control_ids: dict[str, int] = {}
@@ -69,7 +73,7 @@ class ModelTokenizer:
                 assembled.append(spelling)
 
         self._seals = Seals(self._control_ids, assembled)
-        self._template = None if source is None else ChatTemplate(source, named_tokens, self._seals)
+        self.template = None if source is None else ChatTemplate(source, named_tokens, self._seals)
         self._sealed_ids = {self._seals.seal(text): i for text, i in self._control_ids.items()}
         self._any_sealed = one_of(self._sealed_ids)
         self._in_answers = one_of(in_answers)
@@ -84,16 +88,27 @@ class ModelTokenizer:
         """In raw text, spellings are control tokens, except the mask's."""
         return self._encode(self._seals.seal_matches(self._in_raw_text, text))
 
-    def encode_chat(self, messages: Iterable[pb.Message]) -> list[int]:
-        assert self._template
+    def encode_chat(self, messages: Iterable[Mapping[str, Any]], **options: Any) -> list[int]:
+        """`options` are those of `ChatTemplate.render`."""
+        assert self.template
         turns = []
         for message in messages:
-            content = message.content
-            if message.role == "assistant":
+            content = message["content"]
+            if message["role"] == "assistant":
                 # An earlier answer gets back the tokens that the model wrote, such as <tool_call>.
                 content = self._seals.seal_matches(self._in_answers, content)
-            turns.append({"role": message.role, "content": content})
-        return self._encode(self._template.render(turns))
+            turns.append({**message, "content": content})
+        return self._encode(self.template.render(turns, **options))
+
+    def added_ids(self, spellings: Iterable[str]) -> dict[str, int]:
+        """The ids of those spellings that are added tokens."""
+        return {text: self._added_ids[text] for text in spellings if text in self._added_ids}
+
+    def showing(self, markers: Iterable[str]) -> "ModelTokenizer":
+        """A view in which these markers have their text, even if they are special tokens."""
+        view = copy(self)
+        view._hidden = self._hidden - set(self.added_ids(markers).values())
+        return view
 
     def textless_ids(self, spellings: Iterable[str]) -> list[int]:
         """The ids of those spellings that are tokens which an answer's text never shows."""

@@ -2,51 +2,54 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Sequence
 from copy import copy
-from functools import partial
+from typing import NamedTuple
 
-from demask.errors import Reason, invalid, unsupported
+from demask.errors import invalid
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2
 from demask_common.checks import (
     check_generation,
+    check_token_ids,
     context_overflow,
     refuse_unknown_fields,
     resolve_decoding,
     room_for_answer,
 )
 from demask_router.model import Model
+from demask_router.prompts import read_prompt
+from demask_router.structure.form import Form
+from demask_router.structure.planning import form_of, grammar_of
 
-ROLES = ("system", "user", "assistant", "tool")  # templates drop other roles without a word
 MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_IDS = 256
-# This is far above any real text's ratio. A prompt beyond it is refused without being tokenized.
-CHARACTERS_PER_POSITION = 32
-# Up to this length, tokenizing takes the event loop less time than handing the text to a thread.
-INLINE_CHARACTERS = 500
-TEMPLATE_COST = 50  # characters per message
 
 
-async def prepare(request: pb.GenerateRequest, model: Model) -> shard_pb2.ShardGenerateRequest:
+class Prepared(NamedTuple):
+    request: shard_pb2.ShardGenerateRequest
+    form: Form
+
+
+async def prepare(request: pb.GenerateRequest, model: Model) -> Prepared:
     info = model.info
-    check_message_count(len(request.chat.messages), model)
+    check_chat_length(request.chat, model)
     refuse_unknown_fields(request)
     _check_stops(request, model)
     decoding = resolve_decoding(request.decoding, info)
     if not decoding.HasField("seed"):
         decoding.seed = secrets.randbits(53)  # what JSON numbers hold exactly
 
-    prompt = await _prompt_ids(request, model)
-    check_prompt_length(len(prompt), model)
+    prompt = await read_prompt(request, model)
+    check_prompt_length(len(prompt.token_ids), model)
+    form = form_of(request, prompt, model)
     if request.HasField("max_tokens"):
         max_tokens = request.max_tokens
     else:
-        room = room_for_answer(len(prompt), decoding.block_length, info)
+        room = room_for_answer(len(prompt.token_ids), decoding.block_length, info)
         max_tokens = min(info.default_max_tokens, room)
     prepared = shard_pb2.ShardGenerateRequest(
-        prompt_ids=prompt,
+        prompt_ids=prompt.token_ids,
         max_tokens=max_tokens,
         decoding=decoding,
         stop_token_ids=_stop_ids(request, model),
@@ -57,7 +60,8 @@ async def prepare(request: pb.GenerateRequest, model: Model) -> shard_pb2.ShardG
         cache_salt=request.cache_salt,
     )
     check_generation(prepared, info)
-    return prepared
+    prepared.grammar = await grammar_of(request, form, model)  # The costliest check comes last.
+    return Prepared(prepared, form)
 
 
 def nth_choice(
@@ -76,16 +80,26 @@ def check_prompt_length(tokens: int, model: Model) -> None:
         raise context_overflow(model.info, f"prompt is too long: it has {tokens} tokens", "prompt")
 
 
+def check_chat_length(chat: pb.Chat, model: Model) -> None:
+    check_message_count(len(chat.messages), model)
+    calls = sum(len(message.tool_calls) for message in chat.messages)
+    if calls > model.info.context_length:
+        raise context_overflow(model.info, f"prompt is too long: it has {calls} calls", "prompt")
+
+
 def check_message_count(count: int, model: Model) -> None:
     """Each message takes a position at least, so a longer chat is refused without being read."""
     if count > model.info.context_length:
         raise context_overflow(model.info, f"prompt is too long: it has {count} messages", "prompt")
 
 
-async def _prompt_ids(request: pb.GenerateRequest, model: Model) -> Sequence[int]:
-    if request.HasField("token_ids"):
-        return request.token_ids.ids
-    return await encode_prompt(request, model)
+async def detokenize(request: pb.DetokenizeRequest, model: Model) -> str:
+    tokenizer = model.tokenizer_for("Detokenize", "token_ids")
+    count, limit = len(request.token_ids), model.info.context_length
+    if count > limit:
+        raise invalid(f"token_ids has {count} ids; the limit is {limit}", "token_ids")
+    check_token_ids("token_ids", request.token_ids, model.info)
+    return await asyncio.to_thread(tokenizer.decode, request.token_ids, request.keep_control_tokens)
 
 
 def _stop_ids(request: pb.GenerateRequest, model: Model) -> list[int]:
@@ -96,59 +110,6 @@ def _stop_ids(request: pb.GenerateRequest, model: Model) -> list[int]:
     if not request.ignore_eos:
         stop_ids += model.info.stop_token_ids
     return stop_ids
-
-
-async def encode_prompt(
-    request: pb.GenerateRequest | pb.TokenizeRequest, model: Model
-) -> list[int]:
-    if request.HasField("text"):
-        tokenizer = model.tokenizer_for("a text prompt", "prompt")
-        _check_size(len(request.text), model)
-        return await _encode(partial(tokenizer.encode_text, request.text), len(request.text))
-    if not request.HasField("chat"):
-        raise invalid(
-            "prompt is missing: set chat, text or token_ids",
-            "prompt",
-            Reason.MISSING_REQUIRED_PARAMETER,
-        )
-
-    tokenizer = model.tokenizer_for("a chat prompt", "messages")
-    messages = request.chat.messages
-    if not model.info.has_chat_template:
-        raise unsupported(
-            f"a chat prompt needs a chat template, and {model.info.name} has none: send raw text",
-            "messages",
-        )
-    if not messages:
-        raise invalid("prompt is empty: a chat needs at least 1 message", "messages")
-    for index, message in enumerate(messages):
-        if message.role not in ROLES:
-            raise invalid(
-                f"messages[{index}].role must be one of {', '.join(ROLES)}, "
-                f"not {message.role!r:.40}",
-                f"messages[{index}].role",
-            )
-    characters = sum(len(message.content) for message in messages)
-    if not characters:
-        raise invalid(
-            "prompt is empty: the content of the messages needs at least 1 character", "messages"
-        )
-    _check_size(characters, model)
-    return await _encode(
-        partial(tokenizer.encode_chat, messages), characters + TEMPLATE_COST * len(messages)
-    )
-
-
-async def _encode(encode: Callable[[], list[int]], characters: int) -> list[int]:
-    return encode() if characters <= INLINE_CHARACTERS else await asyncio.to_thread(encode)
-
-
-def _check_size(characters: int, model: Model) -> None:
-    context_length = model.info.context_length
-    if characters > context_length * CHARACTERS_PER_POSITION:
-        most = context_length * CHARACTERS_PER_POSITION
-        cause = f"prompt is too long: it has {characters} characters, of at most {most}"
-        raise context_overflow(model.info, cause, "prompt")
 
 
 def _check_stops(request: pb.GenerateRequest, model: Model) -> None:

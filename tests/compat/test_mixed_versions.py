@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from demask import Client
+from demask import Client, DemaskError
 from tests.compat.versions import TODAY
 from tests.support.servers import free_port, is_serving, user, wait_until
 
@@ -58,6 +58,12 @@ def test_every_mix_gives_the_same_answers(versions, routers, expected, client, r
     for name in ("prompt_ids", "prompt_text", "mask_id", "refusal"):
         assert results[name] == expected[name]
     assert_drafts_lead_to_the_answer(results)
+
+
+def test_a_shard_that_cannot_follow_a_grammar_is_sent_none(routers):
+    with Client(routers["new", "old"].address) as client, pytest.raises(DemaskError) as refusal:
+        client.generate(user("Sort 5, 3, 9, 1"), choice=["a"])
+    assert (refusal.value.reason, refusal.value.field) == ("UNSUPPORTED_PARAMETER", "choice")
 
 
 def test_an_upgrade_of_shards_is_a_change_of_weights_and_old_streams_drain(release):

@@ -69,6 +69,16 @@ def test_http_answers_whole_and_in_a_stream(server):
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == ANSWER
 
 
+def test_a_schema_holds_over_http(server):
+    transport = openai.DefaultHttpxClient(trust_env=False)
+    schema = {"type": "json_schema", "name": "seven", "schema": {"enum": [[7]]}}
+    with openai.OpenAI(base_url=server.http_url, api_key="none", http_client=transport) as client:
+        response = client.responses.create(input=QUESTION, text={"format": schema})
+        document = transport.get(server.http_url.removesuffix("/v1") + "/openapi.json").json()
+    assert json.loads(response.output_text) == [7]
+    assert "/v1/responses" in document["paths"]
+
+
 def test_a_batch_is_answered(oldest, server, tmp_path):
     requests = tmp_path / "requests.jsonl"
     lines = [{"id": "a", "prompt": QUESTION}, {"id": "b", "messages": user(QUESTION)}]

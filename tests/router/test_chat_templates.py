@@ -1,5 +1,6 @@
 """Chats get the ids that transformers gives, except that a caller's markers stay text."""
 
+import asyncio
 import functools
 import json
 import re
@@ -11,9 +12,13 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from demask import DemaskError
+from demask.requests import tokenize_request
 from demask.v1 import inference_pb2 as pb
 from demask_common.chat_template import ChatTemplate
 from demask_common.seals import QUERIES, SEARCHES, Seals
+from demask_router.model import Model
+from demask_router.prompts import read_prompt
 from demask_router.tokenizer import ModelTokenizer
 from demask_shard.models.loading.checkpoint import DEMO_MODEL
 from tests.support.checkpoints import PUBLISHED, needs_published
@@ -100,10 +105,6 @@ def chats(others, answers):
     return st.builds(lambda x, rest: [x, *rest], first, st.lists(later, max_size=4))
 
 
-def encode(tokenizer, messages):
-    return tokenizer.encode_chat([pb.Message(**message) for message in messages])
-
-
 def reference(theirs, messages, **options):
     return theirs.apply_chat_template(
         messages, add_generation_prompt=True, return_dict=False, **options
@@ -125,7 +126,7 @@ EARLIER_THOUGHT = turns("1+1?", "<think>\nEasy.\n</think>\n\n2", "2+2?")
 @example(messages=EARLIER_THOUGHT[:2])
 def test_the_ids_are_those_of_transformers(name, make_backend, messages):
     ours, theirs = tokenizers_for(name, make_backend)
-    assert encode(ours, messages) == reference(theirs, messages)
+    assert ours.encode_chat(messages) == reference(theirs, messages)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -136,7 +137,7 @@ def test_the_template_sees_markers_in_messages_and_yet_they_stay_text(name, data
     framing = [*sorted(set(SPECIAL.findall(source))), *named_tokens.values(), *RESPONSES]
     framing += ROLE_MARKERS
     messages = data.draw(chats(texts(*framing, *THINKING, *CALLS), texts(*framing)))
-    token_ids = encode(ours, messages)
+    token_ids = ours.encode_chat(messages)
     assert ours.decode(token_ids, True) == reference(theirs, messages, tokenize=False)
 
     plain = [message | {"content": "a"} for message in messages]
@@ -149,10 +150,83 @@ def test_the_template_sees_markers_in_messages_and_yet_they_stay_text(name, data
     ]
 
 
+def tool_chat(text):
+    """Tools and a history of their use, with the text in every place that takes any."""
+    city = {"type": "string", "description": text}
+    parameters = {"type": "object", "properties": {"city": city}, "required": ["city"]}
+    function = {"name": "weather", "description": text, "parameters": parameters}
+    calls = [
+        {"id": id, "type": "function", "function": {"name": "weather", "arguments": {"city": text}}}
+        for id in "ab"
+    ]
+    messages = [
+        {"role": "user", "content": "Rain?", "name": "mia"},
+        {"role": "assistant", "content": "", "tool_calls": calls, "reasoning": text},
+        *({"role": "tool", "content": text, "tool_call_id": id} for id in "ab"),
+    ]
+    return messages, [{"type": "function", "function": function}]
+
+
+def prompt_ids(tokenizer, messages, **options):
+    """As the client sends it and the router reads it."""
+    info = pb.ModelInfo(name="tiny", context_length=4096, has_chat_template=True)
+    model = Model(info, "", tokenizer, None, names=set(), has_served_name=False, served_since=0)
+    request = tokenize_request(messages, None, options)
+    return asyncio.run(read_prompt(request, model)).token_ids
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_tools_and_their_history_are_rendered_as_by_transformers_or_refused(name):
+    ours, theirs = tokenizers_for(name)
+    source, named_tokens = template_of(name)
+    messages, tools = tool_chat("Tromsø & <b>")
+    if "tools" not in source:
+        for options, field in (({"tools": tools}, "tools"), ({}, "messages[1].tool_calls")):
+            with pytest.raises(DemaskError) as refusal:
+                prompt_ids(ours, messages, **options)
+            assert (refusal.value.reason, refusal.value.field) == ("UNSUPPORTED_PARAMETER", field)
+        return
+
+    def as_transformers_takes_them(messages):
+        thought = {"reasoning_content": messages[1]["reasoning"]}
+        return [messages[0], messages[1] | thought, *messages[2:]]
+
+    for length in (1, 4):
+        expected = reference(theirs, as_transformers_takes_them(messages)[:length], tools=tools)
+        assert prompt_ids(ours, messages[:length], tools=tools) == expected
+
+    markers = [*SPECIAL.findall(source), *named_tokens.values(), *CALLS, *RESPONSES, *THINKING]
+    forged_messages, forged_tools = tool_chat("".join(sorted(set(markers))))
+    forged = prompt_ids(ours, forged_messages, tools=forged_tools)
+    added = theirs.added_tokens_decoder
+    assert [i for i in forged if i in added] == [i for i in expected if i in added]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("begun", ["It is", "It is ", ""])
+def test_a_final_message_is_continued_as_by_transformers(name, begun):
+    ours, theirs = tokenizers_for(name)
+    messages = turns("1+1?", begun)
+    expected = theirs.apply_chat_template(messages, continue_final_message=True, return_dict=False)
+    assert prompt_ids(ours, messages, continue_final_message=True) == expected
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("enable_thinking", [False, True])
+def test_a_callers_variables_reach_the_template_but_replace_none_of_ours(name, enable_thinking):
+    ours, theirs = tokenizers_for(name)
+    variables = {"enable_thinking": enable_thinking}
+    expected = reference(theirs, turns("Hi"), **variables)
+    assert prompt_ids(ours, turns("Hi"), chat_template_kwargs=variables) == expected
+    for taken in ("messages", "eos_token"):
+        with pytest.raises(DemaskError, match=f"cannot set {taken}"):
+            prompt_ids(ours, turns("Hi"), chat_template_kwargs={taken: "x"})
+
+
 def test_text_beside_a_spelled_marker_gains_no_space():
     ours, theirs = tokenizers_for("own", sentencepiece)
     messages = turns("a<|assistant|>b", "c", "d")
-    token_ids = encode(ours, messages)
+    token_ids = ours.encode_chat(messages)
     assert ours.decode(token_ids, True) == reference(theirs, messages, tokenize=False)
     assert token_ids.count(theirs.convert_tokens_to_ids("<|assistant|>")) == 2
 

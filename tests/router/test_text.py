@@ -22,7 +22,7 @@ short_text = st.text("ab é中🙂", min_size=1, max_size=4)
 
 
 def chat(tokenizer, content):
-    return tokenizer.encode_chat([pb.Message(role="user", content=content)])
+    return tokenizer.encode_chat([{"role": "user", "content": content}])
 
 
 def control_ids(token_ids):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from demask_shard.sampling.needs import MOST_LOGITS, Need, group_by_need
-from demask_shard.step.rows import NO_BIAS, greedy_rows, join_rows
+from demask_shard.step.rows import NO_BIAS, HeadInputs, greedy_rows, join_rows
 
 VOCABULARY = 157184
 KINDS = {  # what rows of each kind ask for, and what they then need
@@ -12,6 +12,7 @@ KINDS = {  # what rows of each kind ask for, and what they then need
     "biased": (lambda count: biases(count, 7), Need.LOGITS),
     "sampled": (lambda count: {"temperatures": np.ones(count, np.float32)}, Need.LOGITS),
     "smoothed": (lambda count: {"keep_slots": np.zeros(count, np.int32)}, Need.EXPECTED_EMBEDDING),
+    "constrained": (lambda count: {}, Need.BITMASK),
 }
 
 
@@ -33,7 +34,12 @@ def test_every_row_goes_once_through_what_it_needs_and_no_more_and_comes_back_in
         fields, need = KINDS[kind]
         groups.append(greedy_rows(len(needs) + np.arange(count))._replace(**fields(count)))
         needs += [need] * count
-    grouped = group_by_need(join_rows(groups), VOCABULARY)
+    constrained = [row for row, need in enumerate(needs) if need is Need.BITMASK]
+    bitmasks = {row: np.array([row], np.int32) for row in reversed(constrained)}
+    grouped = group_by_need(HeadInputs(join_rows(groups), bitmasks), VOCABULARY)
+    if constrained:
+        last_rows = grouped.rows.tokens[-len(constrained) :]
+        assert grouped.bitmasks[:, 0].tolist() == last_rows.tolist()
 
     visited = [
         (token, chunk.need) for chunk in grouped.chunks for token in grouped.rows.tokens[chunk.rows]

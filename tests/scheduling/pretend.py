@@ -35,7 +35,7 @@ class HashingRunner:
         self._slots[written] = inputs.token_ids
 
     def launch_head(self, waves):
-        self._waves = waves
+        self._waves = [wave.rows for wave in waves]
 
     def collect(self, meanwhile):
         for _ in range(3):

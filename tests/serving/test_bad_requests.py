@@ -34,7 +34,7 @@ BAD_REQUESTS = [
     ([2**40], {}, "ids cannot be"),
     ("\ud800", {}, "text cannot be"),
     ([{"role": "wizard", "content": "x"}], {}, r"messages\[0\].role must be one of system, user"),
-    ([{"role": "user", "content": "x", "name": "n"}], {}, "name"),
+    ([{"role": "user", "content": "x", "audio": "n"}], {}, "audio"),
     ("x", {"max_tokens": 0}, "max_tokens must be from 1 to 2047"),
     ("x", {"max_tokens": "many"}, "max_tokens cannot be 'many'"),
     ("x", {"temperature": math.nan}, "temperature must be from 0 to 100, not nan"),

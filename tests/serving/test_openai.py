@@ -141,9 +141,8 @@ def test_parts_stops_neutral_values_and_diffusion_settings(api):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("top_p", 0.9),
         ("frequency_penalty", 1),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "xml"}),
         ("tools", [{"type": "function"}]),
         ("top_logprobs", 5),
         ("made_up", 1),

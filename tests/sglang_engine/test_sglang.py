@@ -138,6 +138,7 @@ def test_it_ran_no_code_from_the_checkpoint(sglang, model):
 def test_what_it_would_ignore_is_refused_by_name(sglang, connect):
     client = connect(sglang)
     assert client.model_info().engine == "sglang"
+    assert not client.model_info().has_grammar
     ignored = {
         "temperature": 0.7,
         "threshold": 0.5,

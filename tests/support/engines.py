@@ -59,12 +59,13 @@ class Driver:
         return self.front.take_updates()
 
 
-def make_engine(model="llada2", mask_id=MASK, **options):
+def make_engine(model="llada2", mask_id=MASK, tokenizer=None, **options):
     options = EngineOptions(
         **{"device": "cpu", "dtype": "float32", "kv_tokens": 8192, "prefix_cache": False} | options
     )
     checkpoint = Checkpoint(str(DATA / model))
-    return Driver(build_engine(checkpoint, load_model(checkpoint, mask_id, options).model, options))
+    model = load_model(checkpoint, mask_id, options).model
+    return Driver(build_engine(checkpoint, model, options, tokenizer))
 
 
 def fingerprint_of(folder, mask_id=MASK, stop_id=(EOS,), **flags):
@@ -85,6 +86,7 @@ def request(
     logprobs=False,
     priority=0,
     cache_salt="",
+    grammar="",
     **settings,
 ):
     return Request(
@@ -97,6 +99,7 @@ def request(
         logprobs=logprobs,
         priority=priority,
         cache_salt=cache_salt,
+        grammar=grammar,
     )
 
 

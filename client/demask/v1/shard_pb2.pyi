@@ -196,6 +196,8 @@ class ShardGenerateRequest(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    ANSWER_TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's name in logs."""
     max_tokens: _builtins.int
@@ -210,6 +212,12 @@ class ShardGenerateRequest(_message.Message):
     """As in GenerateRequest. A router sends one other than 0 only to a shard with ModelInfo.has_priority."""
     cache_salt: _builtins.str
     """As in GenerateRequest. A router sends one only to a shard with ModelInfo.has_cache_salt, or with no prefix cache."""
+    grammar: _builtins.str
+    """What the whole answer must follow, in llguidance's form of Lark, of 2 MiB at most. It needs a stop id. A router sends
+    one only to a shard with ModelInfo.has_grammar.
+    """
+    answer_tokens: _builtins.int
+    """With a grammar: how many of the last prompt_ids are the answer so far, which other shards wrote."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt; after a failover, with the tokens already committed."""
@@ -235,10 +243,12 @@ class ShardGenerateRequest(_message.Message):
         fingerprint: _builtins.str = ...,
         priority: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
+        grammar: _builtins.str = ...,
+        answer_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "decoding", b"decoding", "drafts", b"drafts", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "cache_salt", b"cache_salt", "decoding", b"decoding", "drafts", b"drafts", "fingerprint", b"fingerprint", "grammar", b"grammar", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

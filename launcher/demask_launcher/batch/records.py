@@ -32,6 +32,10 @@ def answer_fields(reply: Reply, model: str) -> Record:
     for key in WEIGHTS_KEYS:
         if value := getattr(reply, key):
             record[key] = value
+    if reply.reasoning:
+        record["reasoning"] = reply.reasoning
+    if reply.tool_calls:
+        record["tool_calls"] = reply.tool_calls
     if reply.logprobs:
         record["logprobs"] = reply.logprobs
         record["fixed_at"] = reply.fixed_at

@@ -1,4 +1,4 @@
-"""The OpenAI-compatible HTTP front.
+"""The HTTP front.
 
 It only translates: requests take the same path as those over gRPC.
 """

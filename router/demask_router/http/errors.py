@@ -1,11 +1,11 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, and in Anthropic's."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import grpc
 from aiohttp import web
+from typing_extensions import TypedDict
 
 from demask.errors import DemaskError, Reason
 
@@ -18,6 +18,25 @@ STATUS_BY_CODE = {
     grpc.StatusCode.UNAVAILABLE: 503,
     grpc.StatusCode.DEADLINE_EXCEEDED: 504,
 }
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+class ErrorDetails(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(TypedDict):
+    error: ErrorDetails
 
 
 def status_of(error: DemaskError) -> int:
@@ -26,7 +45,7 @@ def status_of(error: DemaskError) -> int:
     return STATUS_BY_REASON.get(error.reason) or STATUS_BY_CODE.get(error.code, 500)
 
 
-def body_of(error: DemaskError) -> dict[str, Any]:
+def body_of(error: DemaskError) -> ErrorBody:
     status = status_of(error)
     if status >= 500:
         kind = "server_error"
@@ -38,13 +57,18 @@ def body_of(error: DemaskError) -> dict[str, Any]:
     return {"error": {"message": error.message, "type": kind, "param": error.field, "code": code}}
 
 
+def anthropic_body_of(error: DemaskError) -> dict[str, Any]:
+    details = body_of(error)["error"]
+    details["type"] = ANTHROPIC_TYPES.get(status_of(error), details["type"])
+    return {"type": "error", "error": details}
+
+
 def unknown_route(
-    request: web.Request, routes: Sequence[web.RouteDef], *, wrong_method: bool
+    request: web.Request, routes: Sequence[tuple[str, str]], *, wrong_method: bool
 ) -> DemaskError:
-    """Lists the routes, with a hint if the caller's base URL seems to be wrong."""
-    # A route's variable may have a pattern, as in {name:.+}, which says nothing to a caller.
-    names = [re.sub(r":[^}]*}", "}", f"{route.method} {route.path}") for route in routes]
-    paths = {route.path for route in routes}
+    """Lists the routes' methods and paths, with a hint if the caller's base URL seems wrong."""
+    names = [f"{method} {path}" for method, path in routes]
+    paths = {path for _, path in routes}
     hint = ""
     if request.path.startswith("/v1/v1/"):
         hint = " The path has /v1 twice: remove one from the base URL."

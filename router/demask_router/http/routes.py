@@ -1,26 +1,48 @@
 """The handlers."""
 
+import asyncio
 import json
 import time
-from contextlib import aclosing, suppress
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import cached_property, partial
+from typing import TypeVar
 
 from aiohttp import web
 
 from demask.errors import DemaskError, invalid
+from demask.fields import build
 from demask.v1 import inference_pb2 as pb
 from demask_router.call import Call, Deadline
-from demask_router.http.calls import Body, in_http_terms, model_name, read_body
-from demask_router.http.errors import body_of
+from demask_router.http.bodies import Body, Json
+from demask_router.http.dialects.completions import MAX_CHOICES, ChatBody, CompletionBody
+from demask_router.http.dialects.dialect import Generation, Writer
+from demask_router.http.dialects.messages import MessageBody
+from demask_router.http.dialects.responses import ResponseBody
+from demask_router.http.event_stream import EventStream
 from demask_router.http.keys import RECORDED, REQUEST_ID
-from demask_router.http.replies import Completion, Json
+from demask_router.http.openapi import Endpoint, openapi_document
+from demask_router.http.tokens import (
+    DetokenizeBody,
+    Detokenized,
+    TokenCount,
+    TokenizeBody,
+    Tokenized,
+)
+from demask_router.model import Model
+from demask_router.prompts import read_prompt
 from demask_router.router import Events, Router
+from demask_router.validation import check_message_count, detokenize
 
-STREAM_HEADERS = {
-    "Content-Type": "text/event-stream",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
+T = TypeVar("T")
+
+DIALECTS: dict[str, tuple[type[Generation], str]] = {  # by path, with a summary
+    "/v1/chat/completions": (ChatBody, "OpenAI's chat completions"),
+    "/v1/completions": (CompletionBody, "OpenAI's completions"),
+    "/v1/responses": (ResponseBody, "OpenAI's responses, without stored state"),
+    "/v1/messages": (MessageBody, "Anthropic's messages"),
 }
+INLINE_BYTES = 64 * 1024  # A larger body is checked in a thread, so that streams go on meanwhile.
 
 
 class Routes:
@@ -28,18 +50,34 @@ class Routes:
         self._router = router
         self._started = int(time.time())
 
-    def table(self) -> list[web.RouteDef]:
+    def endpoints(self) -> list[Endpoint]:
+        get, post = partial(Endpoint, "GET"), partial(Endpoint, "POST")
+        generations = [
+            post(path, partial(self._generate, body), summary, body.reply_type, body, streams=True)
+            for path, (body, summary) in DIALECTS.items()
+        ]
+        count_path = "/v1/messages/count_tokens"
         return [
-            web.post("/v1/chat/completions", self._complete),
-            web.post("/v1/completions", self._complete),
-            web.get("/v1/models", self._models),
-            web.get("/v1/models/{name:.+}", self._model),
-            web.get("/health", self._health),
+            *generations,
+            post(count_path, self._count, "The length of a prompt", TokenCount, MessageBody),
+            post("/tokenize", self._tokenize, "The ids of a prompt", Tokenized, TokenizeBody),
+            post("/detokenize", self._detokenize, "The text of ids", Detokenized, DetokenizeBody),
+            get("/v1/models", self._models, "The models that have a ready shard"),
+            get("/v1/models/{name:.+}", self._model, "One model"),
+            get("/health", self._health, "Whether the router is ready; it needs no key"),
+            get("/openapi.json", self._openapi, "This document"),
         ]
 
     async def _health(self, request: web.Request) -> web.Response:
         ready = bool(self._router.pool.ready_shards()) and not self._router.draining
         return web.json_response({"ready": ready}, status=200 if ready else 503)
+
+    async def _openapi(self, request: web.Request) -> web.Response:
+        return web.json_response(self._document)
+
+    @cached_property
+    def _document(self) -> Json:
+        return openapi_document(self.endpoints())
 
     async def _models(self, request: web.Request) -> web.Response:
         await self._router.model("", Deadline())  # A router that has just started knows none.
@@ -66,63 +104,116 @@ class Routes:
             "revision": info.revision,
         }
 
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
-        fields = await _read_json(request)
-        try:
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        async with self._reading(request, TokenizeBody) as (fields, model):
+            with self._router.admitting():
+                body = await _checked(request, lambda: TokenizeBody.parse(fields))
+                message = await _checked(request, lambda: body.request(model))
+                token_ids = list((await read_prompt(message, model)).token_ids)
+            reply = Tokenized(
+                tokens=token_ids,
+                token_strs=None,
+                count=len(token_ids),
+                max_model_len=model.info.context_length,
+            )
+            if body.return_token_strs:
+                backend = model.tokenizer_for("/tokenize", "model").backend
+                reply["token_strs"] = [backend.id_to_token(each) or "" for each in token_ids]
+            return web.json_response(reply)
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        async with self._reading(request, DetokenizeBody) as (fields, model):
+            with self._router.admitting():
+                message = await _checked(request, lambda: DetokenizeBody.parse(fields).request())
+                return web.json_response(Detokenized(prompt=await detokenize(message, model)))
+
+    async def _count(self, request: web.Request) -> web.Response:
+        async with self._reading(request, MessageBody) as (fields, model):
+            with self._router.admitting():
+                body = await _checked(request, lambda: MessageBody.parse(fields))
+                [message] = await _checked(request, lambda: body.requests(model))
+                prompt = await read_prompt(message, model)
+            return web.json_response(TokenCount(input_tokens=len(prompt.token_ids)))
+
+    async def _generate(self, kind: type[Generation], request: web.Request) -> web.StreamResponse:
+        async with self._reading(request, kind) as (fields, model):
             with self._router.admitting():  # Its choices then take places of their own.
-                model = await self._router.model(model_name(fields), Deadline(), _pin(fields))
-            model.tokenizer_for("the HTTP API", "model")
-            chat = "chat" in request.path
-            body = read_body(fields, chat, model, self._router.options.max_requests)
-            prefix = "chatcmpl" if chat else "cmpl"
-            call = Call(body.requests, body.n, id=f"{prefix}-{request[REQUEST_ID]}")
+                body = await _checked(request, lambda: kind.parse(fields))
+                requests = await _checked(request, lambda: body.requests(model))
+            call = Call(
+                requests, body.choices_per_prompt(), id=kind.id_prefix + request[REQUEST_ID]
+            )
+            most = min(MAX_CHOICES, self._router.options.max_requests)
+            if call.choices > most:
+                raise invalid(f"n times the number of prompts must be at most {most}", "n")
+
+            writer = body.writer(call)
             request[RECORDED] = True
             async with aclosing(self._router.generate(call)) as events:
-                return await _answer(request, body, call, events)
-        except DemaskError as error:
-            raise in_http_terms(error, fields) from None
+                if body.stream:
+                    rename = partial(kind.in_own_terms, fields=fields)
+                    return await self._stream(request, writer, events, rename)
+                async for index, event in events:
+                    writer.record(index, event)
+                return web.json_response(writer.whole())
 
+    async def _stream(
+        self,
+        request: web.Request,
+        writer: Writer,
+        events: Events,
+        rename: Callable[[DemaskError], DemaskError],
+    ) -> web.StreamResponse:
+        def has_a_shard() -> bool:
+            """A call that waits for a shard to become ready can still get 503, and be retried."""
+            model = writer.call.model
+            return model is not None and self._router.pool.catalog.is_ready(model)
 
-async def _answer(
-    request: web.Request, body: Body, call: Call, events: Events
-) -> web.StreamResponse:
-    # Until the headers go out, a refusal can still have its own status.
-    first = await anext(events)
-    assert call.model
-    completion = Completion(body, call, call.model.tokenizer_for("the HTTP API", "model"))
-    if not body.stream:
-        completion.add(*first)
-        async for index, event in events:
-            completion.add(index, event)
-        return web.json_response(completion.whole())
+        stream = EventStream(request)
+        keep_alive = stream.kept_alive(self._router.options.stream_keep_alive, may_open=has_a_shard)
+        with suppress(ConnectionError), keep_alive:
+            try:
+                is_first = True
+                async for index, event in events:
+                    if is_first:
+                        await stream.send(writer.opening())
+                        is_first = False
+                    writer.record(index, event)
+                    await stream.send(writer.relay(index, event))
+                await stream.send(writer.closing())
+            except DemaskError as error:
+                if not stream.is_open:
+                    raise
+                await stream.send(writer.failure(rename(error)))
+        return stream.response
 
-    response = web.StreamResponse(headers=STREAM_HEADERS)
-
-    async def send(data: Json) -> None:
-        await response.write(f"data: {json.dumps(data)}\n\n".encode())
-
-    with suppress(ConnectionError):
-        await response.prepare(request)
-        for chunk in completion.opening_chunks():
-            await send(chunk)
-        await send(completion.chunk(*first))
+    @asynccontextmanager
+    async def _reading(
+        self, request: web.Request, kind: type[Body]
+    ) -> AsyncIterator[tuple[Json, Model]]:
+        """Gives the body's fields and their model. Errors inside name fields as the body does."""
+        fields = await _read_json(request)
         try:
-            async for index, event in events:
-                await send(completion.chunk(index, event))
-            if body.stream_usage:
-                await send(completion.usage_chunk())
+            name = build(pb.GenerateRequest, model=fields.get("model")).model
+            shard = fields.get("shard")
+            pin = shard if isinstance(shard, str) else ""
+            with self._router.admitting():
+                model = await self._router.model(name, Deadline(), pin)
+            model.tokenizer_for("the HTTP API", "model")
+            for history in (fields.get("messages"), fields.get("input")):
+                if isinstance(history, list):  # An oversized list is never walked.
+                    check_message_count(len(history), model)
+            yield fields, model
         except DemaskError as error:
-            await send(body_of(error))
-        await response.write_eof(b"data: [DONE]\n\n")
-    return response
+            raise kind.in_own_terms(error, fields) from None
 
 
-def _pin(fields: dict[str, Any]) -> str:
-    shard = fields.get("shard")
-    return shard if isinstance(shard, str) else ""
+async def _checked(request: web.Request, check: Callable[[], T]) -> T:
+    is_small = len(await request.read()) <= INLINE_BYTES
+    return check() if is_small else await asyncio.to_thread(check)
 
 
-async def _read_json(request: web.Request) -> dict[str, Any]:
+async def _read_json(request: web.Request) -> Json:
     try:
         body = json.loads(await request.read())
     except (ValueError, RecursionError) as error:

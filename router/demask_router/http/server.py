@@ -16,7 +16,8 @@ from demask_common.listener import ListenOptions
 from demask_common.security import Credentials, wrong_key
 from demask_common.sockets import join_address, listening_sockets
 from demask_router.http.connection import Connection
-from demask_router.http.errors import body_of, status_of, unknown_route
+from demask_router.http.cors import Cors
+from demask_router.http.errors import anthropic_body_of, body_of, status_of, unknown_route
 from demask_router.http.keys import RECORDED, REQUEST_ID
 from demask_router.http.routes import Routes
 from demask_router.router import Router
@@ -33,11 +34,13 @@ class HttpFront:
         self._router = router
         self._listen = listen
         self._credentials = credentials
-        self._routes = Routes(router).table()
+        self._cors = Cors(router.options.cors_origin)
+        endpoints = Routes(router).endpoints()
+        self._routes = [(each.method, each.public_path) for each in endpoints]
         self._sockets: list[socket.socket] = []
         self._acceptors: list[asyncio.Server] = []
         application = web.Application(middlewares=[self._guard], client_max_size=MAX_MESSAGE_BYTES)
-        application.add_routes(self._routes)
+        application.add_routes(web.route(x.method, x.path, x.handler) for x in endpoints)
         application.on_response_prepare.append(self._add_headers)
         # This logger quotes malformed requests, keys and all.
         logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
@@ -87,10 +90,12 @@ class HttpFront:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Checks the key, reads the body, and gives every error OpenAI's shape."""
+        """Checks the key, reads the body, and gives every error its dialect's shape."""
         request[REQUEST_ID] = uuid.uuid4().hex
         _connection_of(request).serving = True
         try:
+            if (preflight := self._cors.preflight(request)) is not None:
+                return preflight
             if not self._may_enter(request):
                 raise wrong_key()
             if request.match_info.http_exception:
@@ -115,6 +120,9 @@ class HttpFront:
         keys = self._credentials.keys
         if keys is None or request.path == "/health":
             return True
+        anthropic_key = request.headers.get("x-api-key")
+        if anthropic_key and keys.accept(f"Bearer {anthropic_key}"):
+            return True
         return keys.accept(request.headers.get("Authorization", ""))
 
     async def _read_body(self, request: web.Request) -> None:
@@ -137,7 +145,9 @@ class HttpFront:
     def _refuse(self, request: web.BaseRequest, error: DemaskError) -> web.Response:
         if not request.get(RECORDED):
             self._router.metrics.record_refusal(request[REQUEST_ID], error, path=request.path)
-        response = web.json_response(body_of(error), status=status_of(error))
+        is_anthropic = request.path.startswith("/v1/messages")
+        body = anthropic_body_of(error) if is_anthropic else body_of(error)
+        response = web.json_response(body, status=status_of(error))
         response.headers["x-request-id"] = request[REQUEST_ID]
         if response.status in (429, 503):
             response.headers["Retry-After"] = "1"
@@ -159,6 +169,7 @@ class HttpFront:
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers["x-request-id"] = request[REQUEST_ID]
+        self._cors.add_headers(request, response)
         limit = self._listen.max_connection_age
         if limit and _connection_of(request).age > limit:
             response.force_close()

@@ -14,13 +14,13 @@ Memory = Mapping[str, NDArray[Any]]
 
 
 class Blocks(NamedTuple):
-    """N blocks of length B. Nothing changes it in place: a rule's step returns a new one.
+    """N blocks of length B. A rule never changes it in place: its step returns a new one.
 
     A token's log-probability and step lie beside it, so a rule that moves tokens moves all three.
     """
 
     tokens: Ids  # [N, B]
-    writable: Mask  # [N, B] False for the prompt's tail, and past the end of the canvas
+    writable: Mask  # [N, B] False for the prompt's tail, past the canvas, and once final
     masked: Mask  # [N, B] the writable positions that hold the mask
     logprobs: Floats  # [N, B] of each token, in the step that wrote it
     fixed_at: Ids  # [N, B] that step
@@ -63,6 +63,11 @@ class Blocks(NamedTuple):
             finished=~np.logical_or.reduce(masked, axis=1),
             memory=self.memory,
         )
+
+    def copy(self) -> "Blocks":
+        """Its owner may change a copy in place, apart from the rule's memory."""
+        *arrays, memory = self
+        return Blocks._make([*(values.copy() for values in arrays), memory])
 
     def single(self, index: int) -> "Blocks":
         """One of the blocks, as a batch of its own."""

@@ -1,11 +1,12 @@
 """How the results of a step reach many requests at once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from demask_shard.decoding.predictions import Floats, Ids
-from demask_shard.step.rows import HostRows, Summaries, greedy_rows
+from demask_shard.step.rows import Bitmask, HostRows, Summaries, greedy_rows
 
 
 class Commit(NamedTuple):
@@ -24,6 +25,7 @@ class Cohort(ABC):
     """
 
     rows: HostRows
+    bitmasks: Mapping[int, Bitmask] = MappingProxyType({})  # by the index of the row
 
     @abstractmethod
     def advance(self, summaries: Summaries) -> dict[int, Commit]:

@@ -5,7 +5,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn, Protocol
 
+from demask_common.grammar.tokenizer import GrammarTokenizer
 from demask_shard.decoding.loops.loop import Loop
+from demask_shard.decoding.matcher import Matcher
+from demask_shard.engine.compiling import Compiling
 from demask_shard.engine.rehearsal import rehearsals
 from demask_shard.engine.waves import Outcome, Wave, form_waves
 from demask_shard.running.packing import pack
@@ -41,7 +44,14 @@ class Engine:
     """
 
     def __init__(
-        self, runner: Runner, loop: type[Loop], *, mask_id: int, limits: Limits, prefix_cache: bool
+        self,
+        runner: Runner,
+        loop: type[Loop],
+        *,
+        mask_id: int,
+        limits: Limits,
+        prefix_cache: bool,
+        tokenizer: GrammarTokenizer | None = None,
     ) -> None:
         self.runner = runner
         self.limits = limits
@@ -51,6 +61,7 @@ class Engine:
         self._loop = loop
         self._mask_id = mask_id
         self._prefix_cache = prefix_cache
+        self._compiling = Compiling(tokenizer, mask_id)
         self._arrivals = itertools.count()
         self._forwards = 0
         self._unreported: EndedStep | None = None
@@ -67,6 +78,7 @@ class Engine:
             self._fail(job, Failure.QUEUE_FULL)
         if not schedule.tokens:
             self.report(front)
+            self._compiling.wait_briefly()
             return
 
         began = time.monotonic()
@@ -78,9 +90,9 @@ class Engine:
         # The GPU is busy now. The last step is settled first, since waves start from its state.
         self.report(front)
         waves = form_waves(schedule)
-        rows = [wave.rows for wave in waves]
-        self.broadcast(rows)
-        self.runner.launch_head(rows)
+        head_inputs = [wave.head_inputs for wave in waves]
+        self.broadcast(head_inputs)
+        self.runner.launch_head(head_inputs)
         idle_tasks = rehearsals(schedule.decoding, segments, waves)
 
         def meanwhile() -> None:
@@ -106,14 +118,14 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not (self.scheduler.jobs or self._unreported or self._failures)
+        return not (self.scheduler.jobs or self._compiling or self._unreported or self._failures)
 
     @property
     def load(self) -> Load:
         scheduler = self.scheduler
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(self._compiling),
             free_pages=scheduler.pool.free,
             total_pages=scheduler.pool.total,
             forwards=self._forwards,
@@ -121,18 +133,33 @@ class Engine:
 
     def _receive(self, front: Front, wait: bool) -> None:
         for message in front.receive(wait):
-            if isinstance(message, Request):
-                loop = self._loop(
-                    message.prompt, message.max_tokens, message.settings, self._mask_id
-                )
-                self.scheduler.add(Job(message, loop, next(self._arrivals), self._prefix_cache))
-            elif message.key in self.scheduler.jobs:
-                self._abandon(self.scheduler.jobs[message.key])
+            if isinstance(message, Cancel):
+                self._cancel(message.key)
+            elif message.grammar:
+                self._compiling.add(message)
+            else:
+                self._add(message, matcher=None)
+        for request, matcher in self._compiling.take_finished():
+            if matcher.has_failed:
+                self._failures.append(Update(request.key, failure=Failure.GRAMMAR))
+            else:
+                self._add(request, matcher)
+
+    def _add(self, request: Request, matcher: Matcher | None) -> None:
+        loop = self._loop(request.prompt, request.max_tokens, request.settings, self._mask_id)
+        if matcher:
+            loop.constrain(matcher)
+        self.scheduler.add(Job(request, loop, next(self._arrivals), self._prefix_cache))
+
+    def _cancel(self, key: int) -> None:
+        self._compiling.cancel(key)
+        if key in self.scheduler.jobs:
+            self._abandon(self.scheduler.jobs[key])
 
     def _retire(self, outcome: Outcome) -> None:
-        for job in outcome.not_finite:
+        for job, failure in outcome.failed.items():
             if not job.is_abandoned:
-                self._fail(job, Failure.NOT_FINITE)
+                self._fail(job, failure)
         for job in outcome.finished:
             if not job.is_abandoned:
                 job.publish_prefix(self.scheduler.pool)

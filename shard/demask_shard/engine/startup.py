@@ -3,6 +3,7 @@
 import logging
 
 from demask_common.errors import StartupError
+from demask_common.grammar.tokenizer import GrammarTokenizer
 from demask_common.settings import MAX_BLOCK_LENGTH
 from demask_shard.decoding.loops import LOOPS
 from demask_shard.decoding.loops.loop import Loop
@@ -25,8 +26,13 @@ DEFAULT_TOKEN_BUDGETS = {"cuda": 8192, "cpu": 1024}
 SEGMENTS_PER_REQUEST = 2
 
 
-def build_engine(checkpoint: Checkpoint, model: Transformer, options: EngineOptions) -> Engine:
-    """All ranks of a shard must call this together."""
+def build_engine(
+    checkpoint: Checkpoint,
+    model: Transformer,
+    options: EngineOptions,
+    tokenizer: GrammarTokenizer | None = None,
+) -> Engine:
+    """All ranks of a shard must call this together. Only grammars need the tokenizer."""
     loop = LOOPS[checkpoint.family.loop]
     with explaining_out_of_memory(checkpoint):
         limits = _fit_limits(model, loop, options)
@@ -34,7 +40,12 @@ def build_engine(checkpoint: Checkpoint, model: Transformer, options: EngineOpti
         for tokens in _warm_up_sizes(model, loop, limits, options):
             warm_up(runner, tokens)
     return Engine(
-        runner, loop, mask_id=model.tables.mask_id, limits=limits, prefix_cache=options.prefix_cache
+        runner,
+        loop,
+        mask_id=model.tables.mask_id,
+        limits=limits,
+        prefix_cache=options.prefix_cache,
+        tokenizer=tokenizer,
     )
 
 

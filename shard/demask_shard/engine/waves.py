@@ -10,7 +10,8 @@ import numpy as np
 from demask_shard.decoding.cohort import Cohort, PrefillCohort
 from demask_shard.scheduling.budget import Schedule
 from demask_shard.scheduling.job import Job
-from demask_shard.step.rows import Summaries, join_rows
+from demask_shard.scheduling.messages import Failure
+from demask_shard.step.rows import HeadInputs, Summaries, join_rows
 
 # From this many streams on, the last quarter of them forms a second wave. The host then applies
 # the first wave's rules while the GPU computes the second, at the price of reading the head again.
@@ -27,7 +28,7 @@ class Member(NamedTuple):
 
 class Outcome(NamedTuple):
     finished: list[Job]
-    not_finite: list[Job]  # Their logits held NaN or infinity.
+    failed: dict[Job, Failure]
 
 
 class Wave:
@@ -48,15 +49,17 @@ class Wave:
         if reading:
             cohort = PrefillCohort([member.end_token - 1 for member in reading])
             self._cohorts.append((cohort, [member.job for member in reading]))
-        self.rows = join_rows([cohort.rows for cohort, _ in self._cohorts])
+        self.head_inputs = _join_cohorts([cohort for cohort, _ in self._cohorts])
+        self._matchers = {job: job.loop.matcher for job, _, _ in decoding if job.loop.matcher}
 
     def advance(self, summaries: Summaries) -> Outcome:
         """Gives every request its results. The next step waits for this."""
-        outcome = Outcome(finished=[], not_finite=[])
+        outcome = Outcome(finished=[], failed={})
         if not np.isfinite(summaries).all():
             is_finite = np.isfinite(summaries).all(axis=1, keepdims=True)
-            failed_tokens = self.rows.tokens[~is_finite.ravel()]
-            outcome.not_finite.extend({self._job_of(token) for token in failed_tokens})
+            failed_tokens = self.head_inputs.rows.tokens[~is_finite.ravel()]
+            for token in failed_tokens:
+                outcome.failed[self._job_of(token)] = Failure.NOT_FINITE
             summaries = np.where(is_finite, summaries, np.float32(0))
 
         first_row = 0
@@ -68,6 +71,9 @@ class Wave:
                 if job.progress.finish:
                     outcome.finished.append(job)
             first_row = end_row
+        for job, matcher in self._matchers.items():
+            if matcher.has_failed:
+                outcome.failed.setdefault(job, Failure.GRAMMAR)
         return outcome
 
     def rehearse(self) -> None:
@@ -81,6 +87,16 @@ class Wave:
     def _job_of(self, token: int) -> Job:
         index = bisect_right(self._members, token, key=lambda member: member.end_token)
         return self._members[index].job
+
+
+def _join_cohorts(cohorts: list[Cohort]) -> HeadInputs:
+    bitmasks = {}
+    first_row = 0
+    for cohort in cohorts:
+        for row, bitmask in cohort.bitmasks.items():
+            bitmasks[first_row + row] = bitmask
+        first_row += len(cohort.rows.tokens)
+    return HeadInputs(join_rows([cohort.rows for cohort in cohorts]), bitmasks)
 
 
 def form_waves(schedule: Schedule) -> list[Wave]:

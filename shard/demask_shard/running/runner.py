@@ -15,7 +15,7 @@ from demask_shard.running.packing import HostInputs
 from demask_shard.running.staging import to_device
 from demask_shard.sampling.needs import GroupedRows, group_by_need
 from demask_shard.sampling.sampler import Sampler
-from demask_shard.step.rows import HostRows, Rows, Summaries
+from demask_shard.step.rows import HeadInputs, HostRows, Rows, Summaries
 from demask_shard.step.segments import StepInputs
 
 
@@ -41,9 +41,9 @@ class Runner:
     def launch_layers(self, inputs: HostInputs) -> None:
         self._inputs = inputs
 
-    def launch_head(self, waves: Sequence[HostRows]) -> None:
+    def launch_head(self, waves: Sequence[HeadInputs]) -> None:
         """Every wave has at least one row."""
-        self._waves = [group_by_need(rows, len(self.model.tables.token_ids)) for rows in waves]
+        self._waves = [group_by_need(wave, len(self.model.tables.token_ids)) for wave in waves]
 
     def collect(self, meanwhile: Callable[[], None] = lambda: None) -> Iterator[Summaries]:
         """Yields each wave's summaries.
@@ -57,7 +57,7 @@ class Runner:
 
     def run(self, inputs: HostInputs, rows: HostRows) -> list[Summaries]:
         self.launch_layers(inputs)
-        self.launch_head([rows])
+        self.launch_head([HeadInputs(rows, bitmasks={})])
         return list(self.collect())
 
     @torch.inference_mode()
@@ -67,7 +67,12 @@ class Runner:
     @torch.inference_mode()
     def _run_head(self, states: Tensor, wave: GroupedRows) -> Tensor:
         rows: Rows[Tensor] = Rows._make(to_device(wave.rows, self._device))
-        summaries = [self._sampler.summarize(states, rows, chunk) for chunk in wave.chunks]
+        bitmasks = None
+        if wave.bitmasks is not None:
+            [bitmasks] = to_device([wave.bitmasks], self._device)
+        summaries = [
+            self._sampler.summarize(states, rows, bitmasks, chunk) for chunk in wave.chunks
+        ]
         return summaries[0] if len(summaries) == 1 else torch.cat(summaries)
 
     def _count_experts(self, expert_load: Tensor) -> None:
@@ -96,7 +101,7 @@ class CudaRunner(Runner):
         self._expert_load.copy_(self.model.expert_load, non_blocking=True)
         self._layers_done.record()
 
-    def launch_head(self, waves: Sequence[HostRows]) -> None:
+    def launch_head(self, waves: Sequence[HeadInputs]) -> None:
         super().launch_head(waves)
         self._copies = [_copy_to_host(self._run_head(self._states, wave)) for wave in self._waves]
         del self._states

@@ -18,6 +18,8 @@ class Request:
     logprobs: bool = False
     priority: int = 0
     cache_salt: str = ""
+    grammar: str = ""  # in llguidance's form of Lark; it needs at least one stop id
+    answer_tokens: int = 0  # The grammar begins this many tokens before the prompt's end.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Cancel:
 class Failure(enum.Enum):
     QUEUE_FULL = enum.auto()
     NOT_FINITE = enum.auto()  # the logits held NaN or infinity
+    GRAMMAR = enum.auto()  # the request's grammar is invalid, or could not go on
     ENGINE = enum.auto()  # another engine than ours gave up
     DRAINED = enum.auto()  # the request outlasted the shard's drain
 

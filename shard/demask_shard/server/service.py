@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from copy import copy
+from typing import Any
 
 import grpc
 
@@ -32,7 +33,7 @@ FINISH_REASONS = {
     Finish.STOP: inference_pb2.FINISH_REASON_STOP,
     Finish.LENGTH: inference_pb2.FINISH_REASON_LENGTH,
 }
-FAILURES = {
+FAILURES: dict[Failure, tuple[Any, ...]] = {  # the arguments of DemaskError
     Failure.QUEUE_FULL: (
         grpc.StatusCode.RESOURCE_EXHAUSTED,
         "the shard's queue is full (--max-waiting); retry later",
@@ -42,6 +43,13 @@ FAILURES = {
         grpc.StatusCode.INTERNAL,
         "the model's logits for this request held NaN or infinity",
         Reason.NOT_FINITE,
+    ),
+    Failure.GRAMMAR: (
+        grpc.StatusCode.INVALID_ARGUMENT,
+        "the grammar cannot go on: it is too complex here, or allows no token but a stop id or "
+        "the mask",
+        Reason.INVALID_VALUE,
+        "grammar",
     ),
     Failure.ENGINE: (
         grpc.StatusCode.INTERNAL,
@@ -198,6 +206,8 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             logprobs=request.logprobs,
             priority=request.priority,
             cache_salt=request.cache_salt,
+            grammar=request.grammar,
+            answer_tokens=request.answer_tokens,
         )
 
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import gc
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NoReturn
 
-from demask.v1 import shard_pb2
+from demask.v1 import inference_pb2, shard_pb2
 from demask_common.checks import room_for_answer
 from demask_common.errors import StartupError
+from demask_common.grammar.tokenizer import GrammarTokenizer
 from demask_common.logs import configure_logging
 from demask_shard.engine.engine import Engine
 from demask_shard.engine.model_setup import load_model
@@ -25,6 +27,8 @@ from demask_shard.server.description import (
 )
 from demask_shard.server.link import BlockingLink, Ready, SetProfiling, Setup
 from demask_shard.server.profiler import Profiler
+
+log = logging.getLogger(__name__)
 
 
 class LinkedFront:
@@ -85,10 +89,13 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
     mask_id = info.mask_id if info.HasField("mask_id") else None
     rendezvous = f"{setup.scratch}/rendezvous"
     loaded = load_model(checkpoint, mask_id, options, rank=setup.rank, rendezvous=rendezvous)
-    engine = build_engine(checkpoint, loaded.model, options)
     if setup.rank:
-        return engine, None
+        return build_engine(checkpoint, loaded.model, options), None
 
+    files = vocabulary.files()
+    tokenizer = _grammar_tokenizer(files, info)
+    engine = build_engine(checkpoint, loaded.model, options, tokenizer)
+    info.has_grammar = tokenizer is not None
     info.context_length = engine.limits.context_length
     info.dtype = str(loaded.model.backend.dtype).removeprefix("torch.")
     block_length = info.defaults.block_length
@@ -97,12 +104,25 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
             f"the context length of {info.context_length} holds no block of {block_length}"
         )
     log_description(info)
-    files = vocabulary.files()
     identity = fingerprint(checkpoint, loaded.digest, info, files)
     description = shard_pb2.DescribeResponse(
         model=info, fingerprint=identity, has_served_name=bool(options.served_model_name)
     )
     return engine, Ready(description, files, engine.load, trained_block_length(checkpoint, info))
+
+
+def _grammar_tokenizer(
+    files: dict[str, bytes], info: inference_pb2.ModelInfo
+) -> GrammarTokenizer | None:
+    if not files:
+        return None
+    try:
+        return GrammarTokenizer(files["tokenizer.json"], info.stop_token_ids, info.vocab_size)
+    except ValueError as error:
+        log.warning(
+            "grammars will be refused, since llguidance cannot read the tokenizer: %s", error
+        )
+        return None
 
 
 def lead(engine: Engine, front: LinkedFront, followers: list[BlockingLink]) -> NoReturn:

@@ -3,7 +3,7 @@
 A *row* is a token of the step that needs a prediction.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
@@ -28,12 +28,23 @@ class Rows(NamedTuple, Generic[Array]):
 
 HostRows = Rows[NDArray[Any]]
 
+# One bit for each token id, from the lowest bit of the first word on. A set bit allows its token.
+Bitmask = NDArray[np.int32]
+
+
+class HeadInputs(NamedTuple):
+    """What goes through the head at once. Bitmasks are large and rare, so they are no column."""
+
+    rows: HostRows
+    bitmasks: Mapping[int, Bitmask]  # by the index of the row
+
 
 class Summary(NamedTuple, Generic[Array]):
     """The sampler's outputs: all that decoding needs of a row's logits.
 
     On the device they are the columns of one float32 matrix. A *score* is a biased logit plus the
     temperature times Gumbel noise. Neither the greedy token nor the candidate is ever the mask.
+    Under a bitmask, every column but `log_norm` looks at the allowed tokens alone.
     """
 
     log_norm: Array  # logsumexp of the raw logits, the mask's included

@@ -7,9 +7,10 @@ import numpy as np
 from demask_common.settings import Settings
 from demask_shard.decoding.cohort import Cohort, Commit
 from demask_shard.decoding.loops.loop import Loop
+from demask_shard.decoding.matcher import Matcher
 from demask_shard.decoding.predictions import Floats, Predictions
 from demask_shard.step.noise import noise_keys
-from demask_shard.step.rows import HostRows, Summaries, greedy_rows, join_rows
+from demask_shard.step.rows import Bitmask, HostRows, Summaries, greedy_rows, join_rows
 from demask_shard.step.segments import Segment, Visibility
 
 
@@ -19,6 +20,9 @@ class Jacobi(Loop):
     A step forwards the last accepted token and a guess at the rest of a block. A prediction is
     accepted if every guess before it was right. Noise does not depend on the step, so the answer is
     exactly that of token-by-token decoding.
+
+    Under a grammar, a position takes its candidate if that is valid, and otherwise the best allowed
+    token. After the first rejection, every step has one more row for that second choice.
     """
 
     reads = ("temperature", "seed", "block_length")
@@ -35,6 +39,7 @@ class Jacobi(Loop):
         # It tells where the text last went on after a pair of tokens.
         self._after_pair: dict[tuple[int, int], int] = {}
         self._indexed = 2  # The positions below this are in `_after_pair`.
+        self._is_strict = False  # whether the grammar has rejected a token
         self._guess(unaccepted=[])
 
     @staticmethod
@@ -57,26 +62,46 @@ class Jacobi(Loop):
         return self._guesses
 
     def rows(self, first_token: int) -> HostRows:
-        """The last accepted token and every guess."""
+        """The last accepted token and every guess, and then any row for `bitmask`."""
         positions = np.arange(self._final_length(), self.positions_needed)
+        if self._is_strict:
+            positions = np.append(positions, positions[0])
         return greedy_rows(positions - self.cached + first_token)._replace(
             temperatures=np.full(len(positions), self.settings.temperature, np.float32),
             noise_keys=noise_keys(self.settings.seed, positions, 0),
         )
 
+    def bitmask(self) -> Bitmask | None:
+        """That of its last row."""
+        return self.matcher.bitmask() if self.matcher and self._is_strict else None
+
     def accept(self, candidates: list[int], logprobs: Floats) -> Commit:
         count = 1
         while count <= len(self._guesses) and self._guesses[count - 1] == candidates[count - 1]:
             count += 1
-        fixed_at = np.full(count, self.steps, np.int32)
-        commit = Commit(candidates[:count], logprobs[:count], fixed_at=fixed_at)
+        rows = slice(count)
+        if self.matcher:
+            rows = self._valid_rows(self.matcher, candidates, count)
+        token_ids = candidates[rows]
+        count = len(token_ids)
+        commit = Commit(token_ids, logprobs[rows], fixed_at=np.full(count, self.steps, np.int32))
         self.steps += 1
 
         self.canvas[len(self._text) : len(self._text) + count] = commit.token_ids
         self._text += commit.token_ids
         self.mark_cached(self._final_length())
-        self._guess(unaccepted=candidates[count:])
+        self._guess(unaccepted=candidates[count : len(self._guesses) + 1])
         return commit
+
+    def _valid_rows(self, matcher: Matcher, candidates: list[int], verified: int) -> slice:
+        """The rows whose candidates are taken, out of the first `verified` and the last."""
+        valid = matcher.consume(candidates[:verified])
+        if valid == 0 and self._is_strict:
+            matcher.consume_allowed(candidates[-1])
+            return slice(-1, None)
+        if valid < verified:
+            self._is_strict = True
+        return slice(valid)
 
     def _next_segments(self) -> list[Segment]:
         return [self._segment(self.cached, self.positions_needed)]
@@ -117,6 +142,11 @@ class JacobiCohort(Cohort):
         ]
         self._bounds = [0, *accumulate(len(rows.tokens) for rows in groups)]
         self.rows = join_rows(groups)
+        self.bitmasks = {
+            end_row - 1: bitmask
+            for loop, end_row in zip(loops, self._bounds[1:], strict=True)
+            if (bitmask := loop.bitmask()) is not None
+        }
 
     def advance(self, summaries: Summaries) -> dict[int, Commit]:
         predictions = Predictions.gather(summaries, np.arange(len(summaries)))

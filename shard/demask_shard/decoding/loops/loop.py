@@ -6,6 +6,7 @@ import numpy as np
 
 from demask_common.settings import Settings
 from demask_shard.decoding.cohort import Cohort
+from demask_shard.decoding.matcher import Matcher
 from demask_shard.step.pages import PageTable
 from demask_shard.step.segments import Segment, Visibility
 
@@ -43,7 +44,8 @@ class Loop(ABC):
         self.settings = settings
         self.mask_id = mask_id
         self.prompt_length = len(prompt)
-        self.length = len(prompt) + max_tokens
+        self.answer_end = len(prompt) + max_tokens
+        self.length = self.answer_end
         if self.whole_blocks:
             self.length += -self.length % settings.block_length
         # The model's input at each position.
@@ -55,7 +57,12 @@ class Loop(ABC):
         self.cached = 0  # The positions below this have their final KV.
         self.prefill_end = 0  # While `cached` is below this, the request is in prefill.
         self.steps = 0
+        self.matcher: Matcher | None = None
         self._offer: Offer | None = None
+
+    def constrain(self, matcher: Matcher) -> None:
+        """Holds the answer to a grammar. This must come before the first step."""
+        self.matcher = matcher
 
     @property
     def offer(self) -> Offer:

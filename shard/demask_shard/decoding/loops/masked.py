@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from demask_common.settings import Settings
 from demask_shard.decoding.blocks import Blocks, join_blocks
 from demask_shard.decoding.cohort import Cohort, Commit
+from demask_shard.decoding.frontier import Frontier
 from demask_shard.decoding.loops.loop import Loop
+from demask_shard.decoding.matcher import Matcher
 from demask_shard.decoding.predictions import Ids, Predictions
 from demask_shard.decoding.rules import RULES
 from demask_shard.decoding.rules.rule import Blend
@@ -25,6 +27,7 @@ class MaskedLoop(Loop):
     block_end: int
     block_inputs: Ids  # a view of the canvas, always `block_length` long
     block_state: Blocks | None  # None until `block` is called, which happens while the GPU is busy
+    frontier: Frontier | None  # None without a grammar
     _answer_columns: slice  # the block's positions that belong to the answer
     _steps_before_block: int
 
@@ -37,6 +40,10 @@ class MaskedLoop(Loop):
         self._blend: NDArray[np.float32] | None = None
         prompt_tail = len(prompt) % settings.block_length if self.whole_blocks else 0
         self._open_block(len(prompt) - prompt_tail)
+
+    def constrain(self, matcher: Matcher) -> None:
+        super().constrain(matcher)
+        self._open_block(self.block_start)
 
     @property
     def cohort_key(self) -> Hashable:
@@ -104,6 +111,11 @@ class MaskedLoop(Loop):
         self.positions_needed = self.block_end if self.exact_cache else self.length
         self._answer_columns = slice(max(0, self.prompt_length - start), self.block_end - start)
         self._steps_before_block = self.steps
+        self.frontier = None
+        if self.matcher:
+            answer_end = min(self.block_end, self.answer_end)
+            columns = range(self._answer_columns.start, answer_end - start)
+            self.frontier = Frontier(self.matcher, columns, self.mask_id, self.rule.revises)
         self._drop_offer()
 
     def _segment(self, start: int, end: int) -> Segment:
@@ -135,13 +147,25 @@ class DenoisingCohort(Cohort):
         self._row_of_position = np.zeros(wanted.shape, np.intp)
         self._row_of_position[wanted] = np.arange(len(self._members))
 
+        self._frontiers = {i: loop.frontier for i, loop in enumerate(loops) if loop.frontier}
+        self.bitmasks = {
+            int(self._row_of_position[index, frontier.column]): frontier.matcher.bitmask()
+            for index, frontier in self._frontiers.items()
+            if frontier.is_strict
+        }
+
         for loop in loops:
             loop.on_launch()
             loop.steps += 1
 
     def advance(self, summaries: Summaries) -> dict[int, Commit]:
         predictions = Predictions.gather(summaries, self._row_of_position)
-        blocks = self._blocks = self._rule.step(self._blocks, predictions, self._settings)
+        blocks = self._rule.step(self._blocks, predictions, self._settings)
+        if self._frontiers:
+            blocks = blocks.copy()
+            for index, frontier in self._frontiers.items():
+                frontier.review(blocks, index, predictions)
+        self._blocks = blocks
 
         blend = self._rule.blend(blocks)
         if blend is None:

@@ -1,0 +1,1 @@
+"""Constraints on an answer, as grammars in llguidance's form of Lark."""

@@ -1,0 +1,1 @@
+"""A *dialect* is one vendor's form of a generation: a body to read, and a writer of its reply."""

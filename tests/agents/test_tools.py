@@ -1,0 +1,119 @@
+"""Tool calls and reasoning over gRPC and in batches."""
+
+import json
+
+import jsonschema
+import pytest
+
+from demask import DemaskError
+from tests.support.agent_model import (
+    ABOUT_MIA,
+    AFTER_RESULT,
+    AFTER_THOUGHT,
+    MIA,
+    RESULT,
+    SAVE,
+    SUM,
+    THOUGHT,
+)
+from tests.support.batches import jsonl, records_of
+from tests.support.servers import run_demask, user
+
+COLOUR = {
+    "type": "object",
+    "properties": {"colour": {"enum": ["red", "green"]}},
+    "required": ["colour"],
+    "additionalProperties": False,
+}
+PAINT = {"type": "function", "function": {"name": "paint", "parameters": COLOUR}}
+
+
+def calls_of(reply):
+    functions = [call["function"] for call in reply.tool_calls]
+    return [(function["name"], json.loads(function["arguments"])) for function in functions]
+
+
+def test_a_tool_loop_takes_two_turns(agent):
+    messages = user(ABOUT_MIA)
+    reply = agent.client.generate(messages, tools=[PAINT, SAVE])
+    assert (calls_of(reply), reply.text, reply.finish_reason) == ([("save", MIA)], "", "tool_calls")
+    messages += [
+        {"role": "assistant", "tool_calls": reply.tool_calls},
+        {"role": "tool", "tool_call_id": reply.tool_calls[0]["id"], "content": RESULT},
+    ]
+    reply = agent.client.generate(messages, tools=[PAINT, SAVE])
+    assert (calls_of(reply), reply.text, reply.finish_reason) == ([], AFTER_RESULT, "stop")
+
+
+@pytest.mark.parametrize("prompt", [ABOUT_MIA, SUM])
+def test_a_stream_and_a_batch_agree_with_the_reply(agent, prompt):
+    options = {"tools": [SAVE], "seed": 1}
+    reply = agent.client.generate(user(prompt), **options)
+    events = list(agent.client.stream(user(prompt), **options))
+    assert "".join(event.text for event in events) == reply.text
+    assert "".join(event.reasoning for event in events) == reply.reasoning
+    assert [call for event in events for call in event.tool_calls] == reply.tool_calls
+    assert [token for event in events for token in event.token_ids] == reply.token_ids
+
+    line = jsonl({"prompt": prompt, **options})
+    result = run_demask("generate", input="-", stdin=line, address=agent.address)
+    [record] = records_of(result.stdout)
+    assert record.get("tool_calls", []) == reply.tool_calls
+    assert record.get("reasoning", "") == reply.reasoning
+
+
+def test_reasoning_comes_apart_for_a_caller_that_expects_it(agent):
+    reply = agent.client.generate(user(SUM), chat_template_kwargs={})
+    assert (reply.reasoning, reply.text) == (THOUGHT, AFTER_THOUGHT)
+    assert 0 < reply.usage.reasoning_tokens < reply.usage.completion_tokens
+    plain = agent.client.generate(user(SUM))
+    assert (plain.reasoning, plain.text) == ("", f"<think>{THOUGHT}\n</think>\n\n{AFTER_THOUGHT}")
+
+
+def test_a_constraint_holds_for_the_content_and_leaves_the_thinking_free(agent):
+    reply = agent.client.generate(user(SUM), regex=r"The answer is [0-9]{2}!")
+    assert (reply.reasoning, reply.text) == (THOUGHT, "The answer is 25!")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tools": [PAINT], "tool_choice": "required", "parallel_tool_calls": False},
+        {"tools": [SAVE, PAINT], "tool_choice": PAINT},
+    ],
+)
+def test_a_forced_call_fits_its_schema_whatever_the_model_wants(agent, options):
+    reply = agent.client.generate(user(RESULT), **options)
+    [(name, arguments)] = calls_of(reply)
+    assert (name, reply.finish_reason) == ("paint", "tool_calls")
+    jsonschema.validate(arguments, COLOUR)
+
+
+@pytest.mark.parametrize("options", [{"tools": [SAVE], "tool_choice": "none"}, {"tools": [PAINT]}])
+def test_a_call_that_is_not_allowed_stays_text(agent, options):
+    reply = agent.client.generate(user(ABOUT_MIA), **options)
+    assert (reply.tool_calls, reply.finish_reason) == ([], "stop")
+    assert reply.text == agent.client.generate(user(ABOUT_MIA)).text
+
+
+def test_a_call_that_max_tokens_cuts_short_stays_text(agent):
+    reply = agent.client.generate(user(ABOUT_MIA), tools=[SAVE], max_tokens=6)
+    assert (reply.tool_calls, reply.finish_reason) == ([], "length")
+    assert reply.text.startswith("<tool_call>")
+
+
+@pytest.mark.parametrize(
+    ("options", "field"),
+    [
+        ({"tools": [SAVE, SAVE]}, "tools[1]"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+        ({"tools": [SAVE], "tool_choice": PAINT}, "tool_choice"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+    ],
+)
+def test_bad_tools_are_refused_by_name(agent, options, field):
+    with pytest.raises(DemaskError) as raised:
+        agent.client.generate(user(SUM), **options)
+    assert raised.value.code.name == "INVALID_ARGUMENT"
+    assert raised.value.field.startswith(field)
