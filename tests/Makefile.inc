@@ -4,7 +4,10 @@ GRPCURL := .tools/grpcurl
 CPP_PACKAGES := g++ pkgconf libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
 APT_INSTALL := apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends
 
-.PHONY: test-compat test-faults test-languages test-installs
+.PHONY: test-clients test-compat test-faults test-languages test-installs
+
+test-clients: .venv/installed-dev .venv-clients/installed  ## Agent frameworks, in an environment of their own.
+	$(BIN)/pytest tests/clients
 
 test-compat: .venv/installed-dev  ## Today's code against each release. It needs the git history.
 	command -v git >/dev/null || { $(APT_INSTALL) git; }
@@ -22,6 +25,11 @@ test-languages: .venv/installed-dev $(GRPCURL)/bin/grpcurl  ## The commands of e
 test-installs: .venv/installed-dev  ## The wheel, a git URL, the client alone and the oldest dependencies, each in a clean environment.
 	command -v git >/dev/null || { $(APT_INSTALL) git; }
 	$(BIN)/pytest -n 2 --dist loadfile --durations=3 tests/installs
+
+.venv-clients/installed: tests/clients/requirements.txt
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet -r $<
+	touch $@
 
 $(GRPCURL)/bin/grpcurl:
 	micromamba create --yes --quiet --prefix $(abspath $(GRPCURL)) --channel conda-forge grpcurl
