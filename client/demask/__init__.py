@@ -4,6 +4,7 @@ from demask.async_client import AsyncClient
 from demask.channels import Tls
 from demask.client import Client
 from demask.errors import DemaskError, Reason
+from demask.infilling import Hole, Infilled
 from demask.replies import Event, Reply
 from demask.requests import Options, Prompt
 from demask.tools import ToolCall
@@ -13,6 +14,8 @@ __all__ = [
     "Client",
     "DemaskError",
     "Event",
+    "Hole",
+    "Infilled",
     "Options",
     "Prompt",
     "Reason",

@@ -7,6 +7,7 @@ import grpc
 from demask.channels import DEFAULT_ADDRESS, Tls, check_address, key_metadata, open_async_channel
 from demask.errors import calling
 from demask.fields import build
+from demask.infilling import Infilled, Part, infill_request
 from demask.replies import Event, Reply
 from demask.requests import (
     Options,
@@ -63,6 +64,14 @@ class AsyncClient:
                     yield Event.from_message(message)
         finally:
             call.cancel()
+
+    async def infill(
+        self, parts: Sequence[Part], *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Infilled:
+        request = infill_request(parts, options)
+        with calling(self._address):
+            response = await self._stub.Infill(request, **self._call_options(timeout))
+        return Infilled.from_message(response)
 
     async def tokenize(
         self,

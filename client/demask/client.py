@@ -4,6 +4,7 @@ from typing import Any, Self, Unpack
 from demask.channels import DEFAULT_ADDRESS, Tls, check_address, key_metadata, open_channel
 from demask.errors import calling
 from demask.fields import build
+from demask.infilling import Infilled, Part, infill_request
 from demask.replies import Event, Reply
 from demask.requests import (
     Options,
@@ -54,6 +55,15 @@ class Client:
                 yield from map(Event.from_message, call)
         finally:
             call.cancel()
+
+    def infill(
+        self, parts: Sequence[Part], *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Infilled:
+        """Fills each Hole among the parts, which are otherwise raw text or token ids."""
+        request = infill_request(parts, options)
+        with calling(self._address):
+            response = self._stub.Infill(request, **self._call_options(timeout))
+        return Infilled.from_message(response)
 
     def tokenize(
         self,

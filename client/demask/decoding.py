@@ -26,4 +26,11 @@ class DecodingOptions(TypedDict, total=False):
     after_look: int | None
     warmup_steps: int | None
     cont_weight: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    min_tokens: int | None
     # END SETTINGS

@@ -37,6 +37,8 @@ class Reply:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_string: str = ""  # the one that ended the answer, if any did
+    # On request, for each token, the log-probabilities of the likeliest tokens by their ids.
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
 
     @classmethod
     def from_message(cls, message: pb.GenerateResponse) -> "Reply":
@@ -71,6 +73,7 @@ class Event:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_string: str | None = None
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
 
     @classmethod
     def from_message(cls, message: pb.GenerateStreamResponse) -> "Event":
@@ -89,6 +92,9 @@ def _content(message: pb.Commit | pb.GenerateResponse) -> dict[str, Any]:
         "fixed_at": list(message.fixed_at),
         "reasoning": message.reasoning,
         "tool_calls": [tool_call_of(call) for call in message.tool_calls],
+        "top_logprobs": [
+            dict(zip(top.token_ids, top.logprobs, strict=True)) for top in message.top_logprobs
+        ],
     }
 
 

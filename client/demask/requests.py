@@ -1,6 +1,7 @@
 """From Python values to request messages."""
 
 import math
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -52,22 +53,34 @@ class Options(DecodingOptions, TemplateOptions, total=False):
     any_key_order: bool | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    top_logprobs: int | None
+    suffix: str | None
 
 
 def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
+    request = request_without_prompt(options)
+    request.MergeFrom(build(pb.GenerateRequest, **_prompt_field(prompt)))
+    check_size(request)
+    return request
+
+
+def request_without_prompt(options: Options) -> pb.GenerateRequest:
     known = Options.__annotations__.keys()
     unknown = options.keys() - known
     if unknown:
         name = min(unknown)
         message = f"{name} is not a supported setting; these are: {', '.join(known)}"
         raise invalid(message, name, Reason.UNKNOWN_PARAMETER)
-    fields = _field_values(options) | _prompt_field(prompt)
+    fields = _field_values(options)
+    logit_bias = fields.pop("logit_bias", None)
     decoding = {}
     for name in options:
         if name in pb.Decoding.DESCRIPTOR.fields_by_name:
             decoding[name] = fields.pop(name)
     request = build(pb.GenerateRequest, **fields, decoding=build(pb.Decoding, **decoding))
-    _check_size(request)
+    if logit_bias is not None:
+        _add_logit_bias(request, logit_bias)
     return request
 
 
@@ -78,7 +91,7 @@ def tokenize_request(
     if "token_ids" in field:
         raise invalid("prompt must be text or chat messages", "prompt")
     request = build(pb.TokenizeRequest, **field, **_field_values(options), model=model)
-    _check_size(request)
+    check_size(request)
     return request
 
 
@@ -102,6 +115,18 @@ def _field_values(options: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def _add_logit_bias(request: pb.GenerateRequest, biases: Any) -> None:
+    """JSON has only strings for keys, so an id may be spelled as one."""
+    try:
+        for key, bias in biases.items():
+            if isinstance(key, bool) or isinstance(bias, bool):
+                raise TypeError("protobuf would take True for 1")
+            request.logit_bias[int(key) if isinstance(key, str) else key] = bias
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        message = f"logit_bias must map token ids to numbers, not {reprlib.repr(biases)}"
+        raise invalid(message, "logit_bias") from None
+
+
 def _choices(value: Any) -> list[Any]:
     """On the wire, an empty list would look like no constraint at all."""
     choices = as_list("choice", value)
@@ -110,7 +135,7 @@ def _choices(value: Any) -> list[Any]:
     return choices
 
 
-def _check_size(request: Message) -> None:
+def check_size(request: Message) -> None:
     """gRPC would refuse it too, but with no reason that tells it from a server that is full."""
     size = request.ByteSize()
     if size > MAX_MESSAGE_BYTES:

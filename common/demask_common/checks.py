@@ -13,11 +13,20 @@ from demask.errors import DemaskError, Reason, invalid, unsupported
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2
 from demask_common.options import spec_of
-from demask_common.settings import CACHE_SETTINGS, NO_CACHE, Settings
+from demask_common.settings import (
+    CACHE_SETTINGS,
+    CUT_OFFS,
+    MAX_TOP_LOGPROBS,
+    NO_CACHE,
+    SAMPLING_SETTINGS,
+    Settings,
+)
 
 SPECS = {declared.name: spec_of(declared) for declared in fields(Settings)}
 MAX_SALT_CHARACTERS = 256
 MAX_GRAMMAR_BYTES = 2 * 2**20
+MAX_BIASED_TOKENS = 1024
+LARGEST_BIAS = 100
 
 
 def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
@@ -28,7 +37,8 @@ def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
     _check_values(resolved, model)
     in_use = settings_read(model, resolved.rule)
     for field, _ in given.ListFields():
-        if field.name not in in_use:
+        # Whether a shard can honour a sampling setting matters only if it asks for something.
+        if field.name not in in_use and field.name not in SAMPLING_SETTINGS:
             readers = [rule.name for rule in model.rules if field.name in rule.settings]
             if readers:
                 raise unsupported(
@@ -43,6 +53,16 @@ def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
         if field.name in CACHE_SETTINGS and resolved.cache in NO_CACHE:
             raise unsupported(f"{field.name} does not apply without a cache", field.name)
     return resolved
+
+
+def drop_idle_settings(decoding: pb.Decoding) -> None:
+    """Clears the sampling settings that cannot change the answer, so that any shard may take it."""
+    for name in SAMPLING_SETTINGS:
+        is_neutral = getattr(decoding, name) == getattr(Settings, name)
+        if is_neutral or (name in CUT_OFFS and not decoding.temperature):
+            decoding.ClearField(name)  # type: ignore[arg-type]
+    if decoding.top_k < 0:
+        decoding.ClearField("top_k")
 
 
 def settings_read(model: pb.ModelInfo, rule_name: str) -> set[str]:
@@ -88,12 +108,19 @@ def _check_engine(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) 
         "priority": model.has_priority,
         "cache_salt": honours_cache_salt(model),
         "grammar": model.has_grammar,
+        "logit_bias": model.has_sampling,
+        "top_logprobs": model.has_sampling,
+        "infill_ids": model.has_infill,
     }
-    for name, is_supported in supported.items():
-        if getattr(request, name) and not is_supported:
-            if model.engine == "native":
-                raise unsupported(f"{name} is not supported by shards of an older release", name)
-            raise unsupported(f"{name} is not supported by the {model.engine} engine", name)
+    refused = [name for name, can in supported.items() if not can and getattr(request, name)]
+    if not model.has_sampling:
+        given = [field.name for field, _ in request.decoding.ListFields()]
+        refused += [name for name in given if name in SAMPLING_SETTINGS]
+    if refused:
+        name = refused[0]
+        if model.engine == "native":
+            raise unsupported(f"{name} is not supported by shards of an older release", name)
+        raise unsupported(f"{name} is not supported by the {model.engine} engine", name)
 
 
 def honours_cache_salt(model: pb.ModelInfo) -> bool:
@@ -118,6 +145,40 @@ def _check_grammar(request: shard_pb2.ShardGenerateRequest) -> None:
         raise invalid("answer_tokens must be from 0 to the prompt's length", "answer_tokens")
 
 
+def _check_sampling(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
+    if not 0 <= request.top_logprobs <= MAX_TOP_LOGPROBS:
+        message = f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}, not {request.top_logprobs}"
+        raise invalid(message, "top_logprobs")
+    most = request.answer_tokens + request.max_tokens
+    if request.decoding.min_tokens > most:
+        raise invalid(f"min_tokens must be at most max_tokens, which is {most}", "min_tokens")
+
+    biases = request.logit_bias
+    if len(biases) > MAX_BIASED_TOKENS:
+        message = f"logit_bias has {len(biases)} tokens; the limit is {MAX_BIASED_TOKENS}"
+        raise invalid(message, "logit_bias")
+    check_token_ids("logit_bias", list(biases), model)
+    for token_id, bias in biases.items():
+        if not -LARGEST_BIAS <= bias <= LARGEST_BIAS:
+            limits = f"from -{LARGEST_BIAS} to {LARGEST_BIAS}"
+            raise invalid(f"logit_bias of {token_id} must be {limits}, not {bias}", "logit_bias")
+
+
+def _check_infill(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
+    if not request.infill_ids:
+        return
+    check_token_ids("infill_ids", request.infill_ids, model)
+    rest = request.infill_ids[request.answer_tokens :]
+    first_block = request.decoding.block_length or Settings.block_length
+    if model.whole_blocks:
+        first_block -= len(request.prompt_ids) % first_block
+    if len(rest) != request.max_tokens or model.mask_id not in rest[:first_block]:
+        message = "infill_ids must reach as far as max_tokens, and have a mask in the next block"
+        raise invalid(message, "infill_ids")
+    if request.grammar:
+        raise invalid("infill_ids cannot go with a grammar", "infill_ids")
+
+
 def check_token_ids(field: str, token_ids: Sequence[int], model: pb.ModelInfo) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < model.vocab_size:
@@ -136,6 +197,8 @@ def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInf
     check_fit(request, model)  # It comes first, so that an oversized prompt is never scanned.
     _check_salt(request.cache_salt)
     _check_grammar(request)
+    _check_sampling(request, model)
+    _check_infill(request, model)
     prompt = list(request.prompt_ids)
     check_token_ids("prompt", prompt, model)
     check_token_ids("stop_token_ids", request.stop_token_ids, model)
@@ -151,7 +214,7 @@ def check_fit(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> N
     _check_values(request.decoding, model)
     _check_engine(request, model)
     prompt_length = len(request.prompt_ids)
-    if not prompt_length:
+    if not prompt_length and not request.infill_ids:
         raise invalid("prompt is empty; it needs at least 1 token", "prompt")
 
     block_length = request.decoding.block_length or Settings.block_length

@@ -12,9 +12,14 @@ from demask_common.options import Spec
 T = TypeVar("T")
 
 MAX_BLOCK_LENGTH = 1024
+MAX_TOP_LOGPROBS = 20
 NO_CACHE = ("none", "")  # The second is dInfer's spelling.
 CACHE_SETTINGS = ("prefix_look", "after_look", "warmup_steps")
 INT32_MAX = 2**31 - 1
+# Every rule and loop of the native engine takes these. Their defaults ask for nothing.
+CUT_OFFS = ("top_k", "top_p", "min_p")
+PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens")
+SAMPLING_SETTINGS = (*CUT_OFFS, *PENALTIES)
 
 
 def setting(
@@ -47,8 +52,7 @@ class Settings:
     """
 
     temperature: float = setting(
-        "0 is greedy. Above 0, candidates are drawn from softmax(logits / temperature). "
-        "There is no top-k or top-p.",
+        "0 is greedy. Above 0, candidates are drawn from softmax(logits / temperature).",
         number=1,
         default=0.0,
         low=0,
@@ -159,4 +163,54 @@ class Settings:
         default=0.0,
         low=0,
         high=1,
+    )
+    top_k: int = setting(
+        "A candidate is drawn from only this many of the likeliest tokens. 0 and -1 mean all.",
+        number=17,
+        default=0,
+        low=-1,
+        high=INT32_MAX,
+    )
+    top_p: float = setting(
+        "A candidate is drawn from the fewest likeliest tokens that have this much probability.",
+        number=18,
+        default=1.0,
+        low=0,
+        high=1,
+    )
+    min_p: float = setting(
+        "A candidate has at least this share of the likeliest token's probability.",
+        number=19,
+        default=0.0,
+        low=0,
+        high=1,
+    )
+    presence_penalty: float = setting(
+        "What is subtracted from the logit of a token that the answer already has.",
+        number=20,
+        default=0.0,
+        low=-2,
+        high=2,
+    )
+    frequency_penalty: float = setting(
+        "What is subtracted from a token's logit for each time that the answer has it.",
+        number=21,
+        default=0.0,
+        low=-2,
+        high=2,
+    )
+    repetition_penalty: float = setting(
+        "For a token in the prompt or the answer, what divides a positive logit and multiplies a "
+        "negative one.",
+        number=22,
+        default=1.0,
+        low=0.01,
+        high=100,
+    )
+    min_tokens: int = setting(
+        "How many tokens must come before a stop id.",
+        number=23,
+        default=0,
+        low=0,
+        high=INT32_MAX,
     )

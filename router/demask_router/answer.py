@@ -6,6 +6,7 @@ from copy import copy
 from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2
+from demask_common.settings import PENALTIES
 from demask_router.model import Model
 from demask_router.shard import Shard
 from demask_router.structure.form import Form
@@ -22,6 +23,7 @@ def join_commits(commits: Sequence[pb.Commit]) -> pb.GenerateResponse:
         reply.token_ids.extend(commit.token_ids)
         reply.logprobs.extend(commit.logprobs)
         reply.fixed_at.extend(commit.fixed_at)
+        reply.top_logprobs.extend(commit.top_logprobs)
         reply.tool_calls.extend(commit.tool_calls)
     return reply
 
@@ -51,6 +53,7 @@ class Answer:
         self._token_ids: list[int] = []
         self._logprobs: list[float] = []
         self._fixed_at: list[int] = []
+        self._top_logprobs: list[pb.TopLogprobs] = []
         self._reached_stop_id = False
         self.cached_tokens = 0
         self._earlier_stats = pb.Stats()  # on shards that have failed
@@ -83,6 +86,7 @@ class Answer:
         self._token_ids += token_ids
         if self._prepared.logprobs:
             self._logprobs += progress.logprobs
+            self._top_logprobs += progress.top_logprobs
             self._fixed_at += [self._earlier_stats.steps + step for step in progress.fixed_at]
 
         commit, count = self._reader.push(token_ids, last=bool(progress.finish_reason))
@@ -97,6 +101,7 @@ class Answer:
             commit.token_ids.extend(self._token_ids[new])
             commit.logprobs.extend(self._logprobs[new])
             commit.fixed_at.extend(self._fixed_at[new])
+            commit.top_logprobs.extend(self._top_logprobs[new])
             yield pb.GenerateStreamResponse(commit=commit)
         if progress.draft_ids and not self.finish_reason:
             held_back = self._token_ids[self.sent :]
@@ -119,7 +124,10 @@ class Answer:
         request = copy(self._prepared)
         request.prompt_ids.extend(self._token_ids)
         request.max_tokens -= len(self._token_ids)
-        if request.grammar:
+        has_penalty = any(field.name in PENALTIES for field, _ in request.decoding.ListFields())
+        if (
+            request.grammar or request.infill_ids or has_penalty
+        ):  # An older shard refuses the field.
             request.answer_tokens = len(self._token_ids)
         return request
 

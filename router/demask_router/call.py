@@ -32,6 +32,7 @@ class Call:
     n: int = 1
     deadline: Deadline = field(default_factory=Deadline)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    parts: Sequence[pb.InfillPart] = ()  # If there are any, its one request has no prompt.
     # The router fills in the rest. The model can change until the call has begun, which is when
     # its first event goes out.
     model: Model | None = None

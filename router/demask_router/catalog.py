@@ -194,4 +194,6 @@ def _describe_fleet(newest_first: list[inference_pb2.ModelInfo]) -> inference_pb
     fleet.has_priority = any(info.has_priority for info in newest_first)
     fleet.has_cache_salt = any(honours_cache_salt(info) for info in newest_first)
     fleet.has_grammar = any(info.has_grammar for info in newest_first)
+    fleet.has_sampling = any(info.has_sampling for info in newest_first)
+    fleet.has_infill = any(info.has_infill for info in newest_first)
     return fleet

@@ -49,7 +49,7 @@ async def read_prompt(request: Request, model: Model) -> Prompt:
     if isinstance(request, pb.GenerateRequest) and request.HasField("token_ids"):
         return Prompt(request.token_ids.ids)
     tokenizer = model.tokenizer_for("a text prompt", "prompt")
-    _check_size(len(request.text), model)
+    check_text_size(len(request.text), model)
     return await _run(lambda: Prompt(tokenizer.encode_text(request.text)), len(request.text))
 
 
@@ -78,7 +78,7 @@ async def _read_chat(request: Request, model: Model) -> Prompt:
             "prompt is empty: the content of the messages needs at least 1 character", "messages"
         )
     characters += sum(map(len, request.tools)) + len(request.chat_template_kwargs)
-    _check_size(characters, model)
+    check_text_size(characters, model)
     cost = characters + TEMPLATE_COST * len(messages)
     return await _run(partial(_render_chat, request, tokenizer), cost)
 
@@ -147,7 +147,7 @@ async def _run(encode: Callable[[], Prompt], characters: int) -> Prompt:
     return encode() if characters <= INLINE_CHARACTERS else await asyncio.to_thread(encode)
 
 
-def _check_size(characters: int, model: Model) -> None:
+def check_text_size(characters: int, model: Model) -> None:
     context_length = model.info.context_length
     if characters > context_length * CHARACTERS_PER_POSITION:
         most = context_length * CHARACTERS_PER_POSITION

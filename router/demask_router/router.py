@@ -13,6 +13,7 @@ from demask_router.answer import Answer
 from demask_router.balancing import Balancer, affinity_of
 from demask_router.call import Call, Deadline
 from demask_router.failover import Failover, ModelChangedError, no_ready_shard
+from demask_router.infilling.fills import Fills
 from demask_router.merging import merge
 from demask_router.model import Model
 from demask_router.options import RouterOptions
@@ -103,29 +104,32 @@ class Router:
                         raise
                     call.earlier_crashes = max(failover.crashes for _, failover in choices)
 
-    async def _prepare(self, call: Call) -> list[tuple[Answer, Failover]]:
+    async def _prepare(self, call: Call) -> list[tuple[Answer | Fills, Failover]]:
         """Chooses the model. Each prompt is tokenized and checked once, before it is copied."""
         first = call.requests[0]
         model = await self.model(first.model, call.deadline, first.shard)
         call.model = model
         call.model_name = self.pool.catalog.name_of(model, first.model)
-        prepared = [await prepare(request, model) for request in call.requests]
-        call.prompt_ids = [shared.prompt_ids for shared, _ in prepared]
+        prepared = [await prepare(request, model, call.parts) for request in call.requests]
+        call.prompt_ids = [each.given_ids(model.info.mask_id) for each in prepared]
 
         turns = Turns(self.options.shard_wait) if call.choices > 1 else None
-        choices: list[tuple[Answer, Failover]] = []
-        for request, (shared, form) in zip(call.requests, prepared, strict=True):
+        choices: list[tuple[Answer | Fills, Failover]] = []
+        for request, (shared, form, holes) in zip(call.requests, prepared, strict=True):
             affinity = affinity_of(request, shared) if model.info.has_prefix_cache else None
             for number in range(call.n):
                 own = nth_choice(shared, number, call.request_id(len(choices)))
                 failover = Failover(
                     call, self.pool, self._balancer, self.options, affinity=affinity, turns=turns
                 )
-                choices.append((Answer(request, own, form, model, call.model_name), failover))
+                if holes:
+                    choices.append((Fills(request, own, holes, model, call.model_name), failover))
+                else:
+                    choices.append((Answer(request, own, form, model, call.model_name), failover))
         return choices
 
     async def _relay(
-        self, index: int, answer: Answer, failover: Failover, record: RequestRecord
+        self, index: int, answer: Answer | Fills, failover: Failover, record: RequestRecord
     ) -> Events:
         """Runs one choice, on as many shards in turn as it takes."""
         record.prompt_tokens = answer.prompt_tokens

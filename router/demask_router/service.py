@@ -10,6 +10,7 @@ from demask_common.checks import refuse_unknown_fields
 from demask_common.listener import Context, reporting_errors
 from demask_router.answer import join_commits
 from demask_router.call import Call, Deadline
+from demask_router.infilling.layout import check_parts
 from demask_router.prompts import read_prompt
 from demask_router.router import Router
 from demask_router.validation import check_chat_length, detokenize
@@ -24,9 +25,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             if request.drafts:
                 raise unsupported("drafts needs a stream: call GenerateStream", "drafts")
             call = Call([request], deadline=_deadline(context))
-            *events, last = [event async for _, event in self._router.generate(call)]
-            reply = join_commits([event.commit for event in events])
-            reply.ending.CopyFrom(last.ending)
+            [reply] = await self._whole_replies(call)
             return reply
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
@@ -36,6 +35,13 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         async with reporting_errors(context), aclosing(events):
             async for _, event in events:
                 await context.write(event)
+
+    async def Infill(self, request: pb.InfillRequest, context: Context) -> pb.InfillResponse:
+        async with reporting_errors(context):
+            check_parts(request)
+            refuse_unknown_fields(request)
+            call = Call([request.options], deadline=_deadline(context), parts=request.parts)
+            return pb.InfillResponse(fills=await self._whole_replies(call))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with reporting_errors(context):
@@ -75,6 +81,19 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
                 for shard in pool.shards.values()
             ]
             return pb.GetModelInfoResponse(model=info, shards=shards, models=pool.catalog.listing())
+
+    async def _whole_replies(self, call: Call) -> list[pb.GenerateResponse]:
+        """One for each ending of a call with one choice."""
+        replies = []
+        commits: list[pb.Commit] = []
+        async for _, event in self._router.generate(call):
+            if event.HasField("ending"):
+                replies.append(join_commits(commits))
+                replies[-1].ending.CopyFrom(event.ending)
+                commits = []
+            else:
+                commits.append(event.commit)
+        return replies
 
 
 def _deadline(context: Context) -> Deadline:

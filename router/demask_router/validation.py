@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Sequence
 from copy import copy
 from typing import NamedTuple
 
@@ -12,10 +13,12 @@ from demask_common.checks import (
     check_generation,
     check_token_ids,
     context_overflow,
+    drop_idle_settings,
     refuse_unknown_fields,
     resolve_decoding,
     room_for_answer,
 )
+from demask_router.infilling.layout import check_infilling, read_parts, read_suffix
 from demask_router.model import Model
 from demask_router.prompts import read_prompt
 from demask_router.structure.form import Form
@@ -28,40 +31,81 @@ MAX_STOP_IDS = 256
 
 class Prepared(NamedTuple):
     request: shard_pb2.ShardGenerateRequest
-    form: Form
+    form: Form = Form()
+    holes: Sequence[range] = ()  # Only infilling has any.
+
+    def given_ids(self, mask_id: int) -> Sequence[int]:
+        """All the tokens that the caller gave."""
+        later = [token_id for token_id in self.request.infill_ids if token_id != mask_id]
+        return [*self.request.prompt_ids, *later] if later else self.request.prompt_ids
 
 
-async def prepare(request: pb.GenerateRequest, model: Model) -> Prepared:
+async def prepare(
+    request: pb.GenerateRequest, model: Model, parts: Sequence[pb.InfillPart] = ()
+) -> Prepared:
+    """`parts` stand in for the request's prompt."""
     info = model.info
     check_chat_length(request.chat, model)
     refuse_unknown_fields(request)
-    _check_stops(request, model)
-    decoding = resolve_decoding(request.decoding, info)
-    if not decoding.HasField("seed"):
-        decoding.seed = secrets.randbits(53)  # what JSON numbers hold exactly
+    prepared = _without_prompt(request, model)
+    if parts or request.suffix:
+        return await _prepare_infilling(request, parts, prepared, model)
 
     prompt = await read_prompt(request, model)
     check_prompt_length(len(prompt.token_ids), model)
     form = form_of(request, prompt, model)
+    prepared.prompt_ids.extend(prompt.token_ids)
     if request.HasField("max_tokens"):
-        max_tokens = request.max_tokens
+        prepared.max_tokens = request.max_tokens
     else:
-        room = room_for_answer(len(prompt.token_ids), decoding.block_length, info)
-        max_tokens = min(info.default_max_tokens, room)
-    prepared = shard_pb2.ShardGenerateRequest(
-        prompt_ids=prompt.token_ids,
-        max_tokens=max_tokens,
+        room = room_for_answer(len(prompt.token_ids), prepared.decoding.block_length, info)
+        prepared.max_tokens = min(info.default_max_tokens, room)
+    check_generation(prepared, info)
+    if form.needs_grammar and prepared.decoding.min_tokens:
+        message = f"min_tokens cannot go with {form.field}, whose grammar says where an answer ends"
+        raise invalid(message, "min_tokens")
+    prepared.grammar = await grammar_of(request, form, model)  # The costliest check comes last.
+    return Prepared(prepared, form)
+
+
+def _without_prompt(request: pb.GenerateRequest, model: Model) -> shard_pb2.ShardGenerateRequest:
+    _check_stops(request, model)
+    decoding = resolve_decoding(request.decoding, model.info)
+    drop_idle_settings(decoding)
+    if not decoding.HasField("seed"):
+        decoding.seed = secrets.randbits(53)  # what JSON numbers hold exactly
+    return shard_pb2.ShardGenerateRequest(
         decoding=decoding,
         stop_token_ids=_stop_ids(request, model),
         fingerprint=model.fingerprint,
         drafts=request.drafts,
-        logprobs=request.logprobs,
+        logprobs=request.logprobs or request.top_logprobs > 0,
+        top_logprobs=request.top_logprobs,
+        logit_bias=request.logit_bias,
         priority=request.priority,
         cache_salt=request.cache_salt,
     )
-    check_generation(prepared, info)
-    prepared.grammar = await grammar_of(request, form, model)  # The costliest check comes last.
-    return Prepared(prepared, form)
+
+
+async def _prepare_infilling(
+    request: pb.GenerateRequest,
+    parts: Sequence[pb.InfillPart],
+    prepared: shard_pb2.ShardGenerateRequest,
+    model: Model,
+) -> Prepared:
+    check_infilling(request, prepared.decoding, model)
+    block_length = prepared.decoding.block_length
+    if parts:
+        layout = await read_parts(parts, block_length, model)
+    else:
+        prompt = await read_prompt(request, model)
+        layout = await read_suffix(request, prompt.token_ids, block_length, model)
+    first_hole = layout.holes[0].start
+    prepared.prompt_ids.extend(layout.token_ids[:first_hole])
+    prepared.infill_ids.extend(layout.token_ids[first_hole:])
+    prepared.max_tokens = len(prepared.infill_ids)
+    check_generation(prepared, model.info)
+    return Prepared(prepared, holes=layout.holes)
 
 
 def nth_choice(

@@ -6,13 +6,12 @@ from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
 import jsonschema
-import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from openapi_spec_validator import validate
 
-from tests.support.agent_model import ABOUT_MIA, AFTER_RESULT, PARAMETERS, RESULT, SAVE
+from tests.support.agent_model import ABOUT_MIA, PARAMETERS, RESULT, SAVE
 from tests.support.servers import user
 
 MODEL = "agent"
@@ -36,6 +35,8 @@ BODIES = {
         "prompt": [[5, 6], "Hi"],
         "structured_outputs": {"choice": ["a"]},
         "return_token_ids": True,
+        "logit_bias": {"5": 1},
+        "logprobs": 2,
         "max_tokens": 1,
     },
     "/v1/responses": {
@@ -143,15 +144,6 @@ def test_ids_steps_seed_and_drafts_come_over_http(agent, api):
     choices = [chunk.choices[0] for chunk in chunks]
     assert [token for choice in choices for token in choice.token_ids] == expected.token_ids
     assert any(any(choice.draft["masked"]) for choice in choices if hasattr(choice, "draft"))
-
-
-@pytest.mark.parametrize(("field", "value"), [("top_p", 0.9), ("top_k", 5), ("min_p", 0.1)])
-def test_a_cut_off_is_accepted_only_where_it_cannot_change_the_answer(api, field, value):
-    fields = {"model": MODEL, "messages": user(RESULT), "extra_body": {field: value}}
-    assert api.chat.completions.create(**fields).choices[0].message.content == AFTER_RESULT
-    with pytest.raises(openai.BadRequestError) as raised:
-        api.chat.completions.create(**fields, temperature=1)
-    assert (raised.value.param, raised.value.code) == (field, "unsupported_parameter")
 
 
 @pytest.mark.parametrize("origin", [ORIGIN, "https://other.example.com"])

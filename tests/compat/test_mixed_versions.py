@@ -60,10 +60,11 @@ def test_every_mix_gives_the_same_answers(versions, routers, expected, client, r
     assert_drafts_lead_to_the_answer(results)
 
 
-def test_a_shard_that_cannot_follow_a_grammar_is_sent_none(routers):
+@pytest.mark.parametrize("option", [{"choice": ["a"]}, {"min_tokens": 2}, {"top_logprobs": 2}])
+def test_an_old_shard_is_sent_nothing_that_it_would_ignore(routers, option):
     with Client(routers["new", "old"].address) as client, pytest.raises(DemaskError) as refusal:
-        client.generate(user("Sort 5, 3, 9, 1"), choice=["a"])
-    assert (refusal.value.reason, refusal.value.field) == ("UNSUPPORTED_PARAMETER", "choice")
+        client.generate(user("Sort 5, 3, 9, 1"), **option)
+    assert (refusal.value.reason, refusal.value.field) == ("UNSUPPORTED_PARAMETER", *option)
 
 
 def test_an_upgrade_of_shards_is_a_change_of_weights_and_old_streams_drain(release):

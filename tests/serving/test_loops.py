@@ -1,10 +1,14 @@
 """What each loop takes and refuses, and the whole stack on trained weights."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 
 from demask import DemaskError
+from demask_shard.step.noise import gumbel, noise_keys
 from tests.support.checkpoints import reference_flags
 from tests.support.servers import Stack, user
 
@@ -100,3 +104,35 @@ def test_smollm2_answers_exactly_as_transformers_does(smollm):
     assert sum(reply.stats.steps for reply in replies) < sum(
         len(reply.token_ids) for reply in replies
     )
+
+
+def test_penalties_and_cut_offs_on_smollm2_equal_transformers(smollm):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    prompt = smollm.client.tokenize(CHATS[0])
+    [paris] = tokenizer.encode(" Paris")
+    options = {"max_tokens": 20, "min_tokens": 16, "repetition_penalty": 1.3, "block_length": 4}
+    options["logit_bias"] = {paris: -4.0}
+    theirs = {"max_new_tokens": 20, "min_new_tokens": 16, "repetition_penalty": 1.3}
+    theirs["sequence_bias"] = [[[paris], -4.0]]
+    greedy = smollm.client.generate(prompt, include_stop=True, **options)
+    expected = model.generate(torch.tensor([prompt]), do_sample=False, **theirs)
+    assert greedy.token_ids == expected[0, len(prompt) :].tolist()
+
+    # With our noise in place of its own, transformers must draw the same tokens.
+    cut_offs = {"temperature": 2.0, "top_k": 40, "top_p": 0.8, "min_p": 0.05}
+    sampled = smollm.client.generate(prompt, seed=1, include_stop=True, **options, **cut_offs)
+    assert sampled.token_ids != greedy.token_ids
+
+    def draw_as_we_do(probabilities, num_samples):
+        position = len(prompt) + len(drawn) - 1
+        noise = gumbel(noise_keys(1, np.array([position]), 0), np.arange(probabilities.shape[1]))
+        drawn.append(int((probabilities.log() + torch.from_numpy(noise)).argmax()))
+        return torch.tensor([[drawn[-1]]])
+
+    drawn = []
+    with mock.patch("torch.multinomial", draw_as_we_do):
+        model.generate(torch.tensor([prompt]), do_sample=True, **theirs, **cut_offs)
+    assert sampled.token_ids == drawn

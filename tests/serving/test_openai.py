@@ -141,7 +141,8 @@ def test_parts_stops_neutral_values_and_diffusion_settings(api):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("frequency_penalty", 1),
+        ("frequency_penalty", 3),
+        ("echo", True),
         ("response_format", {"type": "xml"}),
         ("tools", [{"type": "function"}]),
         ("top_logprobs", 5),
@@ -178,7 +179,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(api, stream, field, value):
         ("POST", "/v1/completions", b"[]", 400),
         ("POST", "/v1/completions", b'{"prompt": "\xff"}', 400),
         ("POST", "/v1/completions", b'{"prompt": "x", "temperature": NaN}', 400),
-        ("POST", "/v1/completions", b'{"prompt": "x", "temperature": 1, "logprobs": 1}', 400),
+        ("POST", "/v1/completions", b'{"prompt": "x", "logprobs": 21}', 400),
         pytest.param("POST", "/v1/completions", b" " * (5 << 20), 413, id="oversized"),
         ("GET", "/v1/completions", None, 405),
         ("GET", "/v1/embeddings", None, 404),

@@ -146,12 +146,19 @@ def test_what_it_would_ignore_is_refused_by_name(sglang, connect):
         "block_length": 8,
         "logprobs": True,
         "drafts": True,
+        "presence_penalty": 1,
+        "logit_bias": {5: 1},
     }
     for name, value in ignored.items():
         with pytest.raises(DemaskError, match=f"INVALID_ARGUMENT: {name} .*sglang engine"):
             next(client.stream([1], **{name: value}))
     assert (
-        len(client.generate([1], max_tokens=3, temperature=0, threshold=0.9, seed=1).token_ids) == 3
+        len(
+            client.generate(
+                [1], max_tokens=3, temperature=0, threshold=0.9, seed=1, top_p=0.5
+            ).token_ids
+        )
+        == 3
     )
 
 

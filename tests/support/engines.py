@@ -87,6 +87,8 @@ def request(
     priority=0,
     cache_salt="",
     grammar="",
+    logit_bias=None,
+    top_logprobs=0,
     **settings,
 ):
     return Request(
@@ -100,6 +102,8 @@ def request(
         priority=priority,
         cache_salt=cache_salt,
         grammar=grammar,
+        logit_bias=logit_bias or {},
+        top_logprobs=top_logprobs,
     )
 
 
@@ -128,6 +132,7 @@ def join_updates(updates):
         whole.token_ids += update.token_ids
         whole.logprobs += update.logprobs
         whole.fixed_at += update.fixed_at
+        whole.top_logprobs += update.top_logprobs
         whole.key, whole.stats, whole.finish, whole.failure = (
             update.key,
             update.stats,

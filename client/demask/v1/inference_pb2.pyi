@@ -222,9 +222,15 @@ class Decoding(_message.Message):
     AFTER_LOOK_FIELD_NUMBER: _builtins.int
     WARMUP_STEPS_FIELD_NUMBER: _builtins.int
     CONT_WEIGHT_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    TOP_P_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
-    """0 is greedy. Above 0, candidates are drawn from softmax(logits / temperature). There is no
-    top-k or top-p.
+    """0 is greedy. Above 0, candidates are drawn from softmax(logits / temperature).
     Range: 0 to 100.
     """
     seed: _builtins.int
@@ -287,6 +293,35 @@ class Decoding(_message.Message):
     """Full attention: the largest weight of iteration smoothing. 0 is off.
     Range: 0 to 1.
     """
+    top_k: _builtins.int
+    """A candidate is drawn from only this many of the likeliest tokens. 0 and -1 mean all.
+    Range: -1 or more.
+    """
+    top_p: _builtins.float
+    """A candidate is drawn from the fewest likeliest tokens that have this much probability.
+    Range: 0 to 1.
+    """
+    min_p: _builtins.float
+    """A candidate has at least this share of the likeliest token's probability.
+    Range: 0 to 1.
+    """
+    presence_penalty: _builtins.float
+    """What is subtracted from the logit of a token that the answer already has.
+    Range: -2 to 2.
+    """
+    frequency_penalty: _builtins.float
+    """What is subtracted from a token's logit for each time that the answer has it.
+    Range: -2 to 2.
+    """
+    repetition_penalty: _builtins.float
+    """For a token in the prompt or the answer, what divides a positive logit and multiplies a
+    negative one.
+    Range: 0.01 to 100.
+    """
+    min_tokens: _builtins.int
+    """How many tokens must come before a stop id.
+    Range: 0 or more.
+    """
     def __init__(
         self,
         *,
@@ -306,10 +341,17 @@ class Decoding(_message.Message):
         after_look: _builtins.int | None = ...,
         warmup_steps: _builtins.int | None = ...,
         cont_weight: _builtins.float | None = ...,
+        top_k: _builtins.int | None = ...,
+        top_p: _builtins.float | None = ...,
+        min_p: _builtins.float | None = ...,
+        presence_penalty: _builtins.float | None = ...,
+        frequency_penalty: _builtins.float | None = ...,
+        repetition_penalty: _builtins.float | None = ...,
+        min_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_after_look", b"_after_look", "_block_length", b"_block_length", "_cache", b"_cache", "_cont_weight", b"_cont_weight", "_early_stop", b"_early_stop", "_edit_threshold", b"_edit_threshold", "_low_threshold", b"_low_threshold", "_max_post_edit_steps", b"_max_post_edit_steps", "_penalty_lambda", b"_penalty_lambda", "_prefix_look", b"_prefix_look", "_rule", b"_rule", "_seed", b"_seed", "_steps", b"_steps", "_temperature", b"_temperature", "_threshold", b"_threshold", "_warmup_steps", b"_warmup_steps", "after_look", b"after_look", "block_length", b"block_length", "cache", b"cache", "cont_weight", b"cont_weight", "early_stop", b"early_stop", "edit_threshold", b"edit_threshold", "low_threshold", b"low_threshold", "max_post_edit_steps", b"max_post_edit_steps", "penalty_lambda", b"penalty_lambda", "prefix_look", b"prefix_look", "rule", b"rule", "seed", b"seed", "steps", b"steps", "temperature", b"temperature", "threshold", b"threshold", "warmup_steps", b"warmup_steps"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_after_look", b"_after_look", "_block_length", b"_block_length", "_cache", b"_cache", "_cont_weight", b"_cont_weight", "_early_stop", b"_early_stop", "_edit_threshold", b"_edit_threshold", "_frequency_penalty", b"_frequency_penalty", "_low_threshold", b"_low_threshold", "_max_post_edit_steps", b"_max_post_edit_steps", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_penalty_lambda", b"_penalty_lambda", "_prefix_look", b"_prefix_look", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_rule", b"_rule", "_seed", b"_seed", "_steps", b"_steps", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "_warmup_steps", b"_warmup_steps", "after_look", b"after_look", "block_length", b"block_length", "cache", b"cache", "cont_weight", b"cont_weight", "early_stop", b"early_stop", "edit_threshold", b"edit_threshold", "frequency_penalty", b"frequency_penalty", "low_threshold", b"low_threshold", "max_post_edit_steps", b"max_post_edit_steps", "min_p", b"min_p", "min_tokens", b"min_tokens", "penalty_lambda", b"penalty_lambda", "prefix_look", b"prefix_look", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "rule", b"rule", "seed", b"seed", "steps", b"steps", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p", "warmup_steps", b"warmup_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after_look", b"_after_look", "_block_length", b"_block_length", "_cache", b"_cache", "_cont_weight", b"_cont_weight", "_early_stop", b"_early_stop", "_edit_threshold", b"_edit_threshold", "_low_threshold", b"_low_threshold", "_max_post_edit_steps", b"_max_post_edit_steps", "_penalty_lambda", b"_penalty_lambda", "_prefix_look", b"_prefix_look", "_rule", b"_rule", "_seed", b"_seed", "_steps", b"_steps", "_temperature", b"_temperature", "_threshold", b"_threshold", "_warmup_steps", b"_warmup_steps", "after_look", b"after_look", "block_length", b"block_length", "cache", b"cache", "cont_weight", b"cont_weight", "early_stop", b"early_stop", "edit_threshold", b"edit_threshold", "low_threshold", b"low_threshold", "max_post_edit_steps", b"max_post_edit_steps", "penalty_lambda", b"penalty_lambda", "prefix_look", b"prefix_look", "rule", b"rule", "seed", b"seed", "steps", b"steps", "temperature", b"temperature", "threshold", b"threshold", "warmup_steps", b"warmup_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after_look", b"_after_look", "_block_length", b"_block_length", "_cache", b"_cache", "_cont_weight", b"_cont_weight", "_early_stop", b"_early_stop", "_edit_threshold", b"_edit_threshold", "_frequency_penalty", b"_frequency_penalty", "_low_threshold", b"_low_threshold", "_max_post_edit_steps", b"_max_post_edit_steps", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_penalty_lambda", b"_penalty_lambda", "_prefix_look", b"_prefix_look", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_rule", b"_rule", "_seed", b"_seed", "_steps", b"_steps", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "_warmup_steps", b"_warmup_steps", "after_look", b"after_look", "block_length", b"block_length", "cache", b"cache", "cont_weight", b"cont_weight", "early_stop", b"early_stop", "edit_threshold", b"edit_threshold", "frequency_penalty", b"frequency_penalty", "low_threshold", b"low_threshold", "max_post_edit_steps", b"max_post_edit_steps", "min_p", b"min_p", "min_tokens", b"min_tokens", "penalty_lambda", b"penalty_lambda", "prefix_look", b"prefix_look", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "rule", b"rule", "seed", b"seed", "steps", b"steps", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p", "warmup_steps", b"warmup_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__after_look: _TypeAlias = _typing.Literal["after_look"]  # noqa: Y015
     _WhichOneofArgType__after_look: _TypeAlias = _typing.Literal["_after_look", b"_after_look"]  # noqa: Y015
@@ -323,14 +365,24 @@ class Decoding(_message.Message):
     _WhichOneofArgType__early_stop: _TypeAlias = _typing.Literal["_early_stop", b"_early_stop"]  # noqa: Y015
     _WhichOneofReturnType__edit_threshold: _TypeAlias = _typing.Literal["edit_threshold"]  # noqa: Y015
     _WhichOneofArgType__edit_threshold: _TypeAlias = _typing.Literal["_edit_threshold", b"_edit_threshold"]  # noqa: Y015
+    _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
+    _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
     _WhichOneofReturnType__low_threshold: _TypeAlias = _typing.Literal["low_threshold"]  # noqa: Y015
     _WhichOneofArgType__low_threshold: _TypeAlias = _typing.Literal["_low_threshold", b"_low_threshold"]  # noqa: Y015
     _WhichOneofReturnType__max_post_edit_steps: _TypeAlias = _typing.Literal["max_post_edit_steps"]  # noqa: Y015
     _WhichOneofArgType__max_post_edit_steps: _TypeAlias = _typing.Literal["_max_post_edit_steps", b"_max_post_edit_steps"]  # noqa: Y015
+    _WhichOneofReturnType__min_p: _TypeAlias = _typing.Literal["min_p"]  # noqa: Y015
+    _WhichOneofArgType__min_p: _TypeAlias = _typing.Literal["_min_p", b"_min_p"]  # noqa: Y015
+    _WhichOneofReturnType__min_tokens: _TypeAlias = _typing.Literal["min_tokens"]  # noqa: Y015
+    _WhichOneofArgType__min_tokens: _TypeAlias = _typing.Literal["_min_tokens", b"_min_tokens"]  # noqa: Y015
     _WhichOneofReturnType__penalty_lambda: _TypeAlias = _typing.Literal["penalty_lambda"]  # noqa: Y015
     _WhichOneofArgType__penalty_lambda: _TypeAlias = _typing.Literal["_penalty_lambda", b"_penalty_lambda"]  # noqa: Y015
     _WhichOneofReturnType__prefix_look: _TypeAlias = _typing.Literal["prefix_look"]  # noqa: Y015
     _WhichOneofArgType__prefix_look: _TypeAlias = _typing.Literal["_prefix_look", b"_prefix_look"]  # noqa: Y015
+    _WhichOneofReturnType__presence_penalty: _TypeAlias = _typing.Literal["presence_penalty"]  # noqa: Y015
+    _WhichOneofArgType__presence_penalty: _TypeAlias = _typing.Literal["_presence_penalty", b"_presence_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
+    _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__rule: _TypeAlias = _typing.Literal["rule"]  # noqa: Y015
     _WhichOneofArgType__rule: _TypeAlias = _typing.Literal["_rule", b"_rule"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
@@ -341,6 +393,10 @@ class Decoding(_message.Message):
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     _WhichOneofReturnType__threshold: _TypeAlias = _typing.Literal["threshold"]  # noqa: Y015
     _WhichOneofArgType__threshold: _TypeAlias = _typing.Literal["_threshold", b"_threshold"]  # noqa: Y015
+    _WhichOneofReturnType__top_k: _TypeAlias = _typing.Literal["top_k"]  # noqa: Y015
+    _WhichOneofArgType__top_k: _TypeAlias = _typing.Literal["_top_k", b"_top_k"]  # noqa: Y015
+    _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
+    _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
     _WhichOneofReturnType__warmup_steps: _TypeAlias = _typing.Literal["warmup_steps"]  # noqa: Y015
     _WhichOneofArgType__warmup_steps: _TypeAlias = _typing.Literal["_warmup_steps", b"_warmup_steps"]  # noqa: Y015
     @_typing.overload
@@ -356,13 +412,23 @@ class Decoding(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__edit_threshold) -> _WhichOneofReturnType__edit_threshold | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__low_threshold) -> _WhichOneofReturnType__low_threshold | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_post_edit_steps) -> _WhichOneofReturnType__max_post_edit_steps | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_p) -> _WhichOneofReturnType__min_p | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_tokens) -> _WhichOneofReturnType__min_tokens | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__penalty_lambda) -> _WhichOneofReturnType__penalty_lambda | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prefix_look) -> _WhichOneofReturnType__prefix_look | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__presence_penalty) -> _WhichOneofReturnType__presence_penalty | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rule) -> _WhichOneofReturnType__rule | None: ...
     @_typing.overload
@@ -374,6 +440,10 @@ class Decoding(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__threshold) -> _WhichOneofReturnType__threshold | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_k) -> _WhichOneofReturnType__top_k | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__warmup_steps) -> _WhichOneofReturnType__warmup_steps | None: ...
 
 Global___Decoding: _TypeAlias = Decoding  # noqa: Y015
@@ -383,6 +453,26 @@ class GenerateRequest(_message.Message):
     """What to generate."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     CHAT_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
@@ -409,6 +499,9 @@ class GenerateRequest(_message.Message):
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    SUFFIX_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text to continue. Spellings of control tokens become those tokens, except the mask's."""
     max_tokens: _builtins.int
@@ -443,6 +536,10 @@ class GenerateRequest(_message.Message):
     """More variables for the chat template, as the text of a JSON object."""
     continue_final_message: _builtins.bool
     """Goes on with the last message, rather than answering it."""
+    top_logprobs: _builtins.int
+    """How many of the likeliest tokens to list at each position, 20 at most. Above 0, it turns on `logprobs`."""
+    suffix: _builtins.str
+    """Raw text that follows the answer, which fills the hole before it. It needs a model with full attention."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation for the model to answer."""
@@ -477,6 +574,10 @@ class GenerateRequest(_message.Message):
     def tool_choice(self) -> Global___ToolChoice:
         """Unset means "auto"."""
 
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """By token id, what is added to its logit, from -100 to 100. It may have 1,024 entries."""
+
     def __init__(
         self,
         *,
@@ -505,10 +606,13 @@ class GenerateRequest(_message.Message):
         parallel_tool_calls: _builtins.bool | None = ...,
         chat_template_kwargs: _builtins.str = ...,
         continue_final_message: _builtins.bool = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        top_logprobs: _builtins.int = ...,
+        suffix: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_regex", b"_regex", "chat", b"chat", "decoding", b"decoding", "grammar", b"grammar", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "regex", b"regex", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_regex", b"_regex", "any_key_order", b"any_key_order", "cache_salt", b"cache_salt", "chat", b"chat", "chat_template_kwargs", b"chat_template_kwargs", "choice", b"choice", "continue_final_message", b"continue_final_message", "decoding", b"decoding", "drafts", b"drafts", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "prompt", b"prompt", "regex", b"regex", "shard", b"shard", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_regex", b"_regex", "any_key_order", b"any_key_order", "cache_salt", b"cache_salt", "chat", b"chat", "chat_template_kwargs", b"chat_template_kwargs", "choice", b"choice", "continue_final_message", b"continue_final_message", "decoding", b"decoding", "drafts", b"drafts", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "prompt", b"prompt", "regex", b"regex", "shard", b"shard", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
     _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
@@ -536,6 +640,124 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_prompt) -> _WhichOneofReturnType_prompt | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class InfillPart(_message.Message):
+    """A part of a text with holes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    HOLE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Raw text, read as in GenerateRequest."""
+    hole: _builtins.int
+    """A hole for at most this many tokens."""
+    @_builtins.property
+    def token_ids(self) -> Global___TokenIds:
+        """Token ids."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        token_ids: Global___TokenIds | None = ...,
+        hole: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hole", b"hole", "part", b"part", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hole", b"hole", "part", b"part", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["text", "token_ids", "hole"]  # noqa: Y015
+    _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
+
+Global___InfillPart: _TypeAlias = InfillPart  # noqa: Y015
+
+@_typing.final
+class InfillRequest(_message.Message):
+    """A text with holes. Under block diffusion, a hole sees only what precedes it and the rest of its own blocks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___InfillPart]:
+        """In order. At least one is a hole."""
+
+    @_builtins.property
+    def options(self) -> Global___GenerateRequest:
+        """How the holes are filled. It has no prompt, max_tokens, min_tokens, suffix, constraint, tools or drafts."""
+
+    def __init__(
+        self,
+        *,
+        parts: _abc.Iterable[Global___InfillPart] | None = ...,
+        options: Global___GenerateRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "parts", b"parts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InfillRequest: _TypeAlias = InfillRequest  # noqa: Y015
+
+@_typing.final
+class InfillResponse(_message.Message):
+    """The filled holes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILLS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def fills(self) -> _containers.RepeatedCompositeFieldContainer[Global___GenerateResponse]:
+        """One for each hole. Its stats count all the work up to the end of that hole."""
+
+    def __init__(
+        self,
+        *,
+        fills: _abc.Iterable[Global___GenerateResponse] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fills", b"fills"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InfillResponse: _TypeAlias = InfillResponse  # noqa: Y015
+
+@_typing.final
+class TopLogprobs(_message.Message):
+    """The likeliest tokens at one position, in the step that fixed it, the likeliest first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The mask is never among them."""
+
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each id, as in Commit."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TopLogprobs: _TypeAlias = TopLogprobs  # noqa: Y015
 
 @_typing.final
 class Usage(_message.Message):
@@ -705,6 +927,7 @@ class Commit(_message.Message):
     FIXED_AT_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The text added: whole characters only, without control tokens. Empty if the model has no tokenizer."""
     reasoning: _builtins.str
@@ -727,6 +950,10 @@ class Commit(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """The calls that have become complete. They too are in `token_ids` and not in `text`."""
 
+    @_builtins.property
+    def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopLogprobs]:
+        """On request, one per id. That of a token that a grammar wrote may be empty."""
+
     def __init__(
         self,
         *,
@@ -736,10 +963,11 @@ class Commit(_message.Message):
         fixed_at: _abc.Iterable[_builtins.int] | None = ...,
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
+        top_logprobs: _abc.Iterable[Global___TopLogprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_at", b"fixed_at", "logprobs", b"logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_at", b"fixed_at", "logprobs", b"logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -798,6 +1026,7 @@ class GenerateResponse(_message.Message):
     FIXED_AT_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The answer's text, without control tokens. Empty if the model has no tokenizer."""
     reasoning: _builtins.str
@@ -822,6 +1051,10 @@ class GenerateResponse(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """As in Commit."""
 
+    @_builtins.property
+    def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopLogprobs]:
+        """As in Commit."""
+
     def __init__(
         self,
         *,
@@ -832,10 +1065,11 @@ class GenerateResponse(_message.Message):
         fixed_at: _abc.Iterable[_builtins.int] | None = ...,
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
+        top_logprobs: _abc.Iterable[Global___TopLogprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending", "fixed_at", b"fixed_at", "logprobs", b"logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending", "fixed_at", b"fixed_at", "logprobs", b"logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1161,6 +1395,8 @@ class ModelInfo(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     HAS_GRAMMAR_FIELD_NUMBER: _builtins.int
+    HAS_SAMPLING_FIELD_NUMBER: _builtins.int
+    HAS_INFILL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The shard's --served-model-name, or else the hub id, or the name of the folder."""
     family: _builtins.str
@@ -1205,6 +1441,10 @@ class ModelInfo(_message.Message):
     """The hub commit that was loaded; empty for a folder."""
     has_grammar: _builtins.bool
     """Whether a request may have a constraint, or a forced or strict tool. A router says so if any of its ready shards does."""
+    has_sampling: _builtins.bool
+    """The same for top_k, top_p, min_p, the penalties, min_tokens, logit_bias and top_logprobs."""
+    has_infill: _builtins.bool
+    """The same for Infill."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end an answer."""
@@ -1254,10 +1494,12 @@ class ModelInfo(_message.Message):
         quantization: _builtins.str = ...,
         revision: _builtins.str = ...,
         has_grammar: _builtins.bool = ...,
+        has_sampling: _builtins.bool = ...,
+        has_infill: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "defaults", b"defaults", "mask_id", b"mask_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "dtype", b"dtype", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_grammar", b"has_grammar", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "quantization", b"quantization", "revision", b"revision", "rules", b"rules", "settings", b"settings", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_blocks", b"whole_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "dtype", b"dtype", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_grammar", b"has_grammar", "has_infill", b"has_infill", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_sampling", b"has_sampling", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "quantization", b"quantization", "revision", b"revision", "rules", b"rules", "settings", b"settings", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_blocks", b"whole_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mask_id: _TypeAlias = _typing.Literal["mask_id"]  # noqa: Y015
     _WhichOneofArgType__mask_id: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id"]  # noqa: Y015

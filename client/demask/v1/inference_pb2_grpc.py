@@ -54,6 +54,11 @@ class InferenceStub:
                 request_serializer=demask_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=demask_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.Infill = channel.unary_unary(
+                '/demask.v1.Inference/Infill',
+                request_serializer=demask_dot_v1_dot_inference__pb2.InfillRequest.SerializeToString,
+                response_deserializer=demask_dot_v1_dot_inference__pb2.InfillResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/demask.v1.Inference/Tokenize',
                 request_serializer=demask_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -101,6 +106,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Infill(self, request, context):
+        """Fills the holes in a text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Returns the token ids that Generate would use for a prompt.
         """
@@ -134,6 +146,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=demask_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=demask_dot_v1_dot_inference__pb2.GenerateStreamResponse.SerializeToString,
+            ),
+            'Infill': grpc.unary_unary_rpc_method_handler(
+                    servicer.Infill,
+                    request_deserializer=demask_dot_v1_dot_inference__pb2.InfillRequest.FromString,
+                    response_serializer=demask_dot_v1_dot_inference__pb2.InfillResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -215,6 +232,33 @@ class Inference:
             '/demask.v1.Inference/GenerateStream',
             demask_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             demask_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Infill(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/demask.v1.Inference/Infill',
+            demask_dot_v1_dot_inference__pb2.InfillRequest.SerializeToString,
+            demask_dot_v1_dot_inference__pb2.InfillResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -52,6 +52,8 @@ class InferenceStub:
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     """
+    Infill: _grpc.UnaryUnaryMultiCallable[_inference_pb2.InfillRequest, _inference_pb2.InfillResponse]
+    """Fills the holes in a text."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Returns the token ids that Generate would use for a prompt."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
@@ -83,6 +85,8 @@ class InferenceAsyncStub(InferenceStub):
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     """
+    Infill: _aio.UnaryUnaryMultiCallable[_inference_pb2.InfillRequest, _inference_pb2.InfillResponse]  # type: ignore[assignment]
+    """Fills the holes in a text."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the token ids that Generate would use for a prompt."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -123,6 +127,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
         """
+
+    @_abc_1.abstractmethod
+    def Infill(
+        self,
+        request: _inference_pb2.InfillRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.InfillResponse, _abc.Awaitable[_inference_pb2.InfillResponse]]:
+        """Fills the holes in a text."""
 
     @_abc_1.abstractmethod
     def Tokenize(

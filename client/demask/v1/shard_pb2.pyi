@@ -186,6 +186,26 @@ class ShardGenerateRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     PROMPT_IDS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
@@ -198,6 +218,9 @@ class ShardGenerateRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     ANSWER_TOKENS_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    INFILL_IDS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's name in logs."""
     max_tokens: _builtins.int
@@ -217,7 +240,11 @@ class ShardGenerateRequest(_message.Message):
     one only to a shard with ModelInfo.has_grammar.
     """
     answer_tokens: _builtins.int
-    """With a grammar: how many of the last prompt_ids are the answer so far, which other shards wrote."""
+    """With a grammar, a penalty, min_tokens or infill_ids: how many of the last prompt_ids are the answer so far, which
+    other shards wrote.
+    """
+    top_logprobs: _builtins.int
+    """As in GenerateRequest."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt; after a failover, with the tokens already committed."""
@@ -229,6 +256,16 @@ class ShardGenerateRequest(_message.Message):
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every id that ends the answer; the shard adds none."""
+
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """As in GenerateRequest. A router sends this and the next only to a shard with ModelInfo.has_sampling."""
+
+    @_builtins.property
+    def infill_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The whole answer in advance, with the mask id wherever the model is to write. The given ids are committed like the
+        others. A router sends it only to a shard with ModelInfo.has_infill.
+        """
 
     def __init__(
         self,
@@ -245,10 +282,13 @@ class ShardGenerateRequest(_message.Message):
         cache_salt: _builtins.str = ...,
         grammar: _builtins.str = ...,
         answer_tokens: _builtins.int = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        top_logprobs: _builtins.int = ...,
+        infill_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "cache_salt", b"cache_salt", "decoding", b"decoding", "drafts", b"drafts", "fingerprint", b"fingerprint", "grammar", b"grammar", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "cache_salt", b"cache_salt", "decoding", b"decoding", "drafts", b"drafts", "fingerprint", b"fingerprint", "grammar", b"grammar", "infill_ids", b"infill_ids", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "stop_token_ids", b"stop_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -266,6 +306,7 @@ class ShardGenerateResponse(_message.Message):
     STATS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FIXED_AT_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     finish_reason: _inference_pb2.FinishReason.ValueType
     """Set on the last message only."""
     @_builtins.property
@@ -288,6 +329,10 @@ class ShardGenerateResponse(_message.Message):
     def fixed_at(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """As in Commit."""
 
+    @_builtins.property
+    def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TopLogprobs]:
+        """As in Commit."""
+
     def __init__(
         self,
         *,
@@ -297,10 +342,11 @@ class ShardGenerateResponse(_message.Message):
         stats: _inference_pb2.Stats | None = ...,
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         fixed_at: _abc.Iterable[_builtins.int] | None = ...,
+        top_logprobs: _abc.Iterable[_inference_pb2.TopLogprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "finish_reason", b"finish_reason", "fixed_at", b"fixed_at", "logprobs", b"logprobs", "stats", b"stats", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "finish_reason", b"finish_reason", "fixed_at", b"fixed_at", "logprobs", b"logprobs", "stats", b"stats", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -39,6 +39,8 @@ def answer_fields(reply: Reply, model: str) -> Record:
     if reply.logprobs:
         record["logprobs"] = reply.logprobs
         record["fixed_at"] = reply.fixed_at
+    if reply.top_logprobs:
+        record["top_logprobs"] = reply.top_logprobs
     return record
 
 

@@ -5,7 +5,11 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
+import numpy as np
+
 from demask_shard.decoding.predictions import Floats, Ids
+from demask_shard.decoding.steering import TopLogprobs
+from demask_shard.step.controls import Controls
 from demask_shard.step.rows import Bitmask, HostRows, Summaries, greedy_rows
 
 
@@ -15,6 +19,14 @@ class Commit(NamedTuple):
     token_ids: list[int]
     logprobs: Floats
     fixed_at: Ids  # the request's step, counted from 0, that last changed each token
+    top_logprobs: Sequence[TopLogprobs] = ()  # on request
+
+    def followed_by(self, given: list[int]) -> "Commit":
+        """Adds tokens that the caller gave, for which the other fields say nothing."""
+        padding = (0, len(given))
+        tops = [*self.top_logprobs, *({} for _ in given)] if self.top_logprobs else []
+        logprobs, fixed_at = np.pad(self.logprobs, padding), np.pad(self.fixed_at, padding)
+        return Commit(self.token_ids + given, logprobs, fixed_at, tops)
 
 
 class Cohort(ABC):
@@ -26,6 +38,7 @@ class Cohort(ABC):
 
     rows: HostRows
     bitmasks: Mapping[int, Bitmask] = MappingProxyType({})  # by the index of the row
+    controls: Sequence[Controls] = ()
 
     @abstractmethod
     def advance(self, summaries: Summaries) -> dict[int, Commit]:

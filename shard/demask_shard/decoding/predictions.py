@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from demask_shard.step.rows import Summaries, Summary
+from demask_shard.step.controls import CANDIDATE_SHIFT, GREEDY_SHIFT
+from demask_shard.step.rows import SUMMARY_WIDTH, Summaries, Summary
 
 Floats = NDArray[np.float64]
 Ids = NDArray[np.int32]
@@ -17,18 +18,20 @@ class Predictions(NamedTuple):
     candidate: Ids
     # This is the candidate's probability after the row's biases, without noise or temperature.
     confidence: Floats
-    logprob: Floats  # the candidate's log-probability before the biases
+    logprob: Floats  # the candidate's log-probability before any bias or penalty
     # `summary` reads these two: the summaries of all rows, and which row each position has.
     summaries: Summaries
     row_of_position: NDArray[np.intp]
 
     @classmethod
     def gather(cls, summaries: Summaries, row_of_position: NDArray[np.intp]) -> Self:
-        row: Summary[NDArray[np.float32]] = Summary._make(summaries.T)
+        row: Summary[NDArray[np.float32]] = Summary._make(summaries.T[:SUMMARY_WIDTH])
         log_confidence = np.subtract(
             row.candidate_biased_logit, row.biased_log_norm, dtype=np.float64
         )
         logprob = np.subtract(row.candidate_logit, row.log_norm, dtype=np.float64)
+        if summaries.shape[1] > SUMMARY_WIDTH:
+            logprob += summaries[:, SUMMARY_WIDTH + CANDIDATE_SHIFT]
         return cls(
             candidate=row.candidate_id.astype(np.int32).take(row_of_position),
             confidence=np.exp(log_confidence).take(row_of_position),
@@ -39,4 +42,12 @@ class Predictions(NamedTuple):
 
     def summary(self) -> Summary[Floats]:
         """All of the sampler's outputs, for the rules that need more."""
-        return Summary._make(self.summaries.T.astype(np.float64).take(self.row_of_position, axis=1))
+        columns = self.summaries.T[:SUMMARY_WIDTH].astype(np.float64)
+        return Summary._make(columns.take(self.row_of_position, axis=1))
+
+    def greedy_shift(self) -> Floats | float:
+        """What makes the greedy token's log-probability in the summary the model's own."""
+        if self.summaries.shape[1] == SUMMARY_WIDTH:
+            return 0.0
+        shifts = self.summaries[:, SUMMARY_WIDTH + GREEDY_SHIFT].astype(np.float64)
+        return shifts.take(self.row_of_position)

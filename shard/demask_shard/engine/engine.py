@@ -8,6 +8,7 @@ from typing import NamedTuple, NoReturn, Protocol
 from demask_common.grammar.tokenizer import GrammarTokenizer
 from demask_shard.decoding.loops.loop import Loop
 from demask_shard.decoding.matcher import Matcher
+from demask_shard.decoding.steering import Steering
 from demask_shard.engine.compiling import Compiling
 from demask_shard.engine.rehearsal import rehearsals
 from demask_shard.engine.waves import Outcome, Wave, form_waves
@@ -147,8 +148,20 @@ class Engine:
 
     def _add(self, request: Request, matcher: Matcher | None) -> None:
         loop = self._loop(request.prompt, request.max_tokens, request.settings, self._mask_id)
+        loop.answer_start -= request.answer_tokens
         if matcher:
             loop.constrain(matcher)
+        if request.infill_ids:
+            loop.give(request.infill_ids)
+        steering = Steering(
+            request.settings,
+            logit_bias=request.logit_bias,
+            stop_ids=request.stop_ids,
+            logprobs=request.logprobs,
+            top_logprobs=request.top_logprobs,
+        )
+        if not steering.is_idle:
+            loop.steering = steering
         self.scheduler.add(Job(request, loop, next(self._arrivals), self._prefix_cache))
 
     def _cancel(self, key: int) -> None:

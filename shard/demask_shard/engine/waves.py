@@ -91,12 +91,15 @@ class Wave:
 
 def _join_cohorts(cohorts: list[Cohort]) -> HeadInputs:
     bitmasks = {}
+    controls = []
     first_row = 0
     for cohort in cohorts:
         for row, bitmask in cohort.bitmasks.items():
             bitmasks[first_row + row] = bitmask
+        for run in cohort.controls:
+            controls.append(run.shifted(first_row))
         first_row += len(cohort.rows.tokens)
-    return HeadInputs(join_rows([cohort.rows for cohort in cohorts]), bitmasks)
+    return HeadInputs(join_rows([cohort.rows for cohort in cohorts]), bitmasks, controls)
 
 
 def form_waves(schedule: Schedule) -> list[Wave]:

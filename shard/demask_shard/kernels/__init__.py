@@ -17,6 +17,7 @@ from demask_shard.kernels import reference
 from demask_shard.kernels.batch import AttentionWork, TokenBatch
 from demask_shard.kernels.experts import ExpertOutputs, Routing, RoutingRule
 from demask_shard.kernels.weights import Weight
+from demask_shard.step.controls import Adjustments
 from demask_shard.step.rows import Rows
 from demask_shard.step.segments import StepInputs
 
@@ -44,6 +45,8 @@ class Kernels:
     summarize_greedily: Callable[[Tensor, Weight, int, int], Tensor]
     summarize_logits: Callable[[Tensor, Rows[Tensor], int, int], Tensor]
     merge_summaries: Callable[[Tensor], Tensor]
+    adjust_logits: Callable[[Tensor, Tensor, Adjustments[Tensor], int], None]
+    cut_candidates: Callable[[Tensor, Tensor, Rows[Tensor], Tensor, int], None]
     expected_embeddings: Callable[[Tensor, Tensor], Tensor]
 
     @classmethod

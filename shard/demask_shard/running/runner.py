@@ -13,8 +13,9 @@ from torch import Tensor
 from demask_shard.models.transformer import Cache, Transformer
 from demask_shard.running.packing import HostInputs
 from demask_shard.running.staging import to_device
-from demask_shard.sampling.needs import GroupedRows, group_by_need
-from demask_shard.sampling.sampler import Sampler
+from demask_shard.sampling.needs import ControlColumns, GroupedRows, group_by_need
+from demask_shard.sampling.sampler import DeviceRows, Sampler
+from demask_shard.step.controls import Adjustments
 from demask_shard.step.rows import HeadInputs, HostRows, Rows, Summaries
 from demask_shard.step.segments import StepInputs
 
@@ -43,7 +44,8 @@ class Runner:
 
     def launch_head(self, waves: Sequence[HeadInputs]) -> None:
         """Every wave has at least one row."""
-        self._waves = [group_by_need(wave, len(self.model.tables.token_ids)) for wave in waves]
+        vocab_size, ranks = len(self.model.tables.token_ids), self.model.backend.group.size
+        self._waves = [group_by_need(wave, vocab_size, ranks) for wave in waves]
 
     def collect(self, meanwhile: Callable[[], None] = lambda: None) -> Iterator[Summaries]:
         """Yields each wave's summaries.
@@ -67,13 +69,14 @@ class Runner:
     @torch.inference_mode()
     def _run_head(self, states: Tensor, wave: GroupedRows) -> Tensor:
         rows: Rows[Tensor] = Rows._make(to_device(wave.rows, self._device))
-        bitmasks = None
+        bitmasks = controls = None
         if wave.bitmasks is not None:
             [bitmasks] = to_device([wave.bitmasks], self._device)
-        summaries = [
-            self._sampler.summarize(states, rows, bitmasks, chunk) for chunk in wave.chunks
-        ]
-        return summaries[0] if len(summaries) == 1 else torch.cat(summaries)
+        if wave.controls is not None:
+            columns = [wave.controls.cut_offs, wave.controls.spans, *wave.controls.adjustments]
+            cut_offs, spans, *adjustments = to_device(columns, self._device)
+            controls = ControlColumns(cut_offs, spans, Adjustments(*adjustments))
+        return self._sampler.summarize(states, DeviceRows(rows, bitmasks, controls), wave.chunks)
 
     def _count_experts(self, expert_load: Tensor) -> None:
         layers = self.model.expert_layers

@@ -1,69 +1,131 @@
 """The head, and the reduction of each row's logits to a Summary."""
 
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.layers.embedding import TokenTables
-from demask_shard.sampling.needs import Need, RowChunk
-from demask_shard.step.rows import COLUMN, Rows
+from demask_shard.sampling.needs import ControlColumns, Need, RowChunk
+from demask_shard.step.controls import DETAILS_WIDTH, RANKED, RULED_OUT
+from demask_shard.step.rows import COLUMN, SUMMARY_WIDTH, Rows
 
-# The logit of a token that a bitmask rules out. With minus infinity, a slice of the vocabulary that
-# has no allowed token would get NaN for its normaliser.
-RULED_OUT = -1e30
+
+class DeviceRows(NamedTuple):
+    """The columns of GroupedRows, on the device."""
+
+    rows: Rows[Tensor]
+    bitmasks: Tensor | None
+    controls: ControlColumns[Tensor] | None
 
 
 class Sampler:
     """Each rank reduces its own slice of the vocabulary.
 
-    Ranks exchange summaries, and never logits.
+    Ranks exchange summaries. Only cut-offs and details need a row's logits in one place.
     """
 
     def __init__(self, tables: TokenTables, kept: Tensor | None, backend: Backend) -> None:
-        """`kept` is [slots, D], and receives the expected embeddings that rows ask for."""
+        """`kept` is the cache's [slots, D] store of expected embeddings, if it has one."""
         self._tables = tables
         self._kept = kept
         self._kernels = backend.kernels
         self._group = backend.group
 
-    def summarize(
-        self, states: Tensor, all_rows: Rows[Tensor], bitmasks: Tensor | None, chunk: RowChunk
-    ) -> Tensor:
-        """A chunk's [R, SUMMARY_WIDTH] summaries, from the [T, D] final states of the step.
+    def summarize(self, states: Tensor, wave: DeviceRows, chunks: list[RowChunk]) -> Tensor:
+        """A wave's summaries and any details, from the [T, D] final states of the step."""
+        parts = [self._summarize_chunk(states, wave, chunk) for chunk in chunks]
+        if len(parts) == 1:
+            return parts[0]
+        if any(part.shape[1] > SUMMARY_WIDTH for part in parts):
+            width = SUMMARY_WIDTH + DETAILS_WIDTH
+            parts = [F.pad(part, (0, width - part.shape[1])) for part in parts]
+        return torch.cat(parts)
 
-        `bitmasks` belong to the last of `all_rows`.
-        """
-        kernels, tables = self._kernels, self._tables
-        first_id = tables.token_ids.start
-        rows: Rows[Tensor] = Rows._make(column[chunk.rows] for column in all_rows)
+    def _summarize_chunk(self, states: Tensor, wave: DeviceRows, chunk: RowChunk) -> Tensor:
+        kernels, tables, need = self._kernels, self._tables, chunk.need
+        rows: Rows[Tensor] = Rows._make(column[chunk.rows] for column in wave.rows)
         states = states.index_select(0, rows.tokens)
-        if chunk.need is Need.GREEDY:
+        if need is Need.GREEDY:
+            first_id = tables.token_ids.start
             own = kernels.summarize_greedily(states, tables.head, first_id, tables.mask_id)
             return self._merge_ranks(own)
 
         logits = kernels.linear_float32(states, tables.head)
-        own = kernels.summarize_logits(logits, rows, first_id, tables.mask_id)
-        summaries = self._merge_ranks(own)
-        if chunk.need is Need.BITMASK:
-            assert bitmasks is not None
-            first = chunk.rows.start - (len(all_rows.tokens) - len(bitmasks))
-            _rule_out(logits, bitmasks[first : first + len(logits)], tables.token_ids)
-            own = kernels.summarize_logits(logits, rows, first_id, tables.mask_id)
-            of_allowed = self._merge_ranks(own)
-            # A token's log-probability stays the model's own.
-            of_allowed[:, COLUMN.log_norm] = summaries[:, COLUMN.log_norm]
-            return of_allowed
-        if chunk.need is Need.EXPECTED_EMBEDDING:
+        summaries = self._summarize_logits(logits, rows)
+        if need is Need.LOGITS:
+            return summaries
+
+        log_norm = summaries[:, COLUMN.log_norm, None]
+        changed = logits.clone() if need.copies_logits else logits
+        if need & (Need.ADJUSTMENTS | Need.BITMASK):
+            self._change_logits(changed, wave, chunk)
+            summaries = self._summarize_logits(changed, rows)
+            if Need.ADJUSTMENTS not in need:
+                # A token's log-probability stays the model's own.
+                summaries[:, COLUMN.log_norm, None] = log_norm
+        if Need.CUT_OFFS in need:
+            assert wave.controls
+            self._cut(summaries, changed, rows, wave.controls.cut_offs[chunk.rows])
+        if Need.DETAILS in need:
+            details = _details(self._whole_vocabulary(logits), log_norm, summaries)
+            summaries = torch.cat([summaries, details], dim=1)
+        if Need.EXPECTED_EMBEDDING in need:
             assert self._kept is not None
-            probabilities = logits.sub_(summaries[:, COLUMN.log_norm, None]).exp_().to(states.dtype)
+            probabilities = logits.sub_(log_norm).exp_().to(states.dtype)
             expected = kernels.expected_embeddings(probabilities, tables.embedding)
             self._kept[rows.keep_slots] = self._group.all_reduce(expected)
         return summaries
+
+    def _summarize_logits(self, logits: Tensor, rows: Rows[Tensor]) -> Tensor:
+        first_id, mask_id = self._tables.token_ids.start, self._tables.mask_id
+        return self._merge_ranks(self._kernels.summarize_logits(logits, rows, first_id, mask_id))
+
+    def _change_logits(self, logits: Tensor, wave: DeviceRows, chunk: RowChunk) -> None:
+        token_ids = self._tables.token_ids
+        if Need.ADJUSTMENTS in chunk.need:
+            assert wave.controls
+            spans = wave.controls.spans[chunk.rows]
+            self._kernels.adjust_logits(logits, spans, wave.controls.adjustments, token_ids.start)
+        if Need.BITMASK in chunk.need:
+            assert wave.bitmasks is not None
+            first = chunk.rows.start - (len(wave.rows.tokens) - len(wave.bitmasks))
+            _rule_out(logits, wave.bitmasks[first : first + len(logits)], token_ids)
+
+    def _cut(self, summaries: Tensor, logits: Tensor, rows: Rows[Tensor], cut_offs: Tensor) -> None:
+        """Replaces the candidates that the cut-offs do not keep. It may overwrite the logits."""
+        biased = self._whole_vocabulary(logits)
+        amounts = rows.bias_amounts * (rows.bias_ids >= 0)
+        biased.scatter_add_(1, rows.bias_ids.clamp(min=0).long(), amounts)
+        self._kernels.cut_candidates(summaries, biased, rows, cut_offs, self._tables.mask_id)
+        is_candidate = rows.bias_ids == summaries[:, COLUMN.candidate_id, None]
+        bias = (amounts * is_candidate).sum(1)
+        summaries[:, COLUMN.candidate_logit] = summaries[:, COLUMN.candidate_biased_logit] - bias
+
+    def _whole_vocabulary(self, logits: Tensor) -> Tensor:
+        return self._group.all_gather(logits).flatten(1)
 
     def _merge_ranks(self, summaries: Tensor) -> Tensor:
         if self._group.size == 1:
             return summaries
         return self._kernels.merge_summaries(self._group.all_gather(summaries))
+
+
+def _details(logits: Tensor, log_norm: Tensor, summaries: Tensor) -> Tensor:
+    """The [R, DETAILS_WIDTH] details, from the model's own [R, V] logits and [R, 1] normalisers."""
+    shifts = []
+    for id_column, logit_column in (
+        (COLUMN.greedy_id, COLUMN.greedy_logit),
+        (COLUMN.candidate_id, COLUMN.candidate_logit),
+    ):
+        # A row of NaN has no valid id. It fails on the host, and must not fail here.
+        token_ids = summaries[:, id_column, None].long().clamp(0, logits.shape[1] - 1)
+        in_summary = summaries[:, logit_column, None] - summaries[:, COLUMN.log_norm, None]
+        shifts.append((logits.gather(1, token_ids) - log_norm) - in_summary)
+    top = logits.topk(RANKED)
+    return torch.cat([*shifts, top.indices.float(), top.values - log_norm], dim=1)
 
 
 def _rule_out(logits: Tensor, bitmasks: Tensor, token_ids: range) -> None:

@@ -19,7 +19,10 @@ class Request:
     priority: int = 0
     cache_salt: str = ""
     grammar: str = ""  # in llguidance's form of Lark; it needs at least one stop id
-    answer_tokens: int = 0  # The grammar begins this many tokens before the prompt's end.
+    answer_tokens: int = 0  # The answer begins this many tokens before the prompt's end.
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    top_logprobs: int = 0
+    infill_ids: list[int] = field(default_factory=list)  # the answer, with masks in its holes
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Update:
     # On request, these have one entry for each of `token_ids`.
     logprobs: list[float] = field(default_factory=list)
     fixed_at: list[int] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
 
     @property
     def last(self) -> bool:

@@ -57,6 +57,7 @@ class Progress:
         if commit and self._request.logprobs:
             update.logprobs = commit.logprobs[: len(token_ids)].tolist()
             update.fixed_at = commit.fixed_at[: len(token_ids)].tolist()
+            update.top_logprobs = list(commit.top_logprobs[: len(token_ids)])
         return update
 
     def _count(self, step: StepStats) -> None:

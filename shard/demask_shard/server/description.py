@@ -10,6 +10,7 @@ from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
 from demask_common.checks import resolve_decoding
 from demask_common.errors import StartupError
+from demask_common.settings import SAMPLING_SETTINGS
 from demask_shard.decoding.loops import LOOPS
 from demask_shard.decoding.presets import choose_preset
 from demask_shard.decoding.rules import RULES
@@ -51,7 +52,7 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
         preset=preset.name,
         defaults=pb.Decoding(**defaults),
         default_max_tokens=options.default_max_tokens or loop.default_max_tokens,
-        settings=loop.reads,
+        settings=[*loop.reads, *SAMPLING_SETTINGS],
         rules=[pb.RuleInfo(name=rule, settings=RULES[rule].reads) for rule in loop.rules],
         whole_blocks=loop.whole_blocks,
         engine="native",
@@ -60,6 +61,8 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
         has_logprobs=True,
         has_priority=True,
         has_cache_salt=True,
+        has_sampling=True,
+        has_infill=loop.fills_holes,
         quantization=options.quantization,
         revision=checkpoint.commit or "",
     )

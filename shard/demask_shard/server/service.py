@@ -208,6 +208,9 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             cache_salt=request.cache_salt,
             grammar=request.grammar,
             answer_tokens=request.answer_tokens,
+            logit_bias=dict(request.logit_bias),
+            top_logprobs=request.top_logprobs,
+            infill_ids=list(request.infill_ids),
         )
 
 
@@ -224,5 +227,9 @@ def _response(update: Update) -> pb.ShardGenerateResponse:
         finish_reason=FINISH_REASONS[update.finish],
         logprobs=update.logprobs,
         fixed_at=update.fixed_at,
+        top_logprobs=[
+            inference_pb2.TopLogprobs(token_ids=top.keys(), logprobs=top.values())
+            for top in update.top_logprobs
+        ],
         stats=inference_pb2.Stats(**vars(update.stats)),
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 from demask.v1 import inference_pb2 as pb
 from demask_common.errors import StartupError
+from demask_common.settings import SAMPLING_SETTINGS
 from demask_shard.decoding.rules import RULES
 from demask_shard.engine.device import count_gpus_for
 from demask_shard.models.loading.checkpoint import INDEX
@@ -29,6 +30,9 @@ def restrict(model: pb.ModelInfo, checkpoint: SglangCheckpoint) -> None:
         )
     if defaults.temperature or not defaults.early_stop:
         raise StartupError("--engine sglang supports neither --temperature nor --no-early-stop")
+    for field, _ in defaults.ListFields():
+        if field.name in SAMPLING_SETTINGS:
+            raise StartupError(f"--engine sglang does not support --{field.name.replace('_', '-')}")
     if mask and model.mask_id != mask.published_id:
         raise StartupError(
             f"SGLang takes id {mask.published_id} for this family's mask, "
@@ -43,6 +47,9 @@ def restrict(model: pb.ModelInfo, checkpoint: SglangCheckpoint) -> None:
     model.has_logprobs = False
     model.has_priority = False
     model.has_cache_salt = False
+    model.has_sampling = False
+    model.has_infill = False
+    model.settings[:] = [name for name in model.settings if name not in SAMPLING_SETTINGS]
 
 
 def engine_arguments(

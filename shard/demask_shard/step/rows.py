@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from demask_shard.step.controls import Controls
 from demask_shard.step.pages import NO_SLOT
 from demask_shard.step.segments import Array
 
@@ -33,10 +34,11 @@ Bitmask = NDArray[np.int32]
 
 
 class HeadInputs(NamedTuple):
-    """What goes through the head at once. Bitmasks are large and rare, so they are no column."""
+    """What goes through the head at once. What few rows have is no column of theirs."""
 
     rows: HostRows
     bitmasks: Mapping[int, Bitmask]  # by the index of the row
+    controls: Sequence[Controls] = ()
 
 
 class Summary(NamedTuple, Generic[Array]):
@@ -44,7 +46,8 @@ class Summary(NamedTuple, Generic[Array]):
 
     On the device they are the columns of one float32 matrix. A *score* is a biased logit plus the
     temperature times Gumbel noise. Neither the greedy token nor the candidate is ever the mask.
-    Under a bitmask, every column but `log_norm` looks at the allowed tokens alone.
+    Under a bitmask, every column but `log_norm` looks at the allowed tokens alone. Under
+    adjustments, the adjusted logits count as the raw ones. Cut-offs change only the candidate.
     """
 
     log_norm: Array  # logsumexp of the raw logits, the mask's included
@@ -61,7 +64,7 @@ class Summary(NamedTuple, Generic[Array]):
 SUMMARY_WIDTH = len(Summary._fields)
 COLUMN: Summary[int] = Summary._make(range(SUMMARY_WIDTH))  # the index of each column
 
-Summaries = NDArray[np.float32]  # [R, SUMMARY_WIDTH]
+Summaries = NDArray[np.float32]  # [R, SUMMARY_WIDTH], and then any details
 
 
 def greedy_rows(tokens: ArrayLike) -> HostRows:

@@ -13,7 +13,7 @@ from demask.v1 import inference_pb2 as pb
 from demask_router.call import Call
 from demask_router.http.bodies import Json
 from demask_router.http.dialects.dialect import Work, Writer
-from demask_router.http.dialects.logprobs import chat_logprobs, text_logprobs, token_pieces
+from demask_router.http.dialects.logprobs import chat_logprobs, positions_of, text_logprobs
 from demask_router.http.errors import body_of
 from demask_router.http.event_stream import ServerEvent
 
@@ -181,10 +181,10 @@ class CompletionWriter(Writer):
     def _logprobs(self, added: Added, offset: int) -> Json:
         """`offset` counts the characters of the choice that came before."""
         assert self.call.model and self.call.model.tokenizer
-        pieces = token_pieces(self.call.model.tokenizer, added, opens_answer=not offset)
+        positions = positions_of(self.call.model.tokenizer, added, opens_answer=not offset)
         if self._is_chat:
-            return chat_logprobs(pieces, added.logprobs, ranked=bool(self._extras.ranked_tokens))
-        return text_logprobs(pieces, added.logprobs, offset)
+            return chat_logprobs(positions, ranked=bool(self._extras.ranked_tokens))
+        return text_logprobs(positions, offset)
 
     def _usage(self) -> CompletionUsage:
         """A prompt counts once, however many choices it has."""

@@ -8,7 +8,8 @@ from pydantic import Field
 from demask import Prompt
 from demask.errors import invalid
 from demask.v1 import inference_pb2 as pb
-from demask_common.checks import resolve_decoding
+from demask_common.checks import drop_idle_settings, resolve_decoding
+from demask_common.settings import MAX_TOP_LOGPROBS, PENALTIES
 from demask_router.call import Call
 from demask_router.http.bodies import Fields, Items, Json, TextPart, text_of
 from demask_router.http.dialects.completion_writer import Completion, CompletionWriter, Extras
@@ -23,6 +24,7 @@ from demask_router.structure.planning import constraint_of
 from demask_router.validation import check_prompt_length
 
 MAX_CHOICES = 128
+RankedTokens = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class ChatText(TextPart):
@@ -98,18 +100,12 @@ class Completing(Generation):
 
     labels = (*OPENAI_LABELS, "prediction")
     neutral = {
-        "frequency_penalty": (0,),
-        "presence_penalty": (0,),
-        "repetition_penalty": (1,),
-        "logit_bias": ({},),
-        "min_tokens": (0,),
         "modalities": (["text"],),
         "verbosity": ("medium",),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "echo": (False,),
         "best_of": (1,),
-        "suffix": ("",),
         "skip_special_tokens": (True,),
     }
     sources = {
@@ -135,8 +131,8 @@ class Completing(Generation):
     """It turns thinking off. Degrees of effort are not supported."""
 
     @abstractmethod
-    def ranked_tokens(self) -> tuple[str, int | None]:
-        """The field that asks how many tokens to rank, and its value. None asks for no logprobs."""
+    def ranked_tokens(self) -> int | None:
+        """How many tokens to rank at each position. None asks for no log-probabilities."""
 
     def choices_per_prompt(self) -> int:
         return self.n
@@ -148,29 +144,27 @@ class Completing(Generation):
         if all(formats):
             message = "structured_outputs cannot go with response_format: give one constraint"
             raise invalid(message, "structured_outputs")
-        _, ranked = self.ranked_tokens()
         return {
             "max_tokens": self.max_completion_tokens,
             "drafts": self.drafts,
-            "logprobs": ranked is not None,
+            "logprobs": self.ranked_tokens() is not None,
             **formats[0],
             **formats[1],
         }
 
     def requests(self, model: Model) -> list[pb.GenerateRequest]:
         requests = super().requests(model)
-        name, ranked = self.ranked_tokens()
-        if ranked not in (None, 0, 1):
-            raise invalid(f"{name} must be 0 or 1: no other tokens are ranked", name)
-        if ranked and not _picks_the_likeliest(requests[0], model):
-            conditions = "temperature 0, without credit, a penalty, a constraint or tools"
-            raise invalid(f"{name} of 1 needs {conditions}; 0 always works", name)
+        ranked = self.ranked_tokens() or 0
+        # Where the likeliest token is the chosen one, no shard has to rank it.
+        if ranked > 1 or not _picks_the_likeliest(requests[0], model):
+            for request in requests:
+                request.top_logprobs = ranked
         return requests
 
     def extras(self) -> Extras:
         has_usage = self.stream_options.include_usage
         return Extras(
-            ranked_tokens=self.ranked_tokens()[1],
+            ranked_tokens=self.ranked_tokens(),
             token_ids=self.return_token_ids,
             final_usage=has_usage,
             running_usage=has_usage and self.stream_options.continuous_usage_stats,
@@ -185,7 +179,7 @@ class ChatBody(Completing):
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     logprobs: bool = False
     """Adds log-probabilities to each choice, and `fixed_at`."""
-    top_logprobs: int = 0
+    top_logprobs: RankedTokens = 0
     add_generation_prompt: bool | None = None
     """It must be the opposite of `continue_final_message`."""
 
@@ -199,10 +193,10 @@ class ChatBody(Completing):
             options["chat_template_kwargs"] = switch
         return options
 
-    def ranked_tokens(self) -> tuple[str, int | None]:
+    def ranked_tokens(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs", "top_logprobs")
-        return "top_logprobs", self.top_logprobs if self.logprobs else None
+        return self.top_logprobs if self.logprobs else None
 
     def writer(self, call: Call) -> CompletionWriter:
         return CompletionWriter(call, self.extras(), is_chat=True)
@@ -214,8 +208,8 @@ class CompletionBody(Completing):
     id_prefix = "cmpl-"
 
     prompt: str | Items[int] | Items[str | Items[int]]
-    logprobs: int | None = None
-    """0 or 1 adds log-probabilities to each choice, and `fixed_at`."""
+    logprobs: RankedTokens | None = None
+    """Adds log-probabilities, with so many of the likeliest tokens, and `fixed_at`."""
 
     def prompts(self, model: Model) -> list[Prompt]:
         prompt: Any = self.prompt
@@ -229,8 +223,8 @@ class CompletionBody(Completing):
                 check_prompt_length(len(each), model)
         return prompts
 
-    def ranked_tokens(self) -> tuple[str, int | None]:
-        return "logprobs", self.logprobs
+    def ranked_tokens(self) -> int | None:
+        return self.logprobs
 
     def writer(self, call: Call) -> CompletionWriter:
         return CompletionWriter(call, self.extras(), is_chat=False)
@@ -245,8 +239,11 @@ def check_generation_prompt(add_generation_prompt: bool | None, options: Json) -
 
 def _picks_the_likeliest(request: pb.GenerateRequest, model: Model) -> bool:
     decoding = resolve_decoding(request.decoding, model.info)
-    has_penalty = decoding.rule == "joint" and decoding.penalty_lambda
-    may_have_grammar = request.tools or constraint_of(request)
-    return not (
-        decoding.temperature or decoding.rule == "credit" or has_penalty or may_have_grammar
+    drop_idle_settings(decoding)
+    rule_has_bias = decoding.rule == "credit" or (
+        decoding.rule == "joint" and decoding.penalty_lambda
     )
+    has_penalty = any(field.name in PENALTIES for field, _ in decoding.ListFields())
+    has_bias = rule_has_bias or has_penalty or request.logit_bias
+    may_have_grammar = request.tools or constraint_of(request)
+    return not (decoding.temperature or has_bias or may_have_grammar)

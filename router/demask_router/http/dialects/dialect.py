@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NotRequired
 from typing_extensions import TypedDict  # pydantic cannot describe Python 3.11's own.
 
 from demask import Options, Prompt
-from demask.errors import DemaskError, invalid, unsupported
+from demask.errors import DemaskError, invalid
 from demask.requests import generate_request
 from demask.v1 import inference_pb2 as pb
 from demask_router.answer import join_commits
@@ -17,7 +17,6 @@ from demask_router.http.event_stream import ServerEvent
 from demask_router.model import Model
 
 ANY_OBJECT = {"type": "object"}
-CUT_OFFS = {"top_p": (1,), "top_k": (0, -1), "min_p": (0,)}  # with the values that cut nothing
 OPENAI_LABELS = (
     *("user", "metadata", "safety_identifier", "service_tier", "store"),
     *("prompt_cache_key", "prompt_cache_retention"),
@@ -27,17 +26,13 @@ OPENAI_LABELS = (
 class Generation(Body):
     """A body that asks for text. Any option of the Python client may be among its fields."""
 
-    passed_on = Options.__annotations__.keys() - {"drafts", "logprobs"}
+    passed_on = Options.__annotations__.keys() - {"drafts", "logprobs", "top_logprobs"}
     id_prefix: ClassVar[str]
     reply_type: ClassVar[type]
 
     stream: bool = False
     return_token_ids: bool = False
     """Adds the ids of the prompt and of the answer to the reply."""
-    top_p: float = 1
-    """This and the next two are accepted where they cut nothing, as at temperature 0."""
-    top_k: int = 0
-    min_p: float = 0
 
     @abstractmethod
     def prompts(self, model: Model) -> list[Prompt]: ...
@@ -55,13 +50,7 @@ class Generation(Body):
     def requests(self, model: Model) -> list[pb.GenerateRequest]:
         """One for each prompt."""
         options: Any = self.options(model)
-        requests = [generate_request(prompt, options) for prompt in self.prompts(model)]
-        if options.get("temperature", model.info.defaults.temperature):
-            for name, neutral in CUT_OFFS.items():
-                if getattr(self, name) not in neutral:
-                    message = f"{name} other than {neutral[0]} is supported only at temperature 0"
-                    raise unsupported(message, name)
-        return requests
+        return [generate_request(prompt, options) for prompt in self.prompts(model)]
 
     def options(self, model: Model) -> Json:
         options = dict(self.model_extra or {})

@@ -1,45 +1,66 @@
-"""Log-probabilities in OpenAI's two forms.
+"""Log-probabilities in OpenAI's two forms."""
 
-Where the likeliest token is listed, it is the chosen one. The body's checks have made sure of that.
-"""
-
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from demask.v1 import inference_pb2 as pb
 from demask_router.http.bodies import Json
 from demask_router.tokenizer import ModelTokenizer
 
 
-def token_pieces(
+class Token(NamedTuple):
+    piece: bytes
+    logprob: float
+
+
+class Position(NamedTuple):
+    chosen: Token
+    likeliest: list[Token]
+
+
+def positions_of(
     tokenizer: ModelTokenizer, added: pb.Commit | pb.GenerateResponse, opens_answer: bool
-) -> list[bytes]:
+) -> list[Position]:
+    """If the shard has ranked no tokens, the chosen one stands for the likeliest."""
     pieces = [tokenizer.token_bytes(token_id) for token_id in added.token_ids]
     # After a prompt without text, SentencePiece drops the space that opens the answer.
     if opens_answer and _leading_spaces(b"".join(pieces)) > _leading_spaces(added.text.encode()):
         pieces[0] = pieces[0].removeprefix(b" ")
-    return pieces
+    chosen = [Token(*pair) for pair in zip(pieces, added.logprobs, strict=True)]
+    if not added.top_logprobs:
+        return [Position(token, [token]) for token in chosen]
+    positions = []
+    for token, top in zip(chosen, added.top_logprobs, strict=True):
+        ranked = zip(map(tokenizer.token_bytes, top.token_ids), top.logprobs, strict=True)
+        positions.append(Position(token, [Token(*pair) for pair in ranked]))
+    return positions
 
 
-def chat_logprobs(pieces: list[bytes], logprobs: Sequence[float], ranked: bool) -> Json:
+def chat_logprobs(positions: list[Position], ranked: bool) -> Json:
     content = []
-    for piece, logprob in zip(pieces, logprobs, strict=True):
-        entry = {"token": _as_text(piece), "logprob": logprob, "bytes": list(piece)}
-        content.append({**entry, "top_logprobs": [entry] if ranked else []})
+    for chosen, likeliest in positions:
+        top = [_chat_entry(token) for token in likeliest] if ranked else []
+        content.append({**_chat_entry(chosen), "top_logprobs": top})
     return {"content": content}
 
 
-def text_logprobs(pieces: list[bytes], logprobs: Sequence[float], offset: int) -> Json:
-    tokens = [_as_text(piece) for piece in pieces]
-    offsets = []
-    for piece in pieces:
+def text_logprobs(positions: list[Position], offset: int) -> Json:
+    """As at OpenAI, a position's `top_logprobs` always hold the chosen token."""
+    offsets, tops = [], []
+    for chosen, likeliest in positions:
         offsets.append(offset)
-        offset += sum(byte & 0xC0 != 0x80 for byte in piece)  # the characters that start in it
+        # This counts the characters that start in the piece.
+        offset += sum(byte & 0xC0 != 0x80 for byte in chosen.piece)
+        tops.append({_as_text(token.piece): token.logprob for token in [*likeliest, chosen]})
     return {
-        "tokens": tokens,
-        "token_logprobs": list(logprobs),
-        "top_logprobs": [{token: value} for token, value in zip(tokens, logprobs, strict=True)],
+        "tokens": [_as_text(chosen.piece) for chosen, _ in positions],
+        "token_logprobs": [chosen.logprob for chosen, _ in positions],
+        "top_logprobs": tops,
         "text_offset": offsets,
     }
+
+
+def _chat_entry(token: Token) -> Json:
+    return {"token": _as_text(token.piece), "logprob": token.logprob, "bytes": list(token.piece)}
 
 
 def _as_text(piece: bytes) -> str:

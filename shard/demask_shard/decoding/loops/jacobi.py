@@ -3,12 +3,14 @@ from itertools import accumulate
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from demask_common.settings import Settings
 from demask_shard.decoding.cohort import Cohort, Commit
 from demask_shard.decoding.loops.loop import Loop
 from demask_shard.decoding.matcher import Matcher
 from demask_shard.decoding.predictions import Floats, Predictions
+from demask_shard.step.controls import Controls
 from demask_shard.step.noise import noise_keys
 from demask_shard.step.rows import Bitmask, HostRows, Summaries, greedy_rows, join_rows
 from demask_shard.step.segments import Segment, Visibility
@@ -63,19 +65,29 @@ class Jacobi(Loop):
 
     def rows(self, first_token: int) -> HostRows:
         """The last accepted token and every guess, and then any row for `bitmask`."""
-        positions = np.arange(self._final_length(), self.positions_needed)
-        if self._is_strict:
-            positions = np.append(positions, positions[0])
+        positions = self._row_positions()
         return greedy_rows(positions - self.cached + first_token)._replace(
             temperatures=np.full(len(positions), self.settings.temperature, np.float32),
             noise_keys=noise_keys(self.settings.seed, positions, 0),
         )
 
+    def controls(self, first_row: int) -> list[Controls]:
+        """Each row counts the guesses before it, since it is only taken if they were right."""
+        if self.steering is None:
+            return []
+        controls = []
+        for row, position in enumerate(self._row_positions().tolist(), first_row):
+            end = position + 1
+            may_stop = end - self.answer_start >= self.steering.min_tokens
+            adjustments = self._adjustments(self.canvas[:end], end, may_stop)
+            controls.append(self.steering.controls(slice(row, row + 1), adjustments))
+        return controls
+
     def bitmask(self) -> Bitmask | None:
         """That of its last row."""
         return self.matcher.bitmask() if self.matcher and self._is_strict else None
 
-    def accept(self, candidates: list[int], logprobs: Floats) -> Commit:
+    def accept(self, candidates: list[int], logprobs: Floats, summaries: Summaries) -> Commit:
         count = 1
         while count <= len(self._guesses) and self._guesses[count - 1] == candidates[count - 1]:
             count += 1
@@ -85,6 +97,9 @@ class Jacobi(Loop):
         token_ids = candidates[rows]
         count = len(token_ids)
         commit = Commit(token_ids, logprobs[rows], fixed_at=np.full(count, self.steps, np.int32))
+        if self.steering and self.steering.top_logprobs:
+            tops = [self.steering.top_of(summary, self.mask_id) for summary in summaries[rows]]
+            commit = commit._replace(top_logprobs=tops)
         self.steps += 1
 
         self.canvas[len(self._text) : len(self._text) + count] = commit.token_ids
@@ -92,6 +107,10 @@ class Jacobi(Loop):
         self.mark_cached(self._final_length())
         self._guess(unaccepted=candidates[count : len(self._guesses) + 1])
         return commit
+
+    def _row_positions(self) -> NDArray[np.intp]:
+        positions = np.arange(self._final_length(), self.positions_needed)
+        return np.append(positions, positions[0]) if self._is_strict else positions
 
     def _valid_rows(self, matcher: Matcher, candidates: list[int], verified: int) -> slice:
         """The rows whose candidates are taken, out of the first `verified` and the last."""
@@ -147,6 +166,11 @@ class JacobiCohort(Cohort):
             for loop, end_row in zip(loops, self._bounds[1:], strict=True)
             if (bitmask := loop.bitmask()) is not None
         }
+        self.controls = [
+            controls
+            for loop, first_row in zip(loops, self._bounds, strict=False)
+            for controls in loop.controls(first_row)
+        ]
 
     def advance(self, summaries: Summaries) -> dict[int, Commit]:
         predictions = Predictions.gather(summaries, np.arange(len(summaries)))
@@ -154,5 +178,5 @@ class JacobiCohort(Cohort):
         commits = {}
         for index, loop in enumerate(self._loops):
             own = slice(self._bounds[index], self._bounds[index + 1])
-            commits[index] = loop.accept(candidates[own], predictions.logprob[own])
+            commits[index] = loop.accept(candidates[own], predictions.logprob[own], summaries[own])
         return commits

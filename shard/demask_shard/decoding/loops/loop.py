@@ -7,6 +7,9 @@ import numpy as np
 from demask_common.settings import Settings
 from demask_shard.decoding.cohort import Cohort
 from demask_shard.decoding.matcher import Matcher
+from demask_shard.decoding.predictions import Ids
+from demask_shard.decoding.steering import Steering
+from demask_shard.step.controls import HostAdjustments
 from demask_shard.step.pages import PageTable
 from demask_shard.step.segments import Segment, Visibility
 
@@ -33,6 +36,7 @@ class Loop(ABC):
     # Whether a position's KV is independent of later blocks. Only such KV can be shared or rebuilt.
     exact_cache: ClassVar[bool] = False
     smooths: ClassVar[bool] = False  # whether its rows may keep expected embeddings
+    fills_holes: ClassVar[bool] = False  # whether a part of its answer can be given
 
     visibility: Visibility
     positions_needed: int  # how far its next step's KV reaches
@@ -58,7 +62,18 @@ class Loop(ABC):
         self.prefill_end = 0  # While `cached` is below this, the request is in prefill.
         self.steps = 0
         self.matcher: Matcher | None = None
+        self.steering: Steering | None = None
+        # The answer began here, on this shard or on an earlier one.
+        self.answer_start = self.prompt_length
+        self._given: Ids | None = None  # the answer with masks in its holes, if it has any
         self._offer: Offer | None = None
+
+    def give(self, answer: Sequence[int]) -> None:
+        """Leaves only the masks of the whole answer to write. This must precede the first step."""
+        assert self.fills_holes
+        self._given = np.array(answer, np.int32)
+        done = self.prompt_length - self.answer_start
+        self.canvas[self.prompt_length : self.answer_end] = self._given[done:]
 
     def constrain(self, matcher: Matcher) -> None:
         """Holds the answer to a grammar. This must come before the first step."""
@@ -121,6 +136,14 @@ class Loop(ABC):
     @abstractmethod
     def _final_length(self) -> int:
         """How many positions a prefill can give their final KV."""
+
+    def _adjustments(self, seen: Ids, written_end: int, may_stop: bool) -> HostAdjustments | None:
+        """For rows that know the `seen` tokens, and the answer up to that position."""
+        assert self.steering
+        answer = self.canvas[self.answer_start : written_end]
+        if self._given is not None:
+            answer = answer[self._given[: len(answer)] == self.mask_id]
+        return self.steering.adjustments(seen, answer, may_stop)
 
     def _segment(self, start: int, end: int) -> Segment:
         """Its token ids are a view of the canvas, so it stays true as the canvas changes."""

@@ -16,12 +16,16 @@ from demask_shard.decoding.matcher import Matcher
 from demask_shard.decoding.predictions import Ids, Predictions
 from demask_shard.decoding.rules import RULES
 from demask_shard.decoding.rules.rule import Blend
+from demask_shard.decoding.steering import TopLogprobs
+from demask_shard.step.controls import Controls, HostAdjustments
 from demask_shard.step.noise import noise_keys
 from demask_shard.step.rows import COLUMN, SUMMARY_WIDTH, HostRows, Summaries, greedy_rows
 from demask_shard.step.segments import NO_BLEND, Segment
 
 
 class MaskedLoop(Loop):
+    fills_holes = True
+
     # These describe the open block, which may begin with the prompt's tail.
     block_start: int
     block_end: int
@@ -29,7 +33,9 @@ class MaskedLoop(Loop):
     block_state: Blocks | None  # None until `block` is called, which happens while the GPU is busy
     frontier: Frontier | None  # None without a grammar
     _answer_columns: slice  # the block's positions that belong to the answer
+    top_logprobs: dict[int, TopLogprobs]  # on request, by the column of a written token
     _steps_before_block: int
+    _block_adjustments: dict[bool, HostAdjustments | None]  # by whether a row may stop
 
     def __init__(
         self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int
@@ -66,7 +72,7 @@ class MaskedLoop(Loop):
         if self.block_state is None:
             tokens = self.block_inputs[None].copy()
             writable = np.zeros(tokens.shape, np.bool_)
-            writable[0, self._answer_columns] = True
+            writable[0, self._answer_columns] = tokens[0, self._answer_columns] == self.mask_id
             memory = self.rule.new_memory(self.settings.block_length)
             self.block_state = Blocks.opened(tokens, writable, memory)
         return self.block_state
@@ -74,6 +80,28 @@ class MaskedLoop(Loop):
     def rule_settings(self) -> Settings:
         """The settings that the rule gets in the next step."""
         return self.settings
+
+    def controls(self, first_row: int, columns: NDArray[np.intp]) -> list[Controls]:
+        """For its rows, which are those of these columns of the open block."""
+        assert self.steering
+        first_stop = self.answer_start + self.steering.min_tokens - self.block_start  # a column
+        if not self._block_adjustments:
+            # This is the block's first step, so the canvas holds final tokens alone.
+            seen = self.canvas[self.canvas != self.mask_id]
+            self._block_adjustments = {
+                may_stop: self._adjustments(seen, self.block_start, may_stop)
+                for may_stop in ((True, False) if first_stop > 0 else (True,))
+            }
+        middle_row = first_row + int(columns.searchsorted(first_stop))
+        runs = {
+            False: slice(first_row, middle_row),
+            True: slice(middle_row, first_row + len(columns)),
+        }
+        return [
+            self.steering.controls(rows, self._block_adjustments[may_stop])
+            for may_stop, rows in runs.items()
+            if rows.start < rows.stop
+        ]
 
     @abstractmethod
     def on_launch(self) -> None:
@@ -98,9 +126,27 @@ class MaskedLoop(Loop):
             logprobs=blocks.logprobs[answer],
             fixed_at=blocks.fixed_at[answer] + self._steps_before_block,
         )
-        self._open_block(self.block_end)
+        if self.steering and self.steering.top_logprobs:
+            columns = range(self._answer_columns.start, self._answer_columns.stop)
+            tops = [self.top_logprobs.get(column, {}) for column in columns]
+            commit = commit._replace(top_logprobs=tops)
+
+        next_start = self.block_end if self._given is None else self._start_of_next_hole()
+        given = self.canvas[self.block_end : next_start]
+        self._open_block(next_start)
+        if len(given):
+            commit = commit.followed_by(given.tolist())
+            self.prefill_end = self._final_length()  # They are read like a prompt.
         self._renew_offer()
         return commit
+
+    def _start_of_next_hole(self) -> int:
+        """Where the next block with a mask begins, or else the end of the canvas."""
+        masks = np.flatnonzero(self.canvas[self.block_end : self.answer_end] == self.mask_id)
+        if not len(masks):
+            return self.length
+        start = self.block_end + int(masks[0])
+        return start - start % self.settings.block_length if self.whole_blocks else start
 
     def _open_block(self, start: int) -> None:
         block_length = self.settings.block_length
@@ -111,6 +157,8 @@ class MaskedLoop(Loop):
         self.positions_needed = self.block_end if self.exact_cache else self.length
         self._answer_columns = slice(max(0, self.prompt_length - start), self.block_end - start)
         self._steps_before_block = self.steps
+        self._block_adjustments = {}
+        self.top_logprobs = {}
         self.frontier = None
         if self.matcher:
             answer_end = min(self.block_end, self.answer_end)
@@ -140,6 +188,7 @@ class DenoisingCohort(Cohort):
         }
 
         wanted = self._rule.rows(self._blocks)
+        self._has_row = wanted
         self._members, self._columns = np.nonzero(wanted)
         self.rows = self._make_rows(first_tokens)
         # By position, the row that holds its summary.
@@ -154,6 +203,9 @@ class DenoisingCohort(Cohort):
             if frontier.is_strict
         }
 
+        self._steered = {i: loop.steering for i, loop in enumerate(loops) if loop.steering}
+        self.controls = [each for index in self._steered for each in self._controls_of(index)]
+
         for loop in loops:
             loop.on_launch()
             loop.steps += 1
@@ -166,6 +218,9 @@ class DenoisingCohort(Cohort):
             for index, frontier in self._frontiers.items():
                 frontier.review(blocks, index, predictions)
         self._blocks = blocks
+        for index, steering in self._steered.items():
+            if steering.top_logprobs:
+                self._note_top_logprobs(index, summaries)
 
         blend = self._rule.blend(blocks)
         if blend is None:
@@ -188,6 +243,20 @@ class DenoisingCohort(Cohort):
         for index, loop in enumerate(self._loops):
             if not self._blocks.finished[index]:
                 loop.block_state = self._blocks.single(index)
+
+    def _controls_of(self, index: int) -> list[Controls]:
+        first_row, end_row = self._members.searchsorted([index, index + 1]).tolist()
+        return self._loops[index].controls(first_row, self._columns[first_row:end_row])
+
+    def _note_top_logprobs(self, index: int, summaries: Summaries) -> None:
+        """Does so for the tokens of this step. One that a grammar wrote may lack a row."""
+        loop, blocks = self._loops[index], self._blocks
+        is_new = ~blocks.masked[index] & (blocks.fixed_at[index] == blocks.step[index] - 1)
+        for column in is_new.nonzero()[0].tolist():
+            loop.top_logprobs[column] = {}
+            if self._has_row[index, column]:
+                summary = summaries[self._row_of_position[index, column]]
+                loop.top_logprobs[column] = self._steered[index].top_of(summary, loop.mask_id)
 
     def _make_rows(self, first_tokens: Sequence[int]) -> HostRows:
         loops, members, columns = self._loops, self._members, self._columns

@@ -77,11 +77,11 @@ def _with_gain(
     favourite_wins = already_candidate | (new_score > summary.candidate_score)
     candidate = np.where(favourite_wins, summary.greedy_id, summary.candidate_id)
     biased_logit = np.where(favourite_wins, new_logit, summary.candidate_biased_logit)
-    raw_logit = np.where(favourite_wins, summary.greedy_logit, summary.candidate_logit)
+    favourite_logprob = summary.greedy_logit - summary.log_norm + predictions.greedy_shift()
     return predictions._replace(
         candidate=candidate.astype(np.int32),
         confidence=np.exp(biased_logit - new_norm),
-        logprob=raw_logit - summary.log_norm,
+        logprob=np.where(favourite_wins, favourite_logprob, predictions.logprob),
     )
 
 

@@ -7,6 +7,7 @@ token gets the same bits in any batch.
 
 from demask_shard.kernels.cuda.attention import attend
 from demask_shard.kernels.cuda.attention_plan import plan_attention
+from demask_shard.kernels.cuda.controls import adjust_logits, cut_candidates
 from demask_shard.kernels.cuda.experts import run_experts
 from demask_shard.kernels.cuda.head import summarize_greedily
 from demask_shard.kernels.cuda.placement import place_tokens
@@ -24,8 +25,10 @@ from demask_shard.kernels.cuda.summaries import merge_summaries
 
 __all__ = [
     "add_rms_norm",
+    "adjust_logits",
     "attend",
     "blend_inputs",
+    "cut_candidates",
     "expected_embeddings",
     "fix_cublas_summation_order",
     "gated_silu",

@@ -72,7 +72,7 @@ def _summarize_slice(
     if has_bias | (temperature > 0):
         score = tl.where(token_id == mask_id, -float("inf"), biased)
         if temperature > 0:
-            score += temperature * _gumbel(noise_keys + 2 * row, token_id)
+            score += temperature * gumbel(noise_keys + 2 * row, token_id)
         greedy_score = tl.sum(tl.where(token_id == greedy_id, score, 0.0))
         candidate_score, candidate_id = best(score, token_id)
         candidate_logit = tl.load(row_logits + tl.minimum(candidate_id - first_id, IDS - 1))
@@ -99,7 +99,7 @@ def _any_in_range(token_ids: tl.tensor, count: int, start: tl.tensor, end: tl.te
 
 
 @triton.jit
-def _gumbel(key: tl.tensor, token_id: tl.tensor) -> tl.tensor:
+def gumbel(key: tl.tensor, token_id: tl.tensor) -> tl.tensor:
     """The draws of `noise.gumbel`."""
     bits = _scramble(token_id.to(tl.uint32) ^ tl.load(key).to(tl.uint32, bitcast=True))
     bits = _scramble(bits + tl.load(key + 1).to(tl.uint32, bitcast=True))

@@ -5,6 +5,7 @@ I feed-forward width, V token ids and R rows.
 """
 
 from demask_shard.kernels.reference.attention import attend, plan_attention, rotate_and_store
+from demask_shard.kernels.reference.controls import adjust_logits, cut_candidates
 from demask_shard.kernels.reference.experts import route, run_experts
 from demask_shard.kernels.reference.placement import place_tokens
 from demask_shard.kernels.reference.pointwise import (
@@ -22,8 +23,10 @@ from demask_shard.kernels.reference.sampling import (
 
 __all__ = [
     "add_rms_norm",
+    "adjust_logits",
     "attend",
     "blend_inputs",
+    "cut_candidates",
     "expected_embeddings",
     "gated_silu",
     "linear",
