@@ -141,8 +141,6 @@ def _check_grammar(request: shard_pb2.ShardGenerateRequest) -> None:
         raise invalid(f"grammar has more than the limit of {MAX_GRAMMAR_BYTES} bytes", "grammar")
     if request.grammar and not request.stop_token_ids:
         raise invalid("grammar needs a stop id to end the answer with", "stop_token_ids")
-    if not 0 <= request.answer_tokens <= len(request.prompt_ids):
-        raise invalid("answer_tokens must be from 0 to the prompt's length", "answer_tokens")
 
 
 def _check_sampling(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
@@ -158,6 +156,9 @@ def _check_sampling(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo
         message = f"logit_bias has {len(biases)} tokens; the limit is {MAX_BIASED_TOKENS}"
         raise invalid(message, "logit_bias")
     check_token_ids("logit_bias", list(biases), model)
+    if model.HasField("mask_id") and model.mask_id in biases:
+        message = f"logit_bias holds the mask id {model.mask_id}, which no answer contains"
+        raise invalid(message, "logit_bias")
     for token_id, bias in biases.items():
         if not -LARGEST_BIAS <= bias <= LARGEST_BIAS:
             limits = f"from -{LARGEST_BIAS} to {LARGEST_BIAS}"
@@ -196,6 +197,8 @@ def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInf
     """Shards check too, because one bad id would crash a GPU kernel and every request in it."""
     check_fit(request, model)  # It comes first, so that an oversized prompt is never scanned.
     _check_salt(request.cache_salt)
+    if not 0 <= request.answer_tokens <= len(request.prompt_ids):
+        raise invalid("answer_tokens must be from 0 to the prompt's length", "answer_tokens")
     _check_grammar(request)
     _check_sampling(request, model)
     _check_infill(request, model)

@@ -125,9 +125,8 @@ class Answer:
         request.prompt_ids.extend(self._token_ids)
         request.max_tokens -= len(self._token_ids)
         has_penalty = any(field.name in PENALTIES for field, _ in request.decoding.ListFields())
-        if (
-            request.grammar or request.infill_ids or has_penalty
-        ):  # An older shard refuses the field.
+        # An older shard refuses answer_tokens, so it is sent only when it is needed.
+        if request.grammar or request.infill_ids or has_penalty:
             request.answer_tokens = len(self._token_ids)
         return request
 

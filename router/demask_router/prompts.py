@@ -32,6 +32,7 @@ OWN_CALL_ID = re.compile(r"call_[0-9a-f]{24}")
 class Prompt:
     token_ids: Sequence[int]
     tools: Sequence[dict[str, Any]] = ()
+    forbids_thinking: bool = False
 
 
 async def read_prompt(request: Request, model: Model) -> Prompt:
@@ -107,7 +108,7 @@ def _render_chat(request: Request, tokenizer: ModelTokenizer) -> Prompt:
         variables=variables,
         continue_final_message=request.continue_final_message,
     )
-    return Prompt(token_ids, tools)
+    return Prompt(token_ids, tools, forbids_thinking=variables.get("enable_thinking") is False)
 
 
 def _turns(messages: Sequence[pb.Message], syntax: Syntax | None) -> list[dict[str, Any]]:

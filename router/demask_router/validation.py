@@ -60,6 +60,7 @@ async def prepare(
     else:
         room = room_for_answer(len(prompt.token_ids), prepared.decoding.block_length, info)
         prepared.max_tokens = min(info.default_max_tokens, room)
+    _fit_default_min_tokens(request, prepared, 0 if form.needs_grammar else prepared.max_tokens)
     check_generation(prepared, info)
     if form.needs_grammar and prepared.decoding.min_tokens:
         message = f"min_tokens cannot go with {form.field}, whose grammar says where an answer ends"
@@ -87,12 +88,22 @@ def _without_prompt(request: pb.GenerateRequest, model: Model) -> shard_pb2.Shar
     )
 
 
+def _fit_default_min_tokens(
+    request: pb.GenerateRequest, prepared: shard_pb2.ShardGenerateRequest, most: int
+) -> None:
+    """A model's default gives way to the request, whereas the caller's own value is refused."""
+    if not request.decoding.HasField("min_tokens") and prepared.decoding.min_tokens > most:
+        prepared.decoding.min_tokens = max(0, most)
+        drop_idle_settings(prepared.decoding)
+
+
 async def _prepare_infilling(
     request: pb.GenerateRequest,
     parts: Sequence[pb.InfillPart],
     prepared: shard_pb2.ShardGenerateRequest,
     model: Model,
 ) -> Prepared:
+    _fit_default_min_tokens(request, prepared, 0)
     check_infilling(request, prepared.decoding, model)
     block_length = prepared.decoding.block_length
     if parts:

@@ -146,6 +146,11 @@ def test_ids_steps_seed_and_drafts_come_over_http(agent, api):
     assert any(any(choice.draft["masked"]) for choice in choices if hasattr(choice, "draft"))
 
 
+def test_a_choice_names_the_stop_string_that_cut_it(api):
+    [choice] = api.chat.completions.create(model=MODEL, messages=user(RESULT), stop=", 42").choices
+    assert (choice.message.content, choice.stop_reason) == ("7, 15", ", 42")
+
+
 @pytest.mark.parametrize("origin", [ORIGIN, "https://other.example.com"])
 def test_only_a_listed_origin_may_call_from_a_browser(agent, origin):
     allowed = origin if origin == ORIGIN else None

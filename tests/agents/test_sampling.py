@@ -2,7 +2,8 @@
 
 import pytest
 
-from demask import DemaskError
+from demask import DemaskError, Hole
+from demo.tokenizer import MASK_ID
 from tests.sampling.test_steering import EVERYTHING
 from tests.support.agent_model import AFTER_RESULT, RESULT
 from tests.support.checkpoints import random_prompt, reference_flags
@@ -47,6 +48,7 @@ def test_what_cannot_change_the_answer_changes_nothing(agent):
         {"min_tokens": 9, "max_tokens": 8},
         {"min_tokens": 1, "regex": "a"},
         {"logit_bias": {768: 1}},
+        {"logit_bias": {MASK_ID: 1}},
         {"logit_bias": {5: float("nan")}},
         {"logit_bias": {5: 101}},
         {"logit_bias": {"five": 1}},
@@ -58,6 +60,16 @@ def test_a_bad_value_is_refused_by_name(agent, options):
     with pytest.raises(DemaskError) as raised:
         agent.client.generate(user(RESULT), **options)
     assert (raised.value.code.name, raised.value.field) == ("INVALID_ARGUMENT", next(iter(options)))
+
+
+@pytest.mark.slow
+def test_a_default_min_tokens_gives_way_to_the_request():
+    with Stack(min_tokens=30) as stack:
+        assert len(stack.client.generate(user(RESULT), max_tokens=40).token_ids) >= 30
+        assert len(stack.client.generate(user(RESULT), max_tokens=20).token_ids) == 20
+        assert stack.client.generate(user(RESULT), min_tokens=0).text == AFTER_RESULT
+        assert stack.client.generate(user(RESULT), choice=["a"]).text == "a"
+        assert stack.client.infill(["Sort", Hole(2)], ignore_eos=True).fills[0].token_ids
 
 
 @pytest.mark.slow

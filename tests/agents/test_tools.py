@@ -73,6 +73,9 @@ def test_reasoning_comes_apart_for_a_caller_that_expects_it(agent):
 def test_a_constraint_holds_for_the_content_and_leaves_the_thinking_free(agent):
     reply = agent.client.generate(user(SUM), regex=r"The answer is [0-9]{2}!")
     assert (reply.reasoning, reply.text) == (THOUGHT, "The answer is 25!")
+    off = {"enable_thinking": False}
+    reply = agent.client.generate(user(SUM), choice=["25"], chat_template_kwargs=off)
+    assert (reply.reasoning, reply.text) == ("", "25")
 
 
 @pytest.mark.parametrize(
@@ -108,6 +111,8 @@ def test_a_call_that_max_tokens_cuts_short_stays_text(agent):
         ({"tools": [SAVE, SAVE]}, "tools[1]"),
         ({"tools": [{"type": "web_search"}]}, "tools[0]"),
         ({"tools": [SAVE], "tool_choice": PAINT}, "tool_choice"),
+        ({"tools": [SAVE | {"strict": True}]}, "tools[0].function.strict"),
+        ({"tools": [{"function": {"name": "f", "paramters": {}}}]}, "tools[0].function.parameters"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     ],

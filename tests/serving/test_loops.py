@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 
-from demask import DemaskError
+from demask import DemaskError, Hole
 from demask_shard.step.noise import gumbel, noise_keys
 from tests.support.checkpoints import reference_flags
 from tests.support.servers import Stack, user
@@ -77,6 +77,11 @@ def test_jacobi_takes_no_rule(smollm, options):
         DemaskError, match=f"INVALID_ARGUMENT: {next(iter(options))} does not apply.*jacobi loop"
     ):
         smollm.client.generate("x", **options)
+
+
+def test_a_causal_model_fills_no_hole(smollm):
+    with pytest.raises(DemaskError, match="INVALID_ARGUMENT: infilling needs a diffusion model"):
+        smollm.client.infill(["x", Hole(1)])
 
 
 def test_smollm2_answers_exactly_as_transformers_does(smollm):

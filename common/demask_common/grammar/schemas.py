@@ -84,6 +84,9 @@ class _Rewriter:
     def rewrite(self) -> Schema:
         if self._draft is Draft3Validator:
             raise self._unsupported("draft 3", "#")
+        if isinstance(self._root, dict) and "schema" in self._root and "name" in self._root:
+            message = f"{self._field} must be the schema itself, without a name around it"
+            raise invalid(message, self._field)
         self._check(self._root, "#")
         root = self._rewrite(self._root, self._root, "#")
         while self._targets:
@@ -193,7 +196,7 @@ class _Rewriter:
                 raise self._unsupported("a constant beyond 2^53", path)
         step = schema.get("multipleOf", 1)
         if step > LARGEST_NUMBER or step * 1024 % 1:
-            raise self._unsupported(f"multipleOf {step}, which has no exact binary form", path)
+            raise self._unsupported(f"multipleOf {step} (it has no exact binary form)", path)
 
         for inclusive, exclusive, inward in (
             ("minimum", "exclusiveMinimum", 1),

@@ -32,6 +32,8 @@ def answer_fields(reply: Reply, model: str) -> Record:
     for key in WEIGHTS_KEYS:
         if value := getattr(reply, key):
             record[key] = value
+    if reply.stop_string:
+        record["stop_string"] = reply.stop_string
     if reply.reasoning:
         record["reasoning"] = reply.reasoning
     if reply.tool_calls:

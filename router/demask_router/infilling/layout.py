@@ -26,8 +26,12 @@ def check_infilling(request: pb.GenerateRequest, decoding: pb.Decoding, model: M
     """For a request that has a suffix, or that holds the options of an Infill."""
     info = model.info
     subject, field = ("suffix", "suffix") if request.suffix else ("infilling", "parts")
+    if info.loop == "jacobi":
+        raise unsupported(f"{subject} needs a diffusion model, and {info.name} is causal", field)
     if not info.has_infill:
-        message = f"{subject} needs a model with masks, on native shards of this release"
+        message = (
+            f"{subject} is not supported by the sglang engine or by shards of an older release"
+        )
         raise unsupported(message, field)
     if request.suffix and info.loop != "full_attention":
         reason = "under block diffusion an answer cannot see what follows it"

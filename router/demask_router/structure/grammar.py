@@ -1,5 +1,6 @@
 """The one grammar that holds a whole answer to its form. Only a compiler's process runs this."""
 
+import re
 from collections.abc import Mapping
 
 from demask.errors import DemaskError, Reason, invalid, unsupported
@@ -13,6 +14,7 @@ from demask_router.structure.tools import Tool
 
 # llguidance's errors have no types. These words only choose between two reasons for a refusal.
 UNSUPPORTED_WORDS = ("not supported", "unsupported", "unimplemented", "only supported")
+PLACE = re.compile(r"\bat (\d+)\((\d+)\): ")  # a line and a column, in an error of llguidance's
 
 
 def compile_form(form: Form, marker_ids: Mapping[str, int], tokenizer: GrammarTokenizer) -> str:
@@ -34,7 +36,7 @@ def _check(grammar: str, tokenizer: GrammarTokenizer, field: str) -> None:
         raise unsupported(f"{field} cannot be enforced: {_cause(warnings[0])}", field)
     matcher.compute_bitmask()
     if matcher.is_error():
-        cause = _cause(matcher.get_error())
+        cause = _with_callers_place(_cause(matcher.get_error()), field)
         refuse = unsupported if any(x in cause.lower() for x in UNSUPPORTED_WORDS) else invalid
         raise refuse(f"{field} cannot be compiled: {cause}", field)
     if matcher.is_stopped() and not matcher.is_accepting():
@@ -46,6 +48,13 @@ def _cause(error: str) -> str:
     lines = [line.strip() for line in error.splitlines()]
     kept = [line for line in lines if line.lstrip("0123456789 ")[:1] not in ("|", "^", "")]
     return " ".join(line[:200] for line in kept)[:400]
+
+
+def _with_callers_place(cause: str, field: str) -> str:
+    """Only a grammar has lines of the caller's, and its check puts one line before them."""
+    if field != "grammar":
+        return PLACE.sub("", cause)
+    return PLACE.sub(lambda place: f"at line {int(place[1]) - 1}, column {place[2]}: ", cause)
 
 
 class _FormRules:

@@ -77,6 +77,8 @@ def _thinking(
         return Thinking.NONE
     if is_bound and "enable_thinking" not in tokenizer.template.variables:
         return Thinking.NONE  # Such a template only tidies up thoughts in the history.
+    if is_bound and prompt.forbids_thinking:
+        return Thinking.NONE
     return Thinking.OPTIONAL
 
 

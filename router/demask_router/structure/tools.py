@@ -60,6 +60,7 @@ def _check_tool(tool: dict[str, Any], path: str) -> str:
     path += ".function"
     if not isinstance(function, dict):
         raise invalid(f"{path} must be an object with a name", path)
+    _refuse_misplaced_keys(tool, path)
     name = function.get("name")
     if not isinstance(name, str) or not NAME.fullmatch(name):
         expected = "1 to 128 letters, digits, dots, dashes or underscores"
@@ -72,6 +73,18 @@ def _check_tool(tool: dict[str, Any], path: str) -> str:
         if not isinstance(function.get(key), kind | None):
             raise invalid(f"{path}.{key} must be {expected}", f"{path}.{key}")
     return name
+
+
+def _refuse_misplaced_keys(tool: dict[str, Any], path: str) -> None:
+    """Other keys go to the template as they are, but these would leave a schema unenforced."""
+    for key in ("parameters", "strict"):
+        if key in tool:
+            raise invalid(f"{key} belongs inside {path}, not beside it", f"{path}.{key}")
+    function = tool["function"]
+    unknown = function.keys() - {"name", "description", "parameters", "strict", "return"}
+    if unknown and "parameters" not in function:
+        message = f"{path} has {min(unknown)!r:.40} but no parameters, where its schema belongs"
+        raise invalid(message, f"{path}.parameters")
 
 
 def allowed_calls(request: pb.GenerateRequest, offered: Sequence[dict[str, Any]]) -> Calls | None:

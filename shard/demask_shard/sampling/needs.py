@@ -22,7 +22,7 @@ NO_ADJUSTMENTS: HostAdjustments = Adjustments(np.zeros(0, np.int32), *np.zeros((
 
 
 class Need(enum.IntFlag):
-    """A row has one of the first two, or else any mix of the others."""
+    """GREEDY and LOGITS stand alone. The other flags combine, and each implies stored logits."""
 
     GREEDY = 0  # No logits are stored.
     LOGITS = 1  # The row has a temperature or biases.
@@ -31,6 +31,7 @@ class Need(enum.IntFlag):
     CUT_OFFS = 8
     DETAILS = 16
     # Only some tokens are allowed. Such a row is sure to get its token, so it keeps no embedding.
+    # This must be the highest flag, because the sampler expects these rows to come last.
     BITMASK = 32
 
     @property

@@ -34,7 +34,10 @@ Bitmask = NDArray[np.int32]
 
 
 class HeadInputs(NamedTuple):
-    """What goes through the head at once. What few rows have is no column of theirs."""
+    """What goes through the head at once.
+
+    Bitmasks and controls are kept apart from the columns, because few rows have them.
+    """
 
     rows: HostRows
     bitmasks: Mapping[int, Bitmask]  # by the index of the row

@@ -47,6 +47,7 @@ class Choice(Work):
     fixed_at: NotRequired[list[int]]
     draft: NotRequired[Json]
     finish_reason: str | None
+    stop_reason: NotRequired[str]  # vLLM's name for the stop string that ended the answer
 
 
 class CompletionUsage(TypedDict):
@@ -167,6 +168,8 @@ class CompletionWriter(Writer):
             choice["finish_reason"] = FINISH_REASONS[ending.finish_reason]
             choice["steps"] = ending.stats.steps
             choice["seed"] = ending.seed
+            if ending.stop_string:
+                choice["stop_reason"] = ending.stop_string
         return choice
 
     def _delta(self, index: int, commit: pb.Commit) -> AssistantMessage:

@@ -3,7 +3,6 @@ from itertools import accumulate
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from demask_common.settings import Settings
 from demask_shard.decoding.cohort import Cohort, Commit
@@ -65,7 +64,9 @@ class Jacobi(Loop):
 
     def rows(self, first_token: int) -> HostRows:
         """The last accepted token and every guess, and then any row for `bitmask`."""
-        positions = self._row_positions()
+        positions = np.arange(self._final_length(), self.positions_needed)
+        if self._is_strict:
+            positions = np.append(positions, positions[0])
         return greedy_rows(positions - self.cached + first_token)._replace(
             temperatures=np.full(len(positions), self.settings.temperature, np.float32),
             noise_keys=noise_keys(self.settings.seed, positions, 0),
@@ -75,16 +76,22 @@ class Jacobi(Loop):
         """Each row counts the guesses before it, since it is only taken if they were right."""
         if self.steering is None:
             return []
-        controls = []
-        for row, position in enumerate(self._row_positions().tolist(), first_row):
-            end = position + 1
-            may_stop = end - self.answer_start >= self.steering.min_tokens
-            adjustments = self._adjustments(self.canvas[:end], end, may_stop)
-            controls.append(self.steering.controls(slice(row, row + 1), adjustments))
-        return controls
+        accepted = len(self._text)
+        tally = self._tally(self.canvas[:accepted], accepted, upcoming=self._guesses)
+        tokens_to_go = self.answer_start + self.steering.min_tokens - accepted
+        tables = [tally.adjustments(may_stop=tokens_to_go <= 0)]
+        for count, guess in enumerate(self._guesses, 1):
+            tally.add(guess)
+            tables.append(tally.adjustments(may_stop=tokens_to_go <= count))
+        if self._is_strict:
+            tables.append(tables[0])
+        return [
+            self.steering.controls(slice(row, row + 1), table)
+            for row, table in enumerate(tables, first_row)
+        ]
 
     def bitmask(self) -> Bitmask | None:
-        """That of its last row."""
+        """The bitmask for its extra last row, once the grammar has rejected a token."""
         return self.matcher.bitmask() if self.matcher and self._is_strict else None
 
     def accept(self, candidates: list[int], logprobs: Floats, summaries: Summaries) -> Commit:
@@ -107,10 +114,6 @@ class Jacobi(Loop):
         self.mark_cached(self._final_length())
         self._guess(unaccepted=candidates[count : len(self._guesses) + 1])
         return commit
-
-    def _row_positions(self) -> NDArray[np.intp]:
-        positions = np.arange(self._final_length(), self.positions_needed)
-        return np.append(positions, positions[0]) if self._is_strict else positions
 
     def _valid_rows(self, matcher: Matcher, candidates: list[int], verified: int) -> slice:
         """The rows whose candidates are taken, out of the first `verified` and the last."""

@@ -7,9 +7,9 @@ import numpy as np
 from demask_common.settings import Settings
 from demask_shard.decoding.cohort import Cohort
 from demask_shard.decoding.matcher import Matcher
+from demask_shard.decoding.penalties import Tally
 from demask_shard.decoding.predictions import Ids
 from demask_shard.decoding.steering import Steering
-from demask_shard.step.controls import HostAdjustments
 from demask_shard.step.pages import PageTable
 from demask_shard.step.segments import Segment, Visibility
 
@@ -137,13 +137,13 @@ class Loop(ABC):
     def _final_length(self) -> int:
         """How many positions a prefill can give their final KV."""
 
-    def _adjustments(self, seen: Ids, written_end: int, may_stop: bool) -> HostAdjustments | None:
-        """For rows that know the `seen` tokens, and the answer up to that position."""
+    def _tally(self, seen: Ids, written_end: int, upcoming: Sequence[int] = ()) -> Tally:
+        """Counts the `seen` tokens, and those that the model has written up to that position."""
         assert self.steering
         answer = self.canvas[self.answer_start : written_end]
         if self._given is not None:
             answer = answer[self._given[: len(answer)] == self.mask_id]
-        return self.steering.adjustments(seen, answer, may_stop)
+        return self.steering.tally(seen, answer, upcoming)
 
     def _segment(self, start: int, end: int) -> Segment:
         """Its token ids are a view of the canvas, so it stays true as the canvas changes."""

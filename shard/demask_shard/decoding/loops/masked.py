@@ -13,11 +13,12 @@ from demask_shard.decoding.cohort import Cohort, Commit
 from demask_shard.decoding.frontier import Frontier
 from demask_shard.decoding.loops.loop import Loop
 from demask_shard.decoding.matcher import Matcher
+from demask_shard.decoding.penalties import Tally
 from demask_shard.decoding.predictions import Ids, Predictions
 from demask_shard.decoding.rules import RULES
 from demask_shard.decoding.rules.rule import Blend
 from demask_shard.decoding.steering import TopLogprobs
-from demask_shard.step.controls import Controls, HostAdjustments
+from demask_shard.step.controls import Controls
 from demask_shard.step.noise import noise_keys
 from demask_shard.step.rows import COLUMN, SUMMARY_WIDTH, HostRows, Summaries, greedy_rows
 from demask_shard.step.segments import NO_BLEND, Segment
@@ -35,7 +36,7 @@ class MaskedLoop(Loop):
     _answer_columns: slice  # the block's positions that belong to the answer
     top_logprobs: dict[int, TopLogprobs]  # on request, by the column of a written token
     _steps_before_block: int
-    _block_adjustments: dict[bool, HostAdjustments | None]  # by whether a row may stop
+    _block_tally: Tally | None  # None until `controls` needs it
 
     def __init__(
         self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int
@@ -84,23 +85,19 @@ class MaskedLoop(Loop):
     def controls(self, first_row: int, columns: NDArray[np.intp]) -> list[Controls]:
         """For its rows, which are those of these columns of the open block."""
         assert self.steering
-        first_stop = self.answer_start + self.steering.min_tokens - self.block_start  # a column
-        if not self._block_adjustments:
+        if self._block_tally is None:
             # This is the block's first step, so the canvas holds final tokens alone.
             seen = self.canvas[self.canvas != self.mask_id]
-            self._block_adjustments = {
-                may_stop: self._adjustments(seen, self.block_start, may_stop)
-                for may_stop in ((True, False) if first_stop > 0 else (True,))
-            }
-        middle_row = first_row + int(columns.searchsorted(first_stop))
-        runs = {
-            False: slice(first_row, middle_row),
-            True: slice(middle_row, first_row + len(columns)),
-        }
+            self._block_tally = self._tally(seen, self.block_start)
+
+        # The rows before `split` lie within min_tokens, and may not stop.
+        first_stop_column = self.answer_start + self.steering.min_tokens - self.block_start
+        split = first_row + int(columns.searchsorted(first_stop_column))
+        end_row = first_row + len(columns)
         return [
-            self.steering.controls(rows, self._block_adjustments[may_stop])
-            for may_stop, rows in runs.items()
-            if rows.start < rows.stop
+            self.steering.controls(slice(start, end), self._block_tally.adjustments(may_stop))
+            for start, end, may_stop in ((first_row, split, False), (split, end_row, True))
+            if start < end
         ]
 
     @abstractmethod
@@ -157,7 +154,7 @@ class MaskedLoop(Loop):
         self.positions_needed = self.block_end if self.exact_cache else self.length
         self._answer_columns = slice(max(0, self.prompt_length - start), self.block_end - start)
         self._steps_before_block = self.steps
-        self._block_adjustments = {}
+        self._block_tally = None
         self.top_logprobs = {}
         self.frontier = None
         if self.matcher:
@@ -249,7 +246,10 @@ class DenoisingCohort(Cohort):
         return self._loops[index].controls(first_row, self._columns[first_row:end_row])
 
     def _note_top_logprobs(self, index: int, summaries: Summaries) -> None:
-        """Does so for the tokens of this step. One that a grammar wrote may lack a row."""
+        """Records the likeliest tokens at each position that this step wrote.
+
+        A position that a grammar wrote may have had no row.
+        """
         loop, blocks = self._loops[index], self._blocks
         is_new = ~blocks.masked[index] & (blocks.fixed_at[index] == blocks.step[index] - 1)
         for column in is_new.nonzero()[0].tolist():
