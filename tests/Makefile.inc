@@ -6,7 +6,7 @@ APT_INSTALL := apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get inst
 
 .PHONY: test-clients test-compat test-faults test-languages test-installs
 
-test-clients: .venv/installed-dev .venv-clients/installed  ## Agent frameworks, in an environment of their own.
+test-clients: .venv/installed-dev .venv-clients/installed  ## Agent frameworks and guidellm, in an environment of their own.
 	$(BIN)/pytest tests/clients
 
 test-compat: .venv/installed-dev  ## Today's code against each release. It needs the git history.
