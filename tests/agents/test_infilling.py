@@ -77,6 +77,7 @@ def test_a_stop_id_cuts_its_own_fill_and_no_other(reference):
     assert (whole.token_ids, whole.finish_reason) == (second.token_ids, "length")
 
 
+@pytest.mark.slow
 def test_a_gap_that_is_longer_than_a_step_is_read_like_a_prompt():
     parts = [[5], Hole(3), random_prompt(150), Hole(5), random_prompt(90, 1), Hole(2)]
     expected = [[each.token_id for each in fill] for fill in plain_fills("llada2", parts)]

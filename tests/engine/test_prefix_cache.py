@@ -46,6 +46,7 @@ def test_the_second_turn_of_a_long_chat_reads_only_what_is_new(cold):
 
 
 @pytest.mark.parametrize("rule", ["threshold", "joint"])
+@pytest.mark.slow
 def test_each_block_length_has_a_cache_of_its_own(cold, rule):
     engine, prompt = make_engine(prefix_cache=True), random_prompt(250)
     for block_length in (32, 8, 7, 48, 64):

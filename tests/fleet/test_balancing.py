@@ -159,6 +159,7 @@ def test_thousands_of_cancelled_streams_are_each_cleaned_up_once_and_memory_leve
         shard.wait_idle()
 
 
+@pytest.mark.slow
 def test_a_caller_that_stops_reading_stalls_no_one(fleet):
     decoding = pb.Decoding(rule="fixed", steps=256, block_length=256)
     request = pb.GenerateRequest(
@@ -178,6 +179,7 @@ def test_a_caller_that_stops_reading_stalls_no_one(fleet):
         assert sum(len(event.commit.token_ids) for event in unread) == 511
 
 
+@pytest.mark.slow
 def test_probes_pass_while_every_shard_is_full(fleet):
     with running(fleet.client, 48, steps=2, max_tokens=20_000):
         assert all(

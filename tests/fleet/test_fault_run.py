@@ -5,6 +5,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import pytest
+
 from demask import Client
 from tests.support.checkpoints import random_prompt, reference_flags
 from tests.support.engines import make_engine, request, run
@@ -77,6 +79,7 @@ def run_under_faults(requests, rounds, chance):
     return results
 
 
+@pytest.mark.slow
 def test_no_stream_is_lost_and_each_equals_its_undisturbed_run():
     """`make test-faults` has the long run."""
     streams = 100

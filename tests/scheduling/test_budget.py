@@ -47,6 +47,7 @@ def test_a_prompt_and_a_stream_that_cannot_share_a_step_take_turns(stream_block,
 
 
 @pytest.mark.parametrize("budget", [1024, 8192])
+@pytest.mark.slow
 def test_a_small_request_takes_part_in_most_steps_beside_ten_huge_blocks_which_also_advance(budget):
     huge = [stream(1024, max_tokens=1) for _ in range(10)]
     steps = steps_of([*huge, stream(max_tokens=200)], 50, budget=budget)

@@ -61,8 +61,8 @@ BAD_REQUESTS = [
     ("x", {"cache": "duel"}, "cache must be one of 'prefix', 'dual'"),
     ("x", {"cont_weight": 0.3}, "cont_weight does not apply.*block_diffusion loop"),
     ("x", {"drafts": True}, "drafts needs a stream"),
-    ("x", {"frequency_penalty": 1}, "frequency_penalty is not a supported setting"),
-    ("x", {"json_schema": "{}"}, "json_schema is not a supported setting"),
+    ("x", {"length_penalty": 1}, "length_penalty is not a supported setting"),
+    ("x", {"json_schema": "{"}, "json_schema.*JSON"),
 ]
 
 

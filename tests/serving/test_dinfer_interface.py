@@ -74,6 +74,7 @@ def assert_traces_hold(server, family):
         )
 
 
+@pytest.mark.slow
 def test_two_servers_at_once_each_give_their_own_traces_and_counts(server):
     with start("llada_moe", model_type="llada-moe", backend="vllm") as other:
         assert_traces_hold(other, "llada_moe")

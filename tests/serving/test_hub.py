@@ -42,6 +42,7 @@ def test_a_revision_is_resolved_once_and_pins_the_weights(hub, tmp_path):
         assert f"is commit {second}" in unpinned.log
 
 
+@pytest.mark.slow
 def test_serve_restarts_a_shard_on_the_commit_that_it_began_with(hub, tmp_path):
     with Server("serve", hub.environment, **FLAGS) as server:
         assert server.address

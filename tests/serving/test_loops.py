@@ -111,6 +111,7 @@ def test_smollm2_answers_exactly_as_transformers_does(smollm):
     )
 
 
+@pytest.mark.slow
 def test_penalties_and_cut_offs_on_smollm2_equal_transformers(smollm):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

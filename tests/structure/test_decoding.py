@@ -174,6 +174,7 @@ def test_a_causal_model_gives_the_same_answer_with_any_number_of_guesses(models)
     assert [answer.token_ids for answer in answers(model.driver, cases)] == expected
 
 
+@pytest.mark.slow
 def test_preemption_and_free_neighbours_change_no_token(models):
     model = models["llada2"]
     cases = [model.random_case(seed)[1] for seed in range(6)]
