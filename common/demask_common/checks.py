@@ -55,6 +55,11 @@ def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
     return resolved
 
 
+def settings_among(decoding: pb.Decoding, names: Sequence[str]) -> list[str]:
+    """Those of the names that are set in the message."""
+    return [field.name for field, _ in decoding.ListFields() if field.name in names]
+
+
 def drop_idle_settings(decoding: pb.Decoding) -> None:
     """Clears the sampling settings that cannot change the answer, so that any shard may take it."""
     for name in SAMPLING_SETTINGS:
@@ -114,8 +119,7 @@ def _check_engine(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) 
     }
     refused = [name for name, can in supported.items() if not can and getattr(request, name)]
     if not model.has_sampling:
-        given = [field.name for field, _ in request.decoding.ListFields()]
-        refused += [name for name in given if name in SAMPLING_SETTINGS]
+        refused += settings_among(request.decoding, SAMPLING_SETTINGS)
     if refused:
         name = refused[0]
         if model.engine == "native":

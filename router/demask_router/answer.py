@@ -6,6 +6,7 @@ from copy import copy
 from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2
+from demask_common.checks import settings_among
 from demask_common.settings import PENALTIES
 from demask_router.model import Model
 from demask_router.shard import Shard
@@ -124,7 +125,7 @@ class Answer:
         request = copy(self._prepared)
         request.prompt_ids.extend(self._token_ids)
         request.max_tokens -= len(self._token_ids)
-        has_penalty = any(field.name in PENALTIES for field, _ in request.decoding.ListFields())
+        has_penalty = bool(settings_among(request.decoding, PENALTIES))
         # An older shard refuses answer_tokens, so it is sent only when it is needed.
         if request.grammar or request.infill_ids or has_penalty:
             request.answer_tokens = len(self._token_ids)

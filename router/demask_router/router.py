@@ -149,7 +149,7 @@ class Router:
                             if answer.finish_reason:
                                 break
             except DemaskError as error:
-                if error.field == "grammar":
+                if isinstance(answer, Answer) and error.field == "grammar":
                     raise answer.grammar_error(error) from None
                 if failover.record_failure(shard, answer.remainder(), error):
                     self._failovers.inc()

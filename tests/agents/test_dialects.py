@@ -18,7 +18,7 @@ from tests.support.agent_model import (
     SUM,
     THOUGHT,
 )
-from tests.support.servers import user
+from tests.support.servers import Server, user
 
 MODEL = "agent"
 RESPONSES_SAVE = {"type": "function", "name": "save", "parameters": PARAMETERS, "strict": True}
@@ -134,6 +134,17 @@ def test_each_dialect_says_how_its_answer_ended(api, messages_api):
     assert (stopped.content[0].text, stopped.stop_sequence) == ("7, 15", ", 42")
     counted = messages_api.count_tokens(model=MODEL, messages=user(RESULT))
     assert counted.input_tokens == response.usage.input_tokens
+
+
+def test_anthropics_client_brings_its_key_in_its_own_header(agent):
+    keys = {"DEMASK_API_KEY": "right"}
+    with Server("router", keys, shard=(agent.shard.address,), http_port=0) as router:
+        base_url = router.http_url.removesuffix("/v1")
+        with anthropic.Anthropic(base_url=base_url, api_key="right") as client:
+            reply = message(client.messages, False, messages=user(RESULT))
+            assert reply.content[0].text == AFTER_RESULT
+            with pytest.raises(anthropic.AuthenticationError):
+                message(client.with_options(api_key="wrong").messages, False, messages=user(RESULT))
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,19 @@ def test_a_call_that_is_not_allowed_stays_text(agent, options):
     assert reply.text == agent.client.generate(user(ABOUT_MIA)).text
 
 
+@pytest.mark.parametrize(("allowed", "calls"), [(SAVE, [("save", MIA)]), (PAINT, [])])
+def test_allowed_tools_narrows_the_offer_over_grpc_and_responses(agent, api, allowed, calls):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [allowed]}}
+    reply = agent.client.generate(user(ABOUT_MIA), tools=[SAVE, PAINT], tool_choice=choice)
+    assert calls_of(reply) == calls
+
+    tools = [{"type": "function", **tool["function"]} for tool in (SAVE, PAINT)]
+    named = {"type": "function", "name": allowed["function"]["name"]}
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [named]}
+    output = api.responses.create(input=ABOUT_MIA, tools=tools, tool_choice=choice).output
+    assert [item.type for item in output] == ["function_call" if calls else "message"]
+
+
 def test_a_call_that_max_tokens_cuts_short_stays_text(agent):
     reply = agent.client.generate(user(ABOUT_MIA), tools=[SAVE], max_tokens=6)
     assert (reply.tool_calls, reply.finish_reason) == ([], "length")

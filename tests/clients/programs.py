@@ -7,6 +7,7 @@ import json
 import sys
 
 import agents
+import openai
 import pydantic_ai
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
@@ -32,6 +33,13 @@ def save(people: list[Person]) -> str:
     """Saves people."""
     saved.extend(person.model_dump() for person in people)
     return RESULT
+
+
+def openai_typed():
+    messages = [{"role": "user", "content": PROMPT}]
+    completions = openai.OpenAI().chat.completions
+    completion = completions.parse(model="typed", messages=messages, response_format=People)
+    return completion.choices[0].message.parsed.model_dump()
 
 
 def langchain_typed():
@@ -71,7 +79,7 @@ def openai_agents_tools():
 outcomes = {}
 for program in (
     *(langchain_typed, pydantic_ai_typed, pydantic_ai_typed_by_a_tool, openai_agents_typed),
-    *(langchain_tools, openai_agents_tools),
+    *(openai_typed, langchain_tools, openai_agents_tools),
 ):
     saved.clear()
     outcomes[program.__name__] = {"output": program(), "saved": list(saved)}

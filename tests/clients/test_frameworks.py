@@ -42,7 +42,13 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "program",
-    ["langchain_typed", "pydantic_ai_typed", "pydantic_ai_typed_by_a_tool", "openai_agents_typed"],
+    [
+        "openai_typed",
+        "langchain_typed",
+        "pydantic_ai_typed",
+        "pydantic_ai_typed_by_a_tool",
+        "openai_agents_typed",
+    ],
 )
 def test_typed_output_is_right(outcomes, program):
     assert outcomes[program]["output"] == MIA

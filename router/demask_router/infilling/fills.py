@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 
-from demask.errors import DemaskError
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import shard_pb2
 from demask_router.answer import Answer
@@ -54,9 +53,6 @@ class Fills:
 
     def remainder(self) -> shard_pb2.ShardGenerateRequest:
         return self._span.remainder()
-
-    def grammar_error(self, error: DemaskError) -> DemaskError:
-        return error
 
     def events(self, progress: shard_pb2.ShardGenerateResponse) -> Events:
         return self._split(self._span.events(progress))

@@ -62,7 +62,7 @@ class Steering:
         )
 
     def top_of(self, summary: NDArray[np.float32], mask_id: int) -> TopLogprobs:
-        """From one row's summary with its details. Of equals, the lower id comes first."""
+        """The likeliest tokens in one row's details. In a tie, the lower id comes first."""
         details = summary[SUMMARY_WIDTH:]
         pairs = zip(map(int, details[TOP_IDS]), details[TOP_LOGPROBS].tolist(), strict=True)
         ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))

@@ -8,7 +8,7 @@ from pydantic import Field
 from demask import Prompt
 from demask.errors import invalid
 from demask.v1 import inference_pb2 as pb
-from demask_common.checks import drop_idle_settings, resolve_decoding
+from demask_common.checks import drop_idle_settings, resolve_decoding, settings_among
 from demask_common.settings import MAX_TOP_LOGPROBS, PENALTIES
 from demask_router.call import Call
 from demask_router.http.bodies import Fields, Items, Json, TextPart, text_of
@@ -243,7 +243,6 @@ def _picks_the_likeliest(request: pb.GenerateRequest, model: Model) -> bool:
     rule_has_bias = decoding.rule == "credit" or (
         decoding.rule == "joint" and decoding.penalty_lambda
     )
-    has_penalty = any(field.name in PENALTIES for field, _ in decoding.ListFields())
-    has_bias = rule_has_bias or has_penalty or request.logit_bias
+    has_bias = rule_has_bias or settings_among(decoding, PENALTIES) or request.logit_bias
     may_have_grammar = request.tools or constraint_of(request)
     return not (decoding.temperature or has_bias or may_have_grammar)

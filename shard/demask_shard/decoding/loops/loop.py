@@ -69,7 +69,7 @@ class Loop(ABC):
         self._offer: Offer | None = None
 
     def give(self, answer: Sequence[int]) -> None:
-        """Leaves only the masks of the whole answer to write. This must precede the first step."""
+        """Takes the whole answer, with masks in its holes. It must come before the first step."""
         assert self.fills_holes
         self._given = np.array(answer, np.int32)
         done = self.prompt_length - self.answer_start

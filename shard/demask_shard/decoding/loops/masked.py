@@ -83,7 +83,7 @@ class MaskedLoop(Loop):
         return self.settings
 
     def controls(self, first_row: int, columns: NDArray[np.intp]) -> list[Controls]:
-        """For its rows, which are those of these columns of the open block."""
+        """The controls for its rows, one for each of these columns of the open block."""
         assert self.steering
         if self._block_tally is None:
             # This is the block's first step, so the canvas holds final tokens alone.
