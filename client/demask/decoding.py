@@ -33,4 +33,15 @@ class DecodingOptions(TypedDict, total=False):
     frequency_penalty: float | None
     repetition_penalty: float | None
     min_tokens: int | None
+    loop: str | None
+    sub_block_length: int | None
+    rank_by: str | None
+    schedule_eps: float | None
+    draft_adapter: bool | None
+    max_denoising_steps: int | None
+    t_max: float | None
+    t_min: float | None
+    entropy_bound: float | None
+    stability_threshold: int | None
+    confidence_threshold: float | None
     # END SETTINGS

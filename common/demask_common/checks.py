@@ -3,7 +3,7 @@
 Each error is INVALID_ARGUMENT and names the field and its limit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 
 from google.protobuf.message import Message
@@ -28,31 +28,50 @@ MAX_GRAMMAR_BYTES = 2 * 2**20
 MAX_BIASED_TOKENS = 1024
 LARGEST_BIAS = 100
 
+# A model's own fields describe its default loop.
+LoopDescription = pb.ModelInfo | pb.LoopInfo
+
 
 def resolve_decoding(given: pb.Decoding, model: pb.ModelInfo) -> pb.Decoding:
     """The given settings over the model's defaults. One that would have no effect is refused."""
     resolved = pb.Decoding()
     resolved.MergeFrom(model.defaults)
+    loop = loop_of(given, model)
+    if isinstance(loop, pb.LoopInfo):
+        resolved.MergeFrom(loop.defaults)
     resolved.MergeFrom(given)
+    if not model.loops:
+        resolved.ClearField("loop")  # It changes nothing, and older shards would refuse it.
     _check_values(resolved, model)
-    in_use = settings_read(model, resolved.rule)
+    in_use = {"loop", *settings_read(loop, resolved.rule)}
     for field, _ in given.ListFields():
         # Whether a shard can honour a sampling setting matters only if it asks for something.
         if field.name not in in_use and field.name not in SAMPLING_SETTINGS:
-            readers = [rule.name for rule in model.rules if field.name in rule.settings]
+            readers = [rule.name for rule in loop.rules if field.name in rule.settings]
             if readers:
                 raise unsupported(
                     f"{field.name} does not apply to rule {resolved.rule!r}, "
                     f"only to: {', '.join(readers)}",
                     field.name,
                 )
-            raise unsupported(
-                f"{field.name} does not apply to this model, which uses the {model.loop} loop",
-                field.name,
-            )
+            subject = f"the {given.loop or model.loop} loop"
+            if not model.loops:
+                subject = f"this model, which uses {subject}"
+            raise unsupported(f"{field.name} does not apply to {subject}", field.name)
         if field.name in CACHE_SETTINGS and resolved.cache in NO_CACHE:
             raise unsupported(f"{field.name} does not apply without a cache", field.name)
     return resolved
+
+
+def loop_of(decoding: pb.Decoding, model: pb.ModelInfo) -> LoopDescription:
+    """The loop that the settings choose."""
+    if decoding.loop in ("", model.loop):
+        return model
+    for loop in model.loops:
+        if loop.name == decoding.loop:
+            return loop
+    names = " or ".join([loop.name for loop in model.loops] or [model.loop])
+    raise invalid(f"loop must be {names} for this model, not {decoding.loop!r:.40}", "loop")
 
 
 def settings_among(decoding: pb.Decoding, names: Sequence[str]) -> list[str]:
@@ -70,10 +89,10 @@ def drop_idle_settings(decoding: pb.Decoding) -> None:
         decoding.ClearField("top_k")
 
 
-def settings_read(model: pb.ModelInfo, rule_name: str) -> set[str]:
-    """The names of the settings that the model's loop reads, and those that the rule does."""
-    names = set(model.settings)
-    for rule in model.rules:
+def settings_read(loop: LoopDescription, rule_name: str) -> set[str]:
+    """The names of the settings that the loop reads, and those that the rule does."""
+    names = set(loop.settings)
+    for rule in loop.rules:
         if rule.name == rule_name:
             names.update(rule.settings)
     return names
@@ -84,10 +103,13 @@ def _check_values(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
         if violation := SPECS[field.name].violation(value):
             raise invalid(f"{field.name} {violation}", field.name)
     _check_fixed(decoding, model)
-    rules = [rule.name for rule in model.rules]
+    if decoding.HasField("t_max") and decoding.t_max <= decoding.t_min:
+        message = f"t_max must be above t_min, which is {decoding.t_min:g}, not {decoding.t_max:g}"
+        raise invalid(message, "t_max")
+    rules = [rule.name for rule in loop_of(decoding, model).rules]
     if rules and decoding.rule not in rules:
         raise invalid(
-            f"rule must be one of {', '.join(rules)} in the {model.loop} loop, "
+            f"rule must be one of {', '.join(rules)} in the {decoding.loop or model.loop} loop, "
             f"not {decoding.rule!r:.40}",
             "rule",
         )
@@ -98,11 +120,11 @@ def _check_fixed(decoding: pb.Decoding, model: pb.ModelInfo) -> None:
         value = getattr(decoding, name)
         fixed = getattr(model.defaults, name)
         if value != fixed:
-            raise unsupported(
-                f"{name} is fixed at {fixed!r} under the {model.engine} engine, "
-                f"so it cannot be {value!r:.40}",
-                name,
-            )
+            cause = f"under the {model.engine} engine"
+            if model.engine == "native":
+                cause = f"for {model.family} models"
+            message = f"{name} is fixed at {fixed!r} {cause}, so it cannot be {value!r:.40}"
+            raise unsupported(message, name)
 
 
 def _check_engine(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
@@ -182,6 +204,21 @@ def _check_infill(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) 
         raise invalid(message, "infill_ids")
     if request.grammar:
         raise invalid("infill_ids cannot go with a grammar", "infill_ids")
+    if request.decoding.rule == "indel":
+        raise unsupported("rule indel moves tokens, so it fills no holes: choose another", "rule")
+    if model.shifted and not request.prompt_ids:
+        raise unsupported(f"{model.name} needs at least 1 token before the first hole", "parts")
+    _refuse_reserved_ids("infill_ids", request.infill_ids, model)
+
+
+def _refuse_reserved_ids(field: str, token_ids: Iterable[int], model: pb.ModelInfo) -> None:
+    if not model.reserved_token_ids:
+        return
+    if found := set(model.reserved_token_ids).intersection(token_ids):
+        meaning = "an image" if model.family == "gemma" else "an edit"
+        raise invalid(
+            f"{field} holds {min(found)}, which stands for {meaning}, not for text", field
+        )
 
 
 def check_token_ids(field: str, token_ids: Sequence[int], model: pb.ModelInfo) -> None:
@@ -192,9 +229,14 @@ def check_token_ids(field: str, token_ids: Sequence[int], model: pb.ModelInfo) -
             raise invalid(f"{subject} holds {token_id}, outside {vocabulary}", field)
 
 
-def room_for_answer(prompt_length: int, block_length: int, model: pb.ModelInfo) -> int:
-    unusable = model.context_length % block_length if model.whole_blocks else 0
-    return model.context_length - unusable - prompt_length
+def room_for_answer(prompt_length: int, decoding: pb.Decoding, model: pb.ModelInfo) -> int:
+    block_length = decoding.block_length or Settings.block_length
+    room = model.context_length - prompt_length
+    if model.whole_blocks:
+        return room - model.context_length % block_length
+    if loop_of(decoding, model).whole_answer_blocks:
+        return room - room % block_length
+    return room
 
 
 def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
@@ -208,6 +250,7 @@ def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInf
     _check_infill(request, model)
     prompt = list(request.prompt_ids)
     check_token_ids("prompt", prompt, model)
+    _refuse_reserved_ids("prompt", prompt[: len(prompt) - request.answer_tokens], model)
     check_token_ids("stop_token_ids", request.stop_token_ids, model)
     if model.HasField("mask_id") and model.mask_id in prompt:
         index = prompt.index(model.mask_id)
@@ -225,11 +268,11 @@ def check_fit(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> N
         raise invalid("prompt is empty; it needs at least 1 token", "prompt")
 
     block_length = request.decoding.block_length or Settings.block_length
-    usable = room_for_answer(0, block_length, model)
+    room = room_for_answer(prompt_length, request.decoding, model)
+    usable = prompt_length + room
     rounding = ""
     if usable < model.context_length:
         rounding = f" ({usable} positions fit in whole blocks of block_length {block_length})"
-    room = usable - prompt_length
     if room < 1:
         cause = f"prompt is too long: its {prompt_length} tokens leave no room for an answer"
         raise context_overflow(model, cause + rounding, "prompt")

@@ -52,7 +52,8 @@ class Settings:
     """
 
     temperature: float = setting(
-        "0 is greedy. Above 0, candidates are drawn from softmax(logits / temperature).",
+        "0 is greedy. Above 0, candidates are drawn from softmax(logits / temperature). In the "
+        "canvas loop it multiplies the schedule, and 0 means 1 with a default seed of 0.",
         number=1,
         default=0.0,
         low=0,
@@ -74,8 +75,8 @@ class Settings:
         high=MAX_BLOCK_LENGTH,
     )
     rule: str = setting(
-        "Which positions get a token at each step: threshold, credit, hierarchy, fixed, soft or "
-        "joint. The model's description lists those that it can run.",
+        "Which positions get a token at each step: threshold, credit, hierarchy, fixed, soft, "
+        "joint, indel or scheduled. The model's description lists those that it can run.",
         number=4,
         default="threshold",
     )
@@ -87,7 +88,7 @@ class Settings:
         high=1,
     )
     steps: int = setting(
-        "Fixed rule: the steps per block.",
+        "Fixed, scheduled and indel rules: the steps over which a block's masks are spread.",
         number=6,
         default=32,
         low=1,
@@ -107,14 +108,14 @@ class Settings:
         high=1,
     )
     edit_threshold: float = setting(
-        "Joint rule: the confidence above which a written token is replaced.",
+        "Joint and indel rules: the confidence above which a written token is replaced.",
         number=9,
         default=0.0,
         low=0,
         high=1,
     )
     max_post_edit_steps: int = setting(
-        "Joint rule: the most steps that a block takes after its last mask.",
+        "Joint and indel rules: the most steps that a block takes after its last mask.",
         number=10,
         default=16,
         low=0,
@@ -213,4 +214,81 @@ class Settings:
         default=0,
         low=0,
         high=INT32_MAX,
+    )
+    loop: str = setting(
+        "What the model sees at each step. Only Nemotron has a choice: seeded, speculative or "
+        "jacobi.",
+        number=24,
+        default="",
+        default_in_docs="The model's",
+    )
+    sub_block_length: int = setting(
+        "Subblock loop: how many neighbouring positions the threshold rule sees at a time.",
+        number=25,
+        default=8,
+        low=1,
+        high=MAX_BLOCK_LENGTH,
+    )
+    rank_by: str = setting(
+        "Scheduled rule: which masks go first. 'entropy' takes the lowest, 'margin' the widest "
+        "lead over the runner-up, and 'confidence' the highest.",
+        number=26,
+        default="entropy",
+        choices=("entropy", "margin", "confidence"),
+    )
+    schedule_eps: float = setting(
+        "Scheduled rule: the share of masks that the schedule leaves for its last step.",
+        number=27,
+        default=0.001,
+        low=0,
+        high=1,
+    )
+    draft_adapter: bool = setting(
+        "Speculative loop: whether drafts use the checkpoint's adapter, if it has one. The answer "
+        "is the same either way.",
+        number=28,
+        default=True,
+    )
+    max_denoising_steps: int = setting(
+        "Canvas loop: the most steps that a block takes.",
+        number=29,
+        default=48,
+        low=1,
+        high=1024,
+    )
+    t_max: float = setting(
+        "Canvas loop: the temperature of a block's first step.",
+        number=30,
+        default=0.8,
+        low=0,
+        high=100,
+    )
+    t_min: float = setting(
+        "Canvas loop: what the temperature falls towards. It must be below t_max.",
+        number=31,
+        default=0.4,
+        low=0,
+        high=100,
+    )
+    entropy_bound: float = setting(
+        "Canvas loop: how much entropy, in nats, the positions that a step accepts may add up to.",
+        number=32,
+        default=0.1,
+        low=0,
+        high=1000000,
+    )
+    stability_threshold: int = setting(
+        "Canvas loop: for how many steps a block's likeliest tokens must stay the same before it "
+        "can end.",
+        number=33,
+        default=1,
+        low=0,
+        high=1024,
+    )
+    confidence_threshold: float = setting(
+        "Canvas loop: the mean entropy, in nats, below which a block can end.",
+        number=34,
+        default=0.005,
+        low=0,
+        high=100,
     )

@@ -10,6 +10,7 @@ from demask_common.settings import NO_CACHE, Settings
 POSITIONS_PER_UNIT = 8
 # This is a guess for the rules whose pace depends on the model's confidence.
 USUAL_TOKENS_PER_STEP = 4
+USUAL_CANVAS_STEPS = 12  # per block, as Google reports for DiffusionGemma
 
 # A router holds a request's settings as a message, and a shard as a dataclass with the same fields.
 AnySettings = Settings | pb.Decoding
@@ -18,7 +19,11 @@ AnySettings = Settings | pb.Decoding
 def outstanding_work(
     loop: str, settings: AnySettings, *, prompt_tokens: int, max_tokens: int, committed: int = 0
 ) -> int:
-    """The units of work left in a request that has committed so many of its `max_tokens`."""
+    """The units of work left in a request that has committed so many of its `max_tokens`.
+
+    `loop` is the model's default.
+    """
+    loop = settings.loop or loop
     remaining = max_tokens - committed
     if remaining <= 0:
         return 0
@@ -32,6 +37,15 @@ def outstanding_work(
     if loop == "jacobi":
         # A step forwards a block, and is sure to accept only one token.
         positions = remaining * min(settings.block_length, remaining)
+    elif loop == "speculative":
+        # A round forwards a block twice, to draft and to verify it.
+        positions = 2 * settings.block_length * _divide_up(remaining, USUAL_TOKENS_PER_STEP)
+    elif loop == "canvas":
+        # Each block is also forwarded once for its final KV.
+        forwards = min(settings.max_denoising_steps, USUAL_CANVAS_STEPS) + 1
+        positions = _divide_up(remaining, settings.block_length) * forwards * settings.block_length
+    elif loop == "seeded":  # Its blocks begin where the prompt ends.
+        positions = _block_diffusion_positions(settings, 0, remaining)
     else:
         positions = _block_diffusion_positions(settings, prompt_tokens + committed, remaining)
     prefill = 0 if committed else prefill_work(prompt_tokens)
@@ -85,12 +99,12 @@ def _steps_for_tokens(settings: AnySettings, tokens: int) -> int:
 
 def _steps_to_fill(settings: AnySettings, masks: int) -> int:
     """The steps that one block with so many masks is expected to take."""
-    if settings.rule == "fixed":
+    if settings.rule in ("fixed", "scheduled"):
         return min(settings.steps, masks)
     # Hardly any position reaches a threshold of 1, so each step then unmasks only the best.
     tokens_per_step = 1 if settings.threshold >= 1 else USUAL_TOKENS_PER_STEP
     steps = _divide_up(masks, tokens_per_step)
-    if settings.rule == "joint" and settings.temperature:
+    if settings.rule in ("joint", "indel") and settings.temperature:
         # Sampled tokens may keep changing until the rule's limit ends the block.
         steps += settings.max_post_edit_steps
     return steps

@@ -58,7 +58,7 @@ async def prepare(
     if request.HasField("max_tokens"):
         prepared.max_tokens = request.max_tokens
     else:
-        room = room_for_answer(len(prompt.token_ids), prepared.decoding.block_length, info)
+        room = room_for_answer(len(prompt.token_ids), prepared.decoding, info)
         prepared.max_tokens = min(info.default_max_tokens, room)
     _fit_default_min_tokens(request, prepared, 0 if form.needs_grammar else prepared.max_tokens)
     check_generation(prepared, info)
@@ -72,6 +72,9 @@ async def prepare(
 def _without_prompt(request: pb.GenerateRequest, model: Model) -> shard_pb2.ShardGenerateRequest:
     _check_stops(request, model)
     decoding = resolve_decoding(request.decoding, model.info)
+    if model.info.loop == "canvas" and not decoding.temperature:
+        # This loop has no greedy mode. The nearest thing is its own schedule with a fixed seed.
+        decoding.MergeFrom(pb.Decoding(temperature=1, seed=decoding.seed))
     drop_idle_settings(decoding)
     if not decoding.HasField("seed"):
         decoding.seed = secrets.randbits(53)  # what JSON numbers hold exactly
@@ -105,12 +108,11 @@ async def _prepare_infilling(
 ) -> Prepared:
     _fit_default_min_tokens(request, prepared, 0)
     check_infilling(request, prepared.decoding, model)
-    block_length = prepared.decoding.block_length
     if parts:
-        layout = await read_parts(parts, block_length, model)
+        layout = await read_parts(parts, prepared.decoding, model)
     else:
         prompt = await read_prompt(request, model)
-        layout = await read_suffix(request, prompt.token_ids, block_length, model)
+        layout = await read_suffix(request, prompt.token_ids, prepared.decoding, model)
     first_hole = layout.holes[0].start
     prepared.prompt_ids.extend(layout.token_ids[:first_hole])
     prepared.infill_ids.extend(layout.token_ids[first_hole:])

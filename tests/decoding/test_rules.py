@@ -15,6 +15,7 @@ from demask_shard.decoding.loops import LOOPS
 from demask_shard.decoding.loops.block_diffusion import BlockDiffusion
 from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules import RULES
+from demask_shard.decoding.traits import Traits
 from demask_shard.kernels.reference import summarize_logits
 from demask_shard.step.rows import greedy_rows
 from demask_shard.step.segments import NO_BLEND
@@ -22,13 +23,13 @@ from tests.decoding.plain_rules import PLAIN_RULES
 from tests.support.engines import on_device
 
 VOCABULARY, MASK = 12, 0
+TRAITS = Traits(mask_id=MASK, vocab_size=VOCABULARY)
 
 
 def take_step(loops, logits_of):
     """Steps the loops as one cohort. `logits_of` gives a loop's logits for its whole canvas."""
-    segments = [loop.offer.segments[0] for loop in loops]
     logits = np.concatenate(
-        [logits_of(loop)[each.start : each.end] for loop, each in zip(loops, segments, strict=True)]
+        [logits_of(loop)[each.start : each.end] for loop in loops for each in loop.offer.segments]
     )
     first_tokens = list(accumulate([loop.offer.tokens for loop in loops[:-1]], initial=0))
     cohort = loops[0].form_cohort(loops, first_tokens)
@@ -40,7 +41,7 @@ def take_step(loops, logits_of):
 
 def decode(logits, prompt, max_tokens, kind=BlockDiffusion, **settings):
     """Returns the canvas after each step, when every position has the same logits at every step."""
-    loop, canvases = kind(prompt, max_tokens, Settings(**settings), MASK), []
+    loop, canvases = kind(prompt, max_tokens, Settings(**settings), TRAITS), []
     while not loop.finished:
         assert len(canvases) < 1000, "the rule does not end"
         take_step([loop], lambda _: np.tile(logits, (loop.length, 1)))
@@ -141,7 +142,7 @@ def test_a_batched_rule_equals_the_plain_one_for_each_request(rule, requests, bl
         prompt, first_step = [3] * request.pop("prompt_length"), request.pop("first_step")
         first_steps[
             BlockDiffusion(
-                prompt, 9, Settings(rule=rule, block_length=block_length, **request), MASK
+                prompt, 9, Settings(rule=rule, block_length=block_length, **request), TRAITS
             )
         ] = first_step
     twins = {loop: plain_twin(loop) for loop in first_steps}

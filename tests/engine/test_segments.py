@@ -21,7 +21,16 @@ from demask_shard.models.transformer import Transformer
 from demask_shard.step.rows import greedy_rows
 from demask_shard.step.segments import Pass, Segment
 from tests.support.checkpoints import DATA, MASK, edit_weights, random_prompt
-from tests.support.engines import Driver, logits_of, make_engine, request, run, segment, states_of
+from tests.support.engines import (
+    TRAITS,
+    Driver,
+    logits_of,
+    make_engine,
+    request,
+    run,
+    segment,
+    states_of,
+)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -81,7 +90,7 @@ def test_several_segments_of_one_request_share_its_context_and_keep_their_own_kv
     engine,
 ):
     runner, limits = engine.engine.runner, engine.engine.limits
-    trying = Driver(Engine(runner, TryOpenings, mask_id=MASK, limits=limits, prefix_cache=False))
+    trying = Driver(Engine(runner, TryOpenings, traits=TRAITS, limits=limits, prefix_cache=False))
     prompts = [random_prompt(64), random_prompt(32)]
     for prompt, token_ids in zip(
         prompts, run(trying, [request(prompt, 3) for prompt in prompts]), strict=True

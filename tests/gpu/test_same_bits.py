@@ -74,11 +74,9 @@ def fresh(driver, prefix_cache=False, **limits):
     """
     engine = driver.engine
     limits = replace(engine.limits, **limits)
-    mask_id = driver.model.tables.mask_id
+    traits = engine._traits
     return Driver(
-        Engine(
-            engine.runner, engine._loop, mask_id=mask_id, limits=limits, prefix_cache=prefix_cache
-        )
+        Engine(engine.runner, engine._loop, traits=traits, limits=limits, prefix_cache=prefix_cache)
     )
 
 

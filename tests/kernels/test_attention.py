@@ -18,17 +18,17 @@ from tests.support.engines import on_device, segment
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "pairs", "normed"),
-    [(16, 4, 128, 32, True), (9, 3, 48, 24, False)],
+    ("heads", "kv_heads", "head_dim", "pairs", "norms"),
+    [(16, 4, 128, 32, 2), (9, 3, 48, 24, 0), (8, 1, 512, 256, 3)],
 )
-def test_rotate_and_store(dtype, heads, kv_heads, head_dim, pairs, normed):
+def test_rotate_and_store(dtype, heads, kv_heads, head_dim, pairs, norms):
     inputs, *columns = mixed_batch()
     batch = TokenBatch(inputs, *(column[::9].contiguous() for column in columns))
     batch.slots[-2:] = NO_SLOT
     qkv = torch.randn(len(batch.slots), heads + 2 * kv_heads, head_dim, dtype=dtype)
     inputs = (
         qkv,
-        torch.randn(2, head_dim, dtype=dtype) if normed else None,
+        torch.randn(norms, head_dim, dtype=dtype) if norms else None,
         1e-2,
         torch.randn(200, 2, pairs),
     )
@@ -56,12 +56,21 @@ def multiprocessors(monkeypatch):
 
 
 def attend(kernels, queries, cache, batch):
-    return kernels.attend(
-        queries, cache, batch, kernels.plan_attention(batch, queries.shape[1], cache.shape[2])
-    )
+    _, heads, head_dim = queries.shape
+    work = kernels.plan_attention(batch, heads, cache.shape[2], head_dim)
+    return kernels.attend(queries, cache, batch, work, head_dim**-0.5)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(8, 2, 128), (2, 2, 32), (6, 2, 48)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"),
+    [
+        (8, 2, 128),
+        (2, 2, 32),
+        (6, 2, 48),
+        pytest.param(2, 1, 256, marks=pytest.mark.slow),
+        pytest.param(2, 1, 512, marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize(
     "count", [2, pytest.param(264, marks=pytest.mark.slow)], ids=["whole tiles", "split tiles"]
 )
@@ -71,7 +80,7 @@ def test_attend_reads_only_what_each_token_may_see(
     multiprocessors(count)
     monkeypatch.setattr(attention_plan, "MERGE_COST", 0)
     batch = mixed_batch()
-    assert cuda.plan_attention(batch, heads, kv_heads).merges.any() == (count > 2)
+    assert cuda.plan_attention(batch, heads, kv_heads, head_dim).merges.any() == (count > 2)
     queries = torch.randn(len(batch.slots), heads, head_dim, dtype=dtype)
     cache = torch.randn(2, PAGES * PAGE_SIZE, kv_heads, head_dim, dtype=dtype)
     for page, written in [(2, 8), (1, 2), (6, 6), (8, 0), (10, 0), (15, 25)]:
@@ -144,7 +153,7 @@ def test_tasks_cover_each_token_and_split_once_and_partial_results_fit_their_buf
     spans, kv_heads
 ):
     batch = batch_of(spans)
-    work = cuda.plan_attention(batch, 4 * kv_heads, kv_heads)
+    work = cuda.plan_attention(batch, 4 * kv_heads, kv_heads, 128)
     tasks, merges, visible_to = (
         iter(work.tasks.tolist()),
         iter(work.merges.tolist()),
@@ -157,7 +166,7 @@ def test_tasks_cover_each_token_and_split_once_and_partial_results_fit_their_buf
         covered += count
         if partial != -1:
             splits = min(
-                math.ceil(end / attention_plan.KEY_TILE.value), attention_plan.KV_SPLITS.value
+                math.ceil(end / attention_plan.key_tile_length(128)), attention_plan.KV_SPLITS.value
             )
             assert partial == partials
             assert next(merges) == [first, count, partials, splits]

@@ -11,7 +11,7 @@ from tests.kernels.support import assert_close, assert_same_bits, gpu
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(7, 128, 24), (70, 100, 67)])
 @pytest.mark.parametrize("fp8", [False, True], ids=["wide", "fp8"])
 def test_linear(dtype, tokens, inputs, outputs, fp8):
-    x = torch.randn(tokens, 2 * inputs, dtype=dtype)[:, :inputs]  # as `gated_silu` leaves it
+    x = torch.randn(tokens, 2 * inputs, dtype=dtype)[:, :inputs]  # as `gate` leaves it
     matrix = torch.randn(outputs, inputs, dtype=dtype)
     weight = Weight(*quantize(matrix)) if fp8 else Weight(matrix)
     assert_close(cuda.linear(x, weight), reference.linear(x, weight))

@@ -7,11 +7,11 @@ import numpy as np
 from demask_shard.decoding.loops.block_diffusion import BlockDiffusion
 from demask_shard.engine.engine import Engine
 from demask_shard.scheduling.limits import Limits
+from demask_shard.step.controls import DETAILS_WIDTH
 from demask_shard.step.pages import PAGE_SIZE
 from demask_shard.step.rows import COLUMN, SUMMARY_WIDTH
 from demask_shard.step.segments import Geometry
-from tests.support.checkpoints import MASK
-from tests.support.engines import Driver
+from tests.support.engines import TRAITS, Driver
 
 
 class HashingRunner:
@@ -35,20 +35,23 @@ class HashingRunner:
         self._slots[written] = inputs.token_ids
 
     def launch_head(self, waves):
-        self._waves = [wave.rows for wave in waves]
+        self._waves = waves
 
     def collect(self, meanwhile):
         for _ in range(3):
             meanwhile()
         return map(self._summarize, self._waves)
 
-    def _summarize(self, rows):
-        summaries = np.zeros((len(rows.tokens), SUMMARY_WIDTH), np.float32)
+    def _summarize(self, wave):
+        rows = wave.rows
+        width = SUMMARY_WIDTH + DETAILS_WIDTH * bool(wave.controls)
+        summaries = np.zeros((len(rows.tokens), width), np.float32)
         first_tokens = [each.first_token for each in self.segments]
         for row, token in enumerate(rows.tokens.tolist()):
             segment = self.segments[np.searchsorted(first_tokens, token, side="right") - 1]
             position = segment.start + token - segment.first_token
-            block_end = (position // segment.block_length + 1) * segment.block_length
+            block_start = position - (position - segment.origin) % segment.block_length
+            block_end = block_start + segment.block_length
             assert block_end <= segment.start + segment.length, "the segment ends inside a block"
             seen = self._slots[self._slots_of(segment, np.arange(block_end))]
             digest = zlib.crc32(seen.tobytes(), position)
@@ -73,7 +76,7 @@ def pretend_engine(
 ):
     limits = Limits(pages * PAGE_SIZE, max_running, max_waiting, budget, pages)
     return Driver(
-        Engine(HashingRunner(pages), loop, mask_id=MASK, limits=limits, prefix_cache=prefix_cache)
+        Engine(HashingRunner(pages), loop, traits=TRAITS, limits=limits, prefix_cache=prefix_cache)
     )
 
 

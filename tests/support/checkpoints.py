@@ -11,6 +11,7 @@ DATA = ROOT / "tests" / "data"
 PUBLISHED = ROOT.parent / "shared" / "published"
 MASK, EOS = 511, 510
 CHECKPOINTS = ["llada2", "llada2_merged", "llada", "llada_moe", "llada_moe_fused", "sdar"]
+CHECKPOINTS += ["llada2_2", "nemotron", "dream", "sdar_moe", "fast_dllm"]
 
 needs_published = pytest.mark.skipif(
     not PUBLISHED.is_dir(), reason="the models' published files are not at hand"
@@ -18,6 +19,8 @@ needs_published = pytest.mark.skipif(
 
 
 def reference_flags(name, **flags):
+    if name == "gemma":  # It has no mask, and its files name its stop ids.
+        return {"model": str(DATA / name), **flags}
     return {"model": str(DATA / name), "mask_id": MASK, "stop_id": (EOS,), **flags}
 
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from demask_common.settings import Settings
+from demask_shard.decoding.traits import Traits
 from demask_shard.engine.local_front import LocalFront
 from demask_shard.engine.model_setup import load_model
 from demask_shard.engine.options import EngineOptions
@@ -25,6 +26,7 @@ from demask_shard.step.segments import UNLIMITED, Segment, Visibility
 from tests.support.checkpoints import DATA, EOS, MASK, original_of
 
 _keys = itertools.count()
+TRAITS = Traits(mask_id=MASK, vocab_size=512)
 
 
 class Driver:
@@ -64,7 +66,7 @@ def make_engine(model="llada2", mask_id=MASK, tokenizer=None, **options):
         **{"device": "cpu", "dtype": "float32", "kv_tokens": 8192, "prefix_cache": False} | options
     )
     checkpoint = Checkpoint(str(DATA / model))
-    model = load_model(checkpoint, mask_id, options).model
+    model = load_model(checkpoint, checkpoint.family.mask and mask_id, options).model
     return Driver(build_engine(checkpoint, model, options, tokenizer))
 
 
@@ -183,6 +185,20 @@ def largest_logit_error(name, device):
     for key in (key for key in expected if key.startswith("logits")):
         _, number, mask = key.split(".")
         token_ids = expected[f"input_ids.{number}"].tolist()
-        block = len(token_ids) if mask == "full" else int(mask.removeprefix("block"))
-        errors.append((logits_of(model, token_ids, block) - expected[key]).abs().max())
+        errors.append((_logits_under(mask, model, token_ids) - expected[key]).abs().max())
     return float(torch.stack(errors).max())
+
+
+def _logits_under(mask, model, token_ids):
+    """`mask` is "full", "causal", "block<length>", or "open<length>" after a causal prefix."""
+    if not mask.startswith("open"):
+        lengths = {"full": len(token_ids), "causal": 1}
+        return logits_of(model, token_ids, lengths.get(mask) or int(mask.removeprefix("block")))
+    length = int(mask.removeprefix("open"))
+    start, pages = len(token_ids) - length, range(pages_for(len(token_ids)))
+    segments = [
+        segment(0, token_ids[:start], pages),
+        segment(start, token_ids[start:], pages, length, origin=start),
+    ]
+    states = states_of(model, segments, len(pages))
+    return model.backend.kernels.linear_float32(states, model.tables.head).cpu()

@@ -229,8 +229,20 @@ class Decoding(_message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
     REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    LOOP_FIELD_NUMBER: _builtins.int
+    SUB_BLOCK_LENGTH_FIELD_NUMBER: _builtins.int
+    RANK_BY_FIELD_NUMBER: _builtins.int
+    SCHEDULE_EPS_FIELD_NUMBER: _builtins.int
+    DRAFT_ADAPTER_FIELD_NUMBER: _builtins.int
+    MAX_DENOISING_STEPS_FIELD_NUMBER: _builtins.int
+    T_MAX_FIELD_NUMBER: _builtins.int
+    T_MIN_FIELD_NUMBER: _builtins.int
+    ENTROPY_BOUND_FIELD_NUMBER: _builtins.int
+    STABILITY_THRESHOLD_FIELD_NUMBER: _builtins.int
+    CONFIDENCE_THRESHOLD_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
-    """0 is greedy. Above 0, candidates are drawn from softmax(logits / temperature).
+    """0 is greedy. Above 0, candidates are drawn from softmax(logits / temperature). In the canvas
+    loop it multiplies the schedule, and 0 means 1 with a default seed of 0.
     Range: 0 to 100.
     """
     seed: _builtins.int
@@ -242,15 +254,15 @@ class Decoding(_message.Message):
     Range: 1 to 1,024.
     """
     rule: _builtins.str
-    """Which positions get a token at each step: threshold, credit, hierarchy, fixed, soft or joint.
-    The model's description lists those that it can run.
+    """Which positions get a token at each step: threshold, credit, hierarchy, fixed, soft, joint,
+    indel or scheduled. The model's description lists those that it can run.
     """
     threshold: _builtins.float
     """The confidence at which a position is unmasked. Lower is faster and less careful.
     Range: 0 to 1.
     """
     steps: _builtins.int
-    """Fixed rule: the steps per block.
+    """Fixed, scheduled and indel rules: the steps over which a block's masks are spread.
     Range: 1 to 1,024.
     """
     early_stop: _builtins.bool
@@ -260,11 +272,11 @@ class Decoding(_message.Message):
     Range: 0 to 1.
     """
     edit_threshold: _builtins.float
-    """Joint rule: the confidence above which a written token is replaced.
+    """Joint and indel rules: the confidence above which a written token is replaced.
     Range: 0 to 1.
     """
     max_post_edit_steps: _builtins.int
-    """Joint rule: the most steps that a block takes after its last mask.
+    """Joint and indel rules: the most steps that a block takes after its last mask.
     Range: 0 to 1,024.
     """
     penalty_lambda: _builtins.float
@@ -322,6 +334,49 @@ class Decoding(_message.Message):
     """How many tokens must come before a stop id.
     Range: 0 or more.
     """
+    loop: _builtins.str
+    """What the model sees at each step. Only Nemotron has a choice: seeded, speculative or jacobi."""
+    sub_block_length: _builtins.int
+    """Subblock loop: how many neighbouring positions the threshold rule sees at a time.
+    Range: 1 to 1,024.
+    """
+    rank_by: _builtins.str
+    """Scheduled rule: which masks go first. 'entropy' takes the lowest, 'margin' the widest lead over
+    the runner-up, and 'confidence' the highest.
+    """
+    schedule_eps: _builtins.float
+    """Scheduled rule: the share of masks that the schedule leaves for its last step.
+    Range: 0 to 1.
+    """
+    draft_adapter: _builtins.bool
+    """Speculative loop: whether drafts use the checkpoint's adapter, if it has one. The answer is the
+    same either way.
+    """
+    max_denoising_steps: _builtins.int
+    """Canvas loop: the most steps that a block takes.
+    Range: 1 to 1,024.
+    """
+    t_max: _builtins.float
+    """Canvas loop: the temperature of a block's first step.
+    Range: 0 to 100.
+    """
+    t_min: _builtins.float
+    """Canvas loop: what the temperature falls towards. It must be below t_max.
+    Range: 0 to 100.
+    """
+    entropy_bound: _builtins.float
+    """Canvas loop: how much entropy, in nats, the positions that a step accepts may add up to.
+    Range: 0 to 1,000,000.
+    """
+    stability_threshold: _builtins.int
+    """Canvas loop: for how many steps a block's likeliest tokens must stay the same before it can
+    end.
+    Range: 0 to 1,024.
+    """
+    confidence_threshold: _builtins.float
+    """Canvas loop: the mean entropy, in nats, below which a block can end.
+    Range: 0 to 100.
+    """
     def __init__(
         self,
         *,
@@ -348,10 +403,21 @@ class Decoding(_message.Message):
         frequency_penalty: _builtins.float | None = ...,
         repetition_penalty: _builtins.float | None = ...,
         min_tokens: _builtins.int | None = ...,
+        loop: _builtins.str | None = ...,
+        sub_block_length: _builtins.int | None = ...,
+        rank_by: _builtins.str | None = ...,
+        schedule_eps: _builtins.float | None = ...,
+        draft_adapter: _builtins.bool | None = ...,
+        max_denoising_steps: _builtins.int | None = ...,
+        t_max: _builtins.float | None = ...,
+        t_min: _builtins.float | None = ...,
+        entropy_bound: _builtins.float | None = ...,
+        stability_threshold: _builtins.int | None = ...,
+        confidence_threshold: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_after_look", b"_after_look", "_block_length", b"_block_length", "_cache", b"_cache", "_cont_weight", b"_cont_weight", "_early_stop", b"_early_stop", "_edit_threshold", b"_edit_threshold", "_frequency_penalty", b"_frequency_penalty", "_low_threshold", b"_low_threshold", "_max_post_edit_steps", b"_max_post_edit_steps", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_penalty_lambda", b"_penalty_lambda", "_prefix_look", b"_prefix_look", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_rule", b"_rule", "_seed", b"_seed", "_steps", b"_steps", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "_warmup_steps", b"_warmup_steps", "after_look", b"after_look", "block_length", b"block_length", "cache", b"cache", "cont_weight", b"cont_weight", "early_stop", b"early_stop", "edit_threshold", b"edit_threshold", "frequency_penalty", b"frequency_penalty", "low_threshold", b"low_threshold", "max_post_edit_steps", b"max_post_edit_steps", "min_p", b"min_p", "min_tokens", b"min_tokens", "penalty_lambda", b"penalty_lambda", "prefix_look", b"prefix_look", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "rule", b"rule", "seed", b"seed", "steps", b"steps", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p", "warmup_steps", b"warmup_steps"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_after_look", b"_after_look", "_block_length", b"_block_length", "_cache", b"_cache", "_confidence_threshold", b"_confidence_threshold", "_cont_weight", b"_cont_weight", "_draft_adapter", b"_draft_adapter", "_early_stop", b"_early_stop", "_edit_threshold", b"_edit_threshold", "_entropy_bound", b"_entropy_bound", "_frequency_penalty", b"_frequency_penalty", "_loop", b"_loop", "_low_threshold", b"_low_threshold", "_max_denoising_steps", b"_max_denoising_steps", "_max_post_edit_steps", b"_max_post_edit_steps", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_penalty_lambda", b"_penalty_lambda", "_prefix_look", b"_prefix_look", "_presence_penalty", b"_presence_penalty", "_rank_by", b"_rank_by", "_repetition_penalty", b"_repetition_penalty", "_rule", b"_rule", "_schedule_eps", b"_schedule_eps", "_seed", b"_seed", "_stability_threshold", b"_stability_threshold", "_steps", b"_steps", "_sub_block_length", b"_sub_block_length", "_t_max", b"_t_max", "_t_min", b"_t_min", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "_warmup_steps", b"_warmup_steps", "after_look", b"after_look", "block_length", b"block_length", "cache", b"cache", "confidence_threshold", b"confidence_threshold", "cont_weight", b"cont_weight", "draft_adapter", b"draft_adapter", "early_stop", b"early_stop", "edit_threshold", b"edit_threshold", "entropy_bound", b"entropy_bound", "frequency_penalty", b"frequency_penalty", "loop", b"loop", "low_threshold", b"low_threshold", "max_denoising_steps", b"max_denoising_steps", "max_post_edit_steps", b"max_post_edit_steps", "min_p", b"min_p", "min_tokens", b"min_tokens", "penalty_lambda", b"penalty_lambda", "prefix_look", b"prefix_look", "presence_penalty", b"presence_penalty", "rank_by", b"rank_by", "repetition_penalty", b"repetition_penalty", "rule", b"rule", "schedule_eps", b"schedule_eps", "seed", b"seed", "stability_threshold", b"stability_threshold", "steps", b"steps", "sub_block_length", b"sub_block_length", "t_max", b"t_max", "t_min", b"t_min", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p", "warmup_steps", b"warmup_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after_look", b"_after_look", "_block_length", b"_block_length", "_cache", b"_cache", "_cont_weight", b"_cont_weight", "_early_stop", b"_early_stop", "_edit_threshold", b"_edit_threshold", "_frequency_penalty", b"_frequency_penalty", "_low_threshold", b"_low_threshold", "_max_post_edit_steps", b"_max_post_edit_steps", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_penalty_lambda", b"_penalty_lambda", "_prefix_look", b"_prefix_look", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_rule", b"_rule", "_seed", b"_seed", "_steps", b"_steps", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "_warmup_steps", b"_warmup_steps", "after_look", b"after_look", "block_length", b"block_length", "cache", b"cache", "cont_weight", b"cont_weight", "early_stop", b"early_stop", "edit_threshold", b"edit_threshold", "frequency_penalty", b"frequency_penalty", "low_threshold", b"low_threshold", "max_post_edit_steps", b"max_post_edit_steps", "min_p", b"min_p", "min_tokens", b"min_tokens", "penalty_lambda", b"penalty_lambda", "prefix_look", b"prefix_look", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "rule", b"rule", "seed", b"seed", "steps", b"steps", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p", "warmup_steps", b"warmup_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after_look", b"_after_look", "_block_length", b"_block_length", "_cache", b"_cache", "_confidence_threshold", b"_confidence_threshold", "_cont_weight", b"_cont_weight", "_draft_adapter", b"_draft_adapter", "_early_stop", b"_early_stop", "_edit_threshold", b"_edit_threshold", "_entropy_bound", b"_entropy_bound", "_frequency_penalty", b"_frequency_penalty", "_loop", b"_loop", "_low_threshold", b"_low_threshold", "_max_denoising_steps", b"_max_denoising_steps", "_max_post_edit_steps", b"_max_post_edit_steps", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_penalty_lambda", b"_penalty_lambda", "_prefix_look", b"_prefix_look", "_presence_penalty", b"_presence_penalty", "_rank_by", b"_rank_by", "_repetition_penalty", b"_repetition_penalty", "_rule", b"_rule", "_schedule_eps", b"_schedule_eps", "_seed", b"_seed", "_stability_threshold", b"_stability_threshold", "_steps", b"_steps", "_sub_block_length", b"_sub_block_length", "_t_max", b"_t_max", "_t_min", b"_t_min", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "_warmup_steps", b"_warmup_steps", "after_look", b"after_look", "block_length", b"block_length", "cache", b"cache", "confidence_threshold", b"confidence_threshold", "cont_weight", b"cont_weight", "draft_adapter", b"draft_adapter", "early_stop", b"early_stop", "edit_threshold", b"edit_threshold", "entropy_bound", b"entropy_bound", "frequency_penalty", b"frequency_penalty", "loop", b"loop", "low_threshold", b"low_threshold", "max_denoising_steps", b"max_denoising_steps", "max_post_edit_steps", b"max_post_edit_steps", "min_p", b"min_p", "min_tokens", b"min_tokens", "penalty_lambda", b"penalty_lambda", "prefix_look", b"prefix_look", "presence_penalty", b"presence_penalty", "rank_by", b"rank_by", "repetition_penalty", b"repetition_penalty", "rule", b"rule", "schedule_eps", b"schedule_eps", "seed", b"seed", "stability_threshold", b"stability_threshold", "steps", b"steps", "sub_block_length", b"sub_block_length", "t_max", b"t_max", "t_min", b"t_min", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p", "warmup_steps", b"warmup_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__after_look: _TypeAlias = _typing.Literal["after_look"]  # noqa: Y015
     _WhichOneofArgType__after_look: _TypeAlias = _typing.Literal["_after_look", b"_after_look"]  # noqa: Y015
@@ -359,16 +425,26 @@ class Decoding(_message.Message):
     _WhichOneofArgType__block_length: _TypeAlias = _typing.Literal["_block_length", b"_block_length"]  # noqa: Y015
     _WhichOneofReturnType__cache: _TypeAlias = _typing.Literal["cache"]  # noqa: Y015
     _WhichOneofArgType__cache: _TypeAlias = _typing.Literal["_cache", b"_cache"]  # noqa: Y015
+    _WhichOneofReturnType__confidence_threshold: _TypeAlias = _typing.Literal["confidence_threshold"]  # noqa: Y015
+    _WhichOneofArgType__confidence_threshold: _TypeAlias = _typing.Literal["_confidence_threshold", b"_confidence_threshold"]  # noqa: Y015
     _WhichOneofReturnType__cont_weight: _TypeAlias = _typing.Literal["cont_weight"]  # noqa: Y015
     _WhichOneofArgType__cont_weight: _TypeAlias = _typing.Literal["_cont_weight", b"_cont_weight"]  # noqa: Y015
+    _WhichOneofReturnType__draft_adapter: _TypeAlias = _typing.Literal["draft_adapter"]  # noqa: Y015
+    _WhichOneofArgType__draft_adapter: _TypeAlias = _typing.Literal["_draft_adapter", b"_draft_adapter"]  # noqa: Y015
     _WhichOneofReturnType__early_stop: _TypeAlias = _typing.Literal["early_stop"]  # noqa: Y015
     _WhichOneofArgType__early_stop: _TypeAlias = _typing.Literal["_early_stop", b"_early_stop"]  # noqa: Y015
     _WhichOneofReturnType__edit_threshold: _TypeAlias = _typing.Literal["edit_threshold"]  # noqa: Y015
     _WhichOneofArgType__edit_threshold: _TypeAlias = _typing.Literal["_edit_threshold", b"_edit_threshold"]  # noqa: Y015
+    _WhichOneofReturnType__entropy_bound: _TypeAlias = _typing.Literal["entropy_bound"]  # noqa: Y015
+    _WhichOneofArgType__entropy_bound: _TypeAlias = _typing.Literal["_entropy_bound", b"_entropy_bound"]  # noqa: Y015
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__loop: _TypeAlias = _typing.Literal["loop"]  # noqa: Y015
+    _WhichOneofArgType__loop: _TypeAlias = _typing.Literal["_loop", b"_loop"]  # noqa: Y015
     _WhichOneofReturnType__low_threshold: _TypeAlias = _typing.Literal["low_threshold"]  # noqa: Y015
     _WhichOneofArgType__low_threshold: _TypeAlias = _typing.Literal["_low_threshold", b"_low_threshold"]  # noqa: Y015
+    _WhichOneofReturnType__max_denoising_steps: _TypeAlias = _typing.Literal["max_denoising_steps"]  # noqa: Y015
+    _WhichOneofArgType__max_denoising_steps: _TypeAlias = _typing.Literal["_max_denoising_steps", b"_max_denoising_steps"]  # noqa: Y015
     _WhichOneofReturnType__max_post_edit_steps: _TypeAlias = _typing.Literal["max_post_edit_steps"]  # noqa: Y015
     _WhichOneofArgType__max_post_edit_steps: _TypeAlias = _typing.Literal["_max_post_edit_steps", b"_max_post_edit_steps"]  # noqa: Y015
     _WhichOneofReturnType__min_p: _TypeAlias = _typing.Literal["min_p"]  # noqa: Y015
@@ -381,14 +457,26 @@ class Decoding(_message.Message):
     _WhichOneofArgType__prefix_look: _TypeAlias = _typing.Literal["_prefix_look", b"_prefix_look"]  # noqa: Y015
     _WhichOneofReturnType__presence_penalty: _TypeAlias = _typing.Literal["presence_penalty"]  # noqa: Y015
     _WhichOneofArgType__presence_penalty: _TypeAlias = _typing.Literal["_presence_penalty", b"_presence_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__rank_by: _TypeAlias = _typing.Literal["rank_by"]  # noqa: Y015
+    _WhichOneofArgType__rank_by: _TypeAlias = _typing.Literal["_rank_by", b"_rank_by"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__rule: _TypeAlias = _typing.Literal["rule"]  # noqa: Y015
     _WhichOneofArgType__rule: _TypeAlias = _typing.Literal["_rule", b"_rule"]  # noqa: Y015
+    _WhichOneofReturnType__schedule_eps: _TypeAlias = _typing.Literal["schedule_eps"]  # noqa: Y015
+    _WhichOneofArgType__schedule_eps: _TypeAlias = _typing.Literal["_schedule_eps", b"_schedule_eps"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__stability_threshold: _TypeAlias = _typing.Literal["stability_threshold"]  # noqa: Y015
+    _WhichOneofArgType__stability_threshold: _TypeAlias = _typing.Literal["_stability_threshold", b"_stability_threshold"]  # noqa: Y015
     _WhichOneofReturnType__steps: _TypeAlias = _typing.Literal["steps"]  # noqa: Y015
     _WhichOneofArgType__steps: _TypeAlias = _typing.Literal["_steps", b"_steps"]  # noqa: Y015
+    _WhichOneofReturnType__sub_block_length: _TypeAlias = _typing.Literal["sub_block_length"]  # noqa: Y015
+    _WhichOneofArgType__sub_block_length: _TypeAlias = _typing.Literal["_sub_block_length", b"_sub_block_length"]  # noqa: Y015
+    _WhichOneofReturnType__t_max: _TypeAlias = _typing.Literal["t_max"]  # noqa: Y015
+    _WhichOneofArgType__t_max: _TypeAlias = _typing.Literal["_t_max", b"_t_max"]  # noqa: Y015
+    _WhichOneofReturnType__t_min: _TypeAlias = _typing.Literal["t_min"]  # noqa: Y015
+    _WhichOneofArgType__t_min: _TypeAlias = _typing.Literal["_t_min", b"_t_min"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     _WhichOneofReturnType__threshold: _TypeAlias = _typing.Literal["threshold"]  # noqa: Y015
@@ -406,15 +494,25 @@ class Decoding(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cache) -> _WhichOneofReturnType__cache | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__confidence_threshold) -> _WhichOneofReturnType__confidence_threshold | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cont_weight) -> _WhichOneofReturnType__cont_weight | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__draft_adapter) -> _WhichOneofReturnType__draft_adapter | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__early_stop) -> _WhichOneofReturnType__early_stop | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__edit_threshold) -> _WhichOneofReturnType__edit_threshold | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__entropy_bound) -> _WhichOneofReturnType__entropy_bound | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__loop) -> _WhichOneofReturnType__loop | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__low_threshold) -> _WhichOneofReturnType__low_threshold | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_denoising_steps) -> _WhichOneofReturnType__max_denoising_steps | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_post_edit_steps) -> _WhichOneofReturnType__max_post_edit_steps | None: ...
     @_typing.overload
@@ -428,13 +526,25 @@ class Decoding(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__presence_penalty) -> _WhichOneofReturnType__presence_penalty | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank_by) -> _WhichOneofReturnType__rank_by | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rule) -> _WhichOneofReturnType__rule | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__schedule_eps) -> _WhichOneofReturnType__schedule_eps | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stability_threshold) -> _WhichOneofReturnType__stability_threshold | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__steps) -> _WhichOneofReturnType__steps | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sub_block_length) -> _WhichOneofReturnType__sub_block_length | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__t_max) -> _WhichOneofReturnType__t_max | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__t_min) -> _WhichOneofReturnType__t_min | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
     @_typing.overload
@@ -1397,6 +1507,10 @@ class ModelInfo(_message.Message):
     HAS_GRAMMAR_FIELD_NUMBER: _builtins.int
     HAS_SAMPLING_FIELD_NUMBER: _builtins.int
     HAS_INFILL_FIELD_NUMBER: _builtins.int
+    WHOLE_ANSWER_BLOCKS_FIELD_NUMBER: _builtins.int
+    LOOPS_FIELD_NUMBER: _builtins.int
+    RESERVED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    SHIFTED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The shard's --served-model-name, or else the hub id, or the name of the folder."""
     family: _builtins.str
@@ -1445,6 +1559,12 @@ class ModelInfo(_message.Message):
     """The same for top_k, top_p, min_p, the penalties, min_tokens, logit_bias and top_logprobs."""
     has_infill: _builtins.bool
     """The same for Infill."""
+    whole_answer_blocks: _builtins.bool
+    """Whether blocks begin where the prompt ends and are decoded whole, so that max_tokens must fit the context after
+    rounding up to a multiple of the block length.
+    """
+    shifted: _builtins.bool
+    """Whether a position is scored from the one before it, so that a text cannot begin with a hole."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end an answer."""
@@ -1464,6 +1584,14 @@ class ModelInfo(_message.Message):
     @_builtins.property
     def fixed_settings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The fields of Decoding that the engine cannot vary: a request may give them only their value in `defaults`."""
+
+    @_builtins.property
+    def loops(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoopInfo]:
+        """The loops that Decoding.loop may choose, if there are several. The fields above describe the default one."""
+
+    @_builtins.property
+    def reserved_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Ids besides the mask that no prompt may hold, such as those that stand for an image or for an edit."""
 
     def __init__(
         self,
@@ -1496,13 +1624,61 @@ class ModelInfo(_message.Message):
         has_grammar: _builtins.bool = ...,
         has_sampling: _builtins.bool = ...,
         has_infill: _builtins.bool = ...,
+        whole_answer_blocks: _builtins.bool = ...,
+        loops: _abc.Iterable[Global___LoopInfo] | None = ...,
+        reserved_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        shifted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "defaults", b"defaults", "mask_id", b"mask_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "dtype", b"dtype", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_grammar", b"has_grammar", "has_infill", b"has_infill", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_sampling", b"has_sampling", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "quantization", b"quantization", "revision", b"revision", "rules", b"rules", "settings", b"settings", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_blocks", b"whole_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "dtype", b"dtype", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_grammar", b"has_grammar", "has_infill", b"has_infill", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_sampling", b"has_sampling", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "loops", b"loops", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "quantization", b"quantization", "reserved_token_ids", b"reserved_token_ids", "revision", b"revision", "rules", b"rules", "settings", b"settings", "shifted", b"shifted", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_answer_blocks", b"whole_answer_blocks", "whole_blocks", b"whole_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mask_id: _TypeAlias = _typing.Literal["mask_id"]  # noqa: Y015
     _WhichOneofArgType__mask_id: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mask_id) -> _WhichOneofReturnType__mask_id | None: ...
 
 Global___ModelInfo: _TypeAlias = ModelInfo  # noqa: Y015
+
+@_typing.final
+class LoopInfo(_message.Message):
+    """One of the loops of a model that has several."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SETTINGS_FIELD_NUMBER: _builtins.int
+    RULES_FIELD_NUMBER: _builtins.int
+    WHOLE_ANSWER_BLOCKS_FIELD_NUMBER: _builtins.int
+    DEFAULTS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The value for Decoding.loop."""
+    whole_answer_blocks: _builtins.bool
+    """As ModelInfo.whole_answer_blocks."""
+    @_builtins.property
+    def settings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As ModelInfo.settings."""
+
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___RuleInfo]:
+        """As ModelInfo.rules."""
+
+    @_builtins.property
+    def defaults(self) -> Global___Decoding:
+        """The defaults that replace the model's when a request changes to this loop."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        settings: _abc.Iterable[_builtins.str] | None = ...,
+        rules: _abc.Iterable[Global___RuleInfo] | None = ...,
+        whole_answer_blocks: _builtins.bool = ...,
+        defaults: Global___Decoding | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "name", b"name", "rules", b"rules", "settings", b"settings", "whole_answer_blocks", b"whole_answer_blocks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoopInfo: _TypeAlias = LoopInfo  # noqa: Y015

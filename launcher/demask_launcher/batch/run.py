@@ -131,7 +131,7 @@ def _check_flags(defaults: Defaults, model: pb.ModelInfo) -> None:
     )
     check_fit(shortest, model)
     max_tokens = flags.get("max_tokens") or 1
-    if max_tokens > room_for_answer(1, shortest.decoding.block_length, model):
+    if max_tokens > room_for_answer(1, shortest.decoding, model):
         cause = f"--max-tokens {max_tokens} leaves no room for a prompt"
         raise context_overflow(model, cause, "max_tokens")
 

@@ -28,6 +28,8 @@ def check_infilling(request: pb.GenerateRequest, decoding: pb.Decoding, model: M
     subject, field = ("suffix", "suffix") if request.suffix else ("infilling", "parts")
     if info.loop == "jacobi":
         raise unsupported(f"{subject} needs a diffusion model, and {info.name} is causal", field)
+    if info.loop not in ("block_diffusion", "full_attention", "subblock"):
+        raise unsupported(f"{subject} is not supported by the {info.loop} loop", field)
     if not info.has_infill:
         message = (
             f"{subject} is not supported by the sglang engine or by shards of an older release"
@@ -53,14 +55,14 @@ def check_parts(request: pb.InfillRequest) -> None:
         raise invalid("parts needs at least 1 hole", "parts", Reason.MISSING_REQUIRED_PARAMETER)
 
 
-async def read_parts(parts: Sequence[pb.InfillPart], block_length: int, model: Model) -> Layout:
+async def read_parts(parts: Sequence[pb.InfillPart], decoding: pb.Decoding, model: Model) -> Layout:
     check_text_size(sum(len(part.text) for part in parts), model)
-    room = room_for_answer(0, block_length, model.info)
+    room = room_for_answer(0, decoding, model.info)
     return await asyncio.to_thread(_lay_out, parts, room, model)
 
 
 async def read_suffix(
-    request: pb.GenerateRequest, prompt_ids: Sequence[int], block_length: int, model: Model
+    request: pb.GenerateRequest, prompt_ids: Sequence[int], decoding: pb.Decoding, model: Model
 ) -> Layout:
     """The answer is a hole between the prompt and the suffix."""
     info = model.info
@@ -68,7 +70,7 @@ async def read_suffix(
     check_text_size(len(request.suffix), model)
     suffix_ids = await asyncio.to_thread(tokenizer.encode_text, request.suffix)
     given = len(prompt_ids) + len(suffix_ids)
-    room = room_for_answer(given, block_length, info)
+    room = room_for_answer(given, decoding, info)
     if room < 1:
         cause = f"prompt and suffix are too long: their {given} tokens leave no room for an answer"
         raise context_overflow(info, cause, "suffix")

@@ -16,7 +16,7 @@ Memory = Mapping[str, NDArray[Any]]
 class Blocks(NamedTuple):
     """N blocks of length B. A rule never changes it in place: its step returns a new one.
 
-    A token's log-probability and step lie beside it, so a rule that moves tokens moves all three.
+    A token's log-probability and step lie beside it, and the former moves if the token does.
     """
 
     tokens: Ids  # [N, B]

@@ -40,12 +40,24 @@ class Frontier:
             self._consume_written(blocks, index)
         self._freeze(blocks, index)
 
+    def choose_seed(self, candidates: list[int]) -> int:
+        """Consumes a block's first token: the free candidate if it is valid, else the allowed one.
+
+        Returns its index in that pair.
+        """
+        free, allowed = candidates
+        self.column += 1
+        if self.matcher.consume([free]):
+            return 0
+        self.matcher.consume_allowed(allowed)
+        return 1
+
     def _fix_frontier(self, blocks: Blocks, index: int, predictions: Predictions) -> None:
-        """The frontier takes its candidate even if the rule has not picked it."""
+        """The frontier takes its candidate if the rule has written nothing valid there."""
         place = (index, self.column)
-        if blocks.masked[place]:
+        if blocks.masked[place] or not self.matcher.consume([int(blocks.tokens[place])]):
             _write(blocks, place, predictions.candidate[place], predictions.logprob[place])
-        self.matcher.consume_allowed(int(blocks.tokens[place]))
+            self.matcher.consume_allowed(int(blocks.tokens[place]))
         self.column += 1
 
     def _consume_written(self, blocks: Blocks, index: int) -> None:

@@ -1,6 +1,7 @@
 """Follows one answer through its grammar."""
 
 from collections.abc import Sequence, Set
+from copy import copy
 from itertools import takewhile
 
 import numpy as np
@@ -24,14 +25,19 @@ class Matcher:
         stop_ids: Set[int],
         mask_id: int,
         answer: Sequence[int] = (),
+        barred_ids: Sequence[int] = (),
     ) -> None:
-        """Compiling may take seconds, without the GIL. Other shards have written `answer`."""
+        """Compiling may take seconds, without the GIL. Other shards have written `answer`.
+
+        No answer may hold one of the `barred_ids`, whatever the grammar says.
+        """
         self.has_ended = False
         # Where the grammar itself ends an answer, it writes a stop id of the model's if it can.
         own_stops = [token_id for token_id in tokenizer.stop_ids if token_id in stop_ids]
         self.stop_id = min(own_stops or stop_ids)
         self._stop_ids = stop_ids
-        self._mask_id = mask_id
+        self._barred_ids = barred_ids
+        self._control_ids = {*stop_ids, mask_id, *barred_ids}
         self._vocab_size = tokenizer.vocab_size
         self._matcher = tokenizer.compile(grammar)
         self._is_stuck = self.consume(answer) < len(answer)
@@ -40,6 +46,12 @@ class Matcher:
     def has_failed(self) -> bool:
         """The grammar is invalid, has passed a limit, or allows no token that can be written."""
         return self._is_stuck or self._matcher.is_error()
+
+    def copy(self) -> "Matcher":
+        """A matcher that goes on from here by itself."""
+        twin = copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def consume(self, token_ids: Sequence[int]) -> int:
         """Consumes as many of the tokens as are valid, and returns that number."""
@@ -76,9 +88,9 @@ class Matcher:
         """
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()
         may_end = self._matcher.is_accepting()
-        for token_id in self._stop_ids:
+        for token_id in (*self._stop_ids, *self._barred_ids):
             byte, bit = divmod(token_id, 8)
-            if may_end:
+            if may_end and token_id not in self._barred_ids:
                 bits[byte] |= 1 << bit
             else:
                 bits[byte] &= 0xFF ^ (1 << bit)
@@ -86,5 +98,4 @@ class Matcher:
 
     def _is_text(self, token_id: int) -> bool:
         """A grammar can name any id, even one that the model does not have."""
-        is_control = token_id in self._stop_ids or token_id == self._mask_id
-        return token_id < self._vocab_size and not is_control
+        return token_id < self._vocab_size and token_id not in self._control_ids

@@ -45,9 +45,13 @@ class Predictions(NamedTuple):
         columns = self.summaries.T[:SUMMARY_WIDTH].astype(np.float64)
         return Summary._make(columns.take(self.row_of_position, axis=1))
 
+    def detail(self, column: int | slice) -> Floats:
+        """One or more of the columns that follow the summary. Several add a last axis."""
+        details = self.summaries[:, SUMMARY_WIDTH:]
+        return details[:, column].astype(np.float64).take(self.row_of_position, axis=0)
+
     def greedy_shift(self) -> Floats | float:
         """What makes the greedy token's log-probability in the summary the model's own."""
         if self.summaries.shape[1] == SUMMARY_WIDTH:
             return 0.0
-        shifts = self.summaries[:, SUMMARY_WIDTH + GREEDY_SHIFT].astype(np.float64)
-        return shifts.take(self.row_of_position)
+        return self.detail(GREEDY_SHIFT)

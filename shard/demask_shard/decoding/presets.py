@@ -23,6 +23,8 @@ ANY_NAME = ""
 LLADA_MOE = Settings(
     block_length=64, cache="dual", prefix_look=16, after_look=16, warmup_steps=4, cont_weight=0.3
 )
+# With these, one block holds an answer of up to 1,024 tokens, and a step fills about one mask.
+DREAM = Settings(rule="scheduled", block_length=1024, steps=1024, cache="none")
 PRESETS = [
     Preset(
         "dmax-math", "llada2", Settings(rule="soft", threshold=0.5), model_names=r"\bdmax.*math"
@@ -49,6 +51,15 @@ PRESETS = [
     ),
     Preset("llada", "llada", Settings(threshold=0.9, cache="prefix"), model_names=ANY_NAME),
     Preset("sdar", "sdar", Settings(threshold=0.9, block_length=4), model_names=ANY_NAME),
+    Preset("sdar-moe", "sdar_moe", Settings(threshold=0.9, block_length=4), model_names=ANY_NAME),
+    Preset("llada2.2", "llada2_2", Settings(rule="indel", threshold=0.5), model_names=ANY_NAME),
+    Preset("diffusiongemma", "gemma", Settings(temperature=1.0), model_names=ANY_NAME),
+    Preset("nemotron", "nemotron", Settings(loop="seeded", threshold=0.9), model_names=ANY_NAME),
+    Preset("nemotron-speculative", "nemotron", Settings(loop="speculative", threshold=0.0)),
+    Preset("diffucoder", "dream", replace(DREAM, schedule_eps=1e-12), model_names=r"diffucoder"),
+    Preset("dream", "dream", DREAM, model_names=ANY_NAME),
+    Preset("dream-speed", "dream", Settings(threshold=0.9, cache="prefix")),
+    Preset("fast-dllm", "fast_dllm", Settings(threshold=0.9), model_names=ANY_NAME),
     Preset("llama", "llama", Settings(block_length=8), model_names=ANY_NAME),
 ]
 

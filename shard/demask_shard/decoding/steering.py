@@ -51,6 +51,19 @@ class Steering:
         wants_details = bool(self.top_logprobs or (self._logprobs and adjustments))
         return Controls(rows, self._cut_offs, adjustments, wants_details)
 
+    def block_controls(
+        self, tally: Tally, first_row: int, offsets: NDArray[np.intp]
+    ) -> list[Controls]:
+        """The controls for rows that share a tally, at these rising offsets into the answer."""
+        # The rows before `split` lie within min_tokens, and may not stop.
+        split = first_row + int(offsets.searchsorted(self.min_tokens))
+        end_row = first_row + len(offsets)
+        return [
+            self.controls(slice(start, end), tally.adjustments(may_stop))
+            for start, end, may_stop in ((first_row, split, False), (split, end_row, True))
+            if start < end
+        ]
+
     def tally(self, seen: Ids, answer: Ids, upcoming: Sequence[int] = ()) -> Tally:
         return Tally(
             self._settings,

@@ -4,6 +4,7 @@ from concurrent import futures
 
 from demask_common.grammar.tokenizer import GrammarTokenizer
 from demask_shard.decoding.matcher import Matcher
+from demask_shard.decoding.traits import Traits
 from demask_shard.scheduling.messages import Request
 
 THREADS = 4
@@ -13,9 +14,9 @@ LONGEST_WAIT = 0.005  # Seconds. An idle engine looks for new messages this ofte
 class Compiling:
     """The requests that cannot be scheduled yet, because their matchers are being made."""
 
-    def __init__(self, tokenizer: GrammarTokenizer | None, mask_id: int) -> None:
+    def __init__(self, tokenizer: GrammarTokenizer | None, traits: Traits) -> None:
         self._tokenizer = tokenizer
-        self._mask_id = mask_id
+        self._traits = traits
         self._threads = futures.ThreadPoolExecutor(THREADS, "grammar")
         self._pending: dict[int, tuple[Request, futures.Future[Matcher]]] = {}  # by key
 
@@ -29,7 +30,8 @@ class Compiling:
             self._tokenizer,
             request.grammar,
             stop_ids=request.stop_ids,
-            mask_id=self._mask_id,
+            mask_id=self._traits.mask_id,
+            barred_ids=self._traits.indel_ids,
             answer=request.prompt[len(request.prompt) - request.answer_tokens :],
         )
         self._pending[request.key] = (request, matcher)

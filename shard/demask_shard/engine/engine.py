@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn, Protocol
 
 from demask_common.grammar.tokenizer import GrammarTokenizer
+from demask_shard.decoding.loops import LOOPS
 from demask_shard.decoding.loops.loop import Loop
 from demask_shard.decoding.matcher import Matcher
 from demask_shard.decoding.steering import Steering
+from demask_shard.decoding.traits import Traits
 from demask_shard.engine.compiling import Compiling
 from demask_shard.engine.rehearsal import rehearsals
 from demask_shard.engine.waves import Outcome, Wave, form_waves
@@ -20,6 +22,7 @@ from demask_shard.scheduling.limits import Limits
 from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Update
 from demask_shard.scheduling.progress import StepStats
 from demask_shard.scheduling.scheduler import Scheduler
+from demask_shard.step.controls import RULED_OUT
 
 
 class Front(Protocol):
@@ -49,20 +52,21 @@ class Engine:
         runner: Runner,
         loop: type[Loop],
         *,
-        mask_id: int,
+        traits: Traits,
         limits: Limits,
         prefix_cache: bool,
         tokenizer: GrammarTokenizer | None = None,
     ) -> None:
+        """`loop` decodes the requests that name none."""
         self.runner = runner
         self.limits = limits
         self.scheduler = Scheduler(limits)
         # With several ranks, this hands the others all that is launched.
         self.broadcast: Callable[[object], None] = lambda _: None
         self._loop = loop
-        self._mask_id = mask_id
+        self._traits = traits
         self._prefix_cache = prefix_cache
-        self._compiling = Compiling(tokenizer, mask_id)
+        self._compiling = Compiling(tokenizer, traits)
         self._arrivals = itertools.count()
         self._forwards = 0
         self._unreported: EndedStep | None = None
@@ -147,15 +151,21 @@ class Engine:
                 self._add(request, matcher)
 
     def _add(self, request: Request, matcher: Matcher | None) -> None:
-        loop = self._loop(request.prompt, request.max_tokens, request.settings, self._mask_id)
+        settings = request.settings
+        kind = LOOPS[settings.loop] if settings.loop else self._loop
+        loop = kind(request.prompt, request.max_tokens, settings, self._traits)
+        loop.stop_ids = request.stop_ids
         loop.answer_start -= request.answer_tokens
         if matcher:
             loop.constrain(matcher)
         if request.infill_ids:
             loop.give(request.infill_ids)
+        logit_bias = dict(request.logit_bias)
+        if settings.rule != "indel":  # No other rule carries out these edits.
+            logit_bias |= dict.fromkeys(self._traits.indel_ids, RULED_OUT)
         steering = Steering(
-            request.settings,
-            logit_bias=request.logit_bias,
+            settings,
+            logit_bias=logit_bias,
             stop_ids=request.stop_ids,
             logprobs=request.logprobs,
             top_logprobs=request.top_logprobs,

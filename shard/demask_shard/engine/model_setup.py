@@ -12,10 +12,13 @@ from demask_shard.engine.device import count_gpus_for, open_gpu
 from demask_shard.engine.options import EngineOptions
 from demask_shard.kernels import kernels_for
 from demask_shard.kernels.weights import WeightFormat
+from demask_shard.models.gemma import Gemma
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.draft_adapter import read_draft_adapter
 from demask_shard.models.loading.sources import RandomSource, SafetensorsSource, WeightSource
 from demask_shard.models.loading.weights import bytes_held, load_weights
+from demask_shard.models.model import Model
 from demask_shard.models.transformer import Transformer
 from demask_shard.parallel.group import Group
 from demask_shard.parallel.split import Split
@@ -24,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class LoadedModel(NamedTuple):
-    model: Transformer
+    model: Model
     digest: str  # It tells checkpoints of one shape apart, and a quantized one from its original.
     weight_bytes: int
 
@@ -49,7 +52,8 @@ def load_model(
     with explaining_out_of_memory(checkpoint):
         # The model comes first, so that one that does not fit is refused before any download.
         layers = checkpoint.family.describe_layers(config)
-        model = Transformer(config, layers, mask_id, backend)
+        kind: type[Model] = Gemma if config.gemma else Transformer
+        model = kind(config, layers, mask_id, backend)
         backend.group.connect(rendezvous, backend.device)
         precision = str(backend.dtype).removeprefix("torch.") + quantized
         log.info(
@@ -66,9 +70,11 @@ def load_model(
             source = SafetensorsSource(checkpoint)
         if checkpoint.config != config:  # The files hold a head that config.json denies.
             del model  # Two may not fit.
-            model = Transformer(checkpoint.config, layers, mask_id, backend)
+            model = kind(checkpoint.config, layers, mask_id, backend)
         copies = model.weight_copies(source.layout)
         digest = load_weights(copies, source, backend.group)
+        if isinstance(source, SafetensorsSource):
+            _load_draft_adapter(model, checkpoint, source)
 
     weight_bytes = bytes_held(copies)
     log.info("weights: %.2f GiB%s", weight_bytes / 2**30, " per rank" if options.tp > 1 else "")
@@ -77,6 +83,14 @@ def load_model(
         # A rank scales its own part of a row, so the rounded weights depend on the cut.
         digest += f" cut in {options.tp // options.ep}"
     return LoadedModel(model, digest, weight_bytes)
+
+
+def _load_draft_adapter(model: Model, checkpoint: Checkpoint, source: SafetensorsSource) -> None:
+    additions = read_draft_adapter(checkpoint, source.layout)
+    if additions:
+        log.info("loaded the draft adapter in %s", checkpoint.family.draft_adapter_folder)
+        for attention, addition in zip(model.attentions, additions, strict=True):
+            attention.adapt_output(addition)
 
 
 @contextmanager

@@ -7,11 +7,12 @@ from demask_common.grammar.tokenizer import GrammarTokenizer
 from demask_common.settings import MAX_BLOCK_LENGTH
 from demask_shard.decoding.loops import LOOPS
 from demask_shard.decoding.loops.loop import Loop
+from demask_shard.decoding.traits import Traits
 from demask_shard.engine.engine import Engine
 from demask_shard.engine.model_setup import explaining_out_of_memory
 from demask_shard.engine.options import EngineOptions
 from demask_shard.models.loading.checkpoint import Checkpoint
-from demask_shard.models.transformer import Transformer
+from demask_shard.models.model import Model
 from demask_shard.running.graphs import GraphRunner
 from demask_shard.running.memory import spare_bytes
 from demask_shard.running.runner import CudaRunner, Runner
@@ -28,7 +29,7 @@ SEGMENTS_PER_REQUEST = 2
 
 def build_engine(
     checkpoint: Checkpoint,
-    model: Transformer,
+    model: Model,
     options: EngineOptions,
     tokenizer: GrammarTokenizer | None = None,
 ) -> Engine:
@@ -39,20 +40,25 @@ def build_engine(
         runner = _make_runner(model, loop, limits, options)
         for tokens in _warm_up_sizes(model, loop, limits, options):
             warm_up(runner, tokens)
+    traits = Traits(
+        mask_id=model.tables.mask_id,
+        vocab_size=model.config.vocab_size,
+        context_length=limits.context_length,
+        shift=int(checkpoint.family.shifted),
+        indel_ids=model.config.indel_ids or (),
+    )
     return Engine(
         runner,
         loop,
-        mask_id=model.tables.mask_id,
+        traits=traits,
         limits=limits,
         prefix_cache=options.prefix_cache,
         tokenizer=tokenizer,
     )
 
 
-def _make_runner(
-    model: Transformer, loop: type[Loop], limits: Limits, options: EngineOptions
-) -> Runner:
-    cache = model.new_cache(limits.total_pages * PAGE_SIZE, loop.smooths)
+def _make_runner(model: Model, loop: type[Loop], limits: Limits, options: EngineOptions) -> Runner:
+    cache = model.new_cache(limits.total_pages * PAGE_SIZE, loop.keeps_embeddings)
     if model.backend.device.type != "cuda":
         return Runner(model, cache)
     if not options.cuda_graphs:
@@ -68,7 +74,7 @@ def _make_runner(
 
 
 def _warm_up_sizes(
-    model: Transformer, loop: type[Loop], limits: Limits, options: EngineOptions
+    model: Model, loop: type[Loop], limits: Limits, options: EngineOptions
 ) -> list[int]:
     # A CPU has nothing to compile, and would take long over more.
     if model.backend.device.type != "cuda":
@@ -88,12 +94,12 @@ def _largest_step(loop: type[Loop], context_length: int, token_budget: int) -> i
     return max(token_budget, loop.largest_offer(context_length, MAX_BLOCK_LENGTH))
 
 
-def _fit_limits(model: Transformer, loop: type[Loop], options: EngineOptions) -> Limits:
+def _fit_limits(model: Model, loop: type[Loop], options: EngineOptions) -> Limits:
     context_length = options.context_length or model.config.max_positions
     budget = options.step_tokens or DEFAULT_TOKEN_BUDGETS[model.backend.device.type]
     largest_step = _largest_step(loop, context_length, budget)
-    page_bytes = model.cache_bytes_per_slot(loop.smooths) * PAGE_SIZE
-    spare = spare_bytes(model, largest_step, loop.smooths, options.gpu_memory_fraction)
+    page_bytes = model.cache_bytes_per_slot(loop.keeps_embeddings) * PAGE_SIZE
+    spare = spare_bytes(model, largest_step, loop.keeps_embeddings, options.gpu_memory_fraction)
     affordable = max(0, spare // page_bytes)
 
     if options.kv_tokens:

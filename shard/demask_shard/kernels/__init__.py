@@ -28,18 +28,18 @@ class Kernels:
 
     place_tokens: Callable[[StepInputs[Tensor]], TokenBatch]
     blend_inputs: Callable[[Tensor, Tensor, Tensor | None, TokenBatch], Tensor]
-    add_rms_norm: Callable[[Tensor | ExpertOutputs, Tensor, Tensor, float], Tensor]
-    gated_silu: Callable[[Tensor], Tensor]
+    add_rms_norm: Callable[[Tensor | ExpertOutputs, Tensor | None, Tensor, float], Tensor]
+    gate: Callable[[Tensor, str], Tensor]
 
     linear: Callable[[Tensor, Weight], Tensor]
     linear_float32: Callable[[Tensor, Weight], Tensor]
 
     rotate_and_store: Callable[[Tensor, Tensor | None, float, Tensor, Tensor, TokenBatch], Tensor]
-    plan_attention: Callable[[TokenBatch, int, int], AttentionWork]
-    attend: Callable[[Tensor, Tensor, TokenBatch, AttentionWork], Tensor]
+    plan_attention: Callable[[TokenBatch, int, int, int], AttentionWork]
+    attend: Callable[[Tensor, Tensor, TokenBatch, AttentionWork, float], Tensor]
 
-    route: Callable[[Tensor, Tensor, RoutingRule, Tensor, Tensor], Routing]
-    run_experts: Callable[[Tensor, Weight, Weight, Routing], ExpertOutputs]
+    route: Callable[[Tensor, Tensor, RoutingRule, Tensor, Tensor, Tensor | None], Routing]
+    run_experts: Callable[[Tensor, Weight, Weight, Routing, str], ExpertOutputs]
     sum_experts: Callable[[ExpertOutputs], Tensor]
 
     summarize_greedily: Callable[[Tensor, Weight, int, int], Tensor]
@@ -47,6 +47,7 @@ class Kernels:
     merge_summaries: Callable[[Tensor], Tensor]
     adjust_logits: Callable[[Tensor, Tensor, Adjustments[Tensor], int], None]
     cut_candidates: Callable[[Tensor, Tensor, Rows[Tensor], Tensor, int], None]
+    entropy: Callable[[Tensor], Tensor]
     expected_embeddings: Callable[[Tensor, Tensor], Tensor]
 
     @classmethod

@@ -22,6 +22,10 @@ class RoutingRule:
     scale: float
     num_shared: int
     held: range  # the routed experts whose weights are here
+    # If these are not 0, each run of `pool_tokens` tokens chooses among `pool_size` experts alone:
+    # those to which any of its tokens gives the highest biased scores. Segments must be whole runs.
+    pool_size: int = 0
+    pool_tokens: int = 0
 
 
 class Routing(NamedTuple):

@@ -10,6 +10,49 @@ from demask_common.errors import StartupError
 
 
 @dataclass(frozen=True)
+class RotaryScaling:
+    """How rotary frequencies are lowered for a longer context, in transformers' terms."""
+
+    rope_type: str  # "linear", "llama3" or "yarn"
+    factor: float
+    original_positions: int = 0
+    # A pair of channels is slowed fully if it turns less often than `slow_turns` over the original
+    # positions, and not at all if it turns more often than `fast_turns`.
+    slow_turns: float = 0.0
+    fast_turns: float = 0.0
+    truncate: bool = True  # whether YaRN's ramp begins and ends at whole pairs
+    attention_factor: float = 1.0  # It multiplies the cosines and sines.
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Queries at position p are multiplied by 1 + beta·ln(1 + ⌊p / period⌋), as in Llama 4."""
+
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True)
+class ExpertPool:
+    """The positions of each block vote for a pool of experts, and choose only within it."""
+
+    size: int
+    block_length: int
+
+
+@dataclass(frozen=True)
+class GemmaConfig:
+    """What only DiffusionGemma has. The rest of its ModelConfig describes the sliding layers."""
+
+    window: int
+    global_layers: tuple[int, ...]
+    global_kv_heads: int
+    global_head_dim: int
+    global_rope_theta: float
+    global_turning_pairs: int  # The other pairs of a global head do not rotate.
+
+
+@dataclass(frozen=True)
 class MoeConfig:
     num_experts: int
     top_k: int
@@ -21,6 +64,9 @@ class MoeConfig:
     top_groups: int = 1
     normalize: bool = False
     scale: float = 1.0
+    pool: ExpertPool | None = None
+    gains: bool = False  # whether each expert's weight is multiplied by a learned number
+    activation: str = "silu"
 
     def __post_init__(self) -> None:
         group_size, remainder = divmod(self.num_experts, self.groups)
@@ -36,6 +82,11 @@ class MoeConfig:
         if self.top_k > self.top_groups * group_size:
             raise StartupError(
                 f"config.json: cannot choose {self.top_k} of {self.top_groups * group_size} experts"
+            )
+        if self.pool and not self.top_k <= self.pool.size <= self.num_experts:
+            raise StartupError(
+                f"config.json: expert_capacity must be from {self.top_k} to {self.num_experts}, "
+                f"not {self.pool.size}"
             )
 
 
@@ -55,6 +106,12 @@ class ModelConfig:
     max_positions: int
     tied_head: bool
     moe: MoeConfig | None = None
+    rope_scaling: RotaryScaling | None = None
+    query_scaling: QueryScaling | None = None
+    qkv_bias: bool = False
+    logit_cap: float | None = None  # Logits become cap·tanh(logit / cap).
+    indel_ids: tuple[int, int] | None = None  # the tokens that mean "delete" and "insert"
+    gemma: GemmaConfig | None = None
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
@@ -69,6 +126,11 @@ class ModelConfig:
         if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
             raise StartupError(
                 f"config.json: cannot rotate {self.rotary_dim} of a head's {self.head_dim} channels"
+            )
+        ids = self.indel_ids
+        if ids and (ids[0] == ids[1] or max(ids) >= self.vocab_size):
+            raise StartupError(
+                "config.json: delete_token_id and split_token_id must be two ids of the vocabulary"
             )
 
     def moe_of(self, layer: int) -> MoeConfig | None:

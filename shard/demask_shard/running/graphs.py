@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from demask_shard.models.transformer import Cache, Transformer
+from demask_shard.models.model import Cache, Model
 from demask_shard.running.packing import HostInputs
 from demask_shard.running.runner import CudaRunner
 from demask_shard.running.staging import Column, StagedColumns
@@ -50,7 +50,7 @@ class GraphRunner(CudaRunner):
 
     def __init__(
         self,
-        model: Transformer,
+        model: Model,
         cache: Cache,
         *,
         most_tokens: int,

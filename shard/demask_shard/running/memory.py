@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from demask_shard.models.transformer import Transformer
+from demask_shard.models.model import Model
 from demask_shard.running.runner import CudaRunner
 from demask_shard.running.warm_up import warm_up
 from demask_shard.step.pages import PAGE_SIZE
@@ -13,20 +13,22 @@ from demask_shard.step.pages import PAGE_SIZE
 CPU_SHARE = 0.25  # of free host memory, which other processes need too
 
 
-def spare_bytes(model: Transformer, largest_step: int, smoothing: bool, gpu_fraction: float) -> int:
+def spare_bytes(
+    model: Model, largest_step: int, keeps_embeddings: bool, gpu_fraction: float
+) -> int:
     """What the cache may take on the rank that has least, since all ranks hold every page."""
     backend = model.backend
     if backend.device.type == "cuda":
-        spare = _spare_gpu_bytes(model, largest_step, smoothing, gpu_fraction)
+        spare = _spare_gpu_bytes(model, largest_step, keeps_embeddings, gpu_fraction)
     else:
         spare = int(_free_host_bytes() * CPU_SHARE / backend.group.size)
     return int(backend.group.all_gather(torch.tensor([spare], device=backend.device)).min())
 
 
 def _spare_gpu_bytes(
-    model: Transformer, largest_step: int, smoothing: bool, fraction: float
+    model: Model, largest_step: int, keeps_embeddings: bool, fraction: float
 ) -> int:
-    runner = CudaRunner(model, model.new_cache(PAGE_SIZE, smoothing))
+    runner = CudaRunner(model, model.new_cache(PAGE_SIZE, keeps_embeddings))
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from demask_shard.models.transformer import Cache, Transformer
+from demask_shard.models.model import Cache, Model
 from demask_shard.running.packing import HostInputs
 from demask_shard.running.staging import to_device
 from demask_shard.sampling.needs import ControlColumns, GroupedRows, group_by_need
@@ -30,7 +30,7 @@ class Runner:
     _inputs: HostInputs
     _waves: list[GroupedRows]
 
-    def __init__(self, model: Transformer, cache: Cache) -> None:
+    def __init__(self, model: Model, cache: Cache) -> None:
         self.model = model
         self.cache = cache
         # In the last step collected: routed experts with at least one token, per layer that has
@@ -94,7 +94,7 @@ class PendingCopy(NamedTuple):
 class CudaRunner(Runner):
     """Launching only queues work on the GPU, so the host is free until it collects."""
 
-    def __init__(self, model: Transformer, cache: Cache) -> None:
+    def __init__(self, model: Model, cache: Cache) -> None:
         super().__init__(model, cache)
         self._expert_load = torch.empty_like(model.expert_load, device="cpu", pin_memory=True)
         self._layers_done = torch.cuda.Event()

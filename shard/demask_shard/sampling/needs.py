@@ -30,14 +30,21 @@ class Need(enum.IntFlag):
     ADJUSTMENTS = 4
     CUT_OFFS = 8
     DETAILS = 16
+    # There is one of these for each Measure.
+    RUNNERS_UP = 32
+    MARGIN = 64
+    ENTROPY = 128
+    TEMPERED_ENTROPY = 256
     # Only some tokens are allowed. Such a row is sure to get its token, so it keeps no embedding.
     # This must be the highest flag, because the sampler expects these rows to come last.
-    BITMASK = 32
+    BITMASK = 512
 
     @property
     def copies_logits(self) -> bool:
         """Whether the model's own logits are still needed after others have been made of them."""
-        changes = self & (Need.ADJUSTMENTS | Need.CUT_OFFS | Need.BITMASK)
+        if self & Need.RUNNERS_UP:
+            return True
+        changes = self & (Need.ADJUSTMENTS | Need.CUT_OFFS | Need.BITMASK | Need.MARGIN)
         return bool(changes and self & (Need.EXPECTED_EMBEDDING | Need.DETAILS))
 
 
@@ -110,9 +117,11 @@ def _needs_of(inputs: HeadInputs) -> NDArray[np.intp]:
         if run.adjustments:
             needs[run.rows] |= Need.ADJUSTMENTS
         if run.cut_offs:
-            needs[run.rows] |= Need.CUT_OFFS
+            needs[run.rows] |= Need.CUT_OFFS * (rows.temperatures[run.rows] > 0)
         if run.wants_details:
             needs[run.rows] |= Need.DETAILS
+        if run.measure:
+            needs[run.rows] |= Need[run.measure.name]
     needs_logits = (rows.temperatures > 0) | (rows.bias_ids != NO_BIAS).any(axis=1)
     needs[needs_logits & (needs == 0)] = Need.LOGITS
     return needs

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.layers.embedding import TokenTables
+from demask_shard.sampling.measures import Measurer
 from demask_shard.sampling.needs import ControlColumns, Need, RowChunk
-from demask_shard.step.controls import DETAILS_WIDTH, RANKED, RULED_OUT
+from demask_shard.step.controls import DETAILS_WIDTH, MEASURED, RANKED, RULED_OUT
 from demask_shard.step.rows import COLUMN, SUMMARY_WIDTH, Rows
 
 
@@ -33,6 +34,7 @@ class Sampler:
         self._kept = kept
         self._kernels = backend.kernels
         self._group = backend.group
+        self._measurer = Measurer(tables.token_ids, backend)
 
     def summarize(self, states: Tensor, wave: DeviceRows, chunks: list[RowChunk]) -> Tensor:
         """A wave's summaries and any details, from the [T, D] final states of the step."""
@@ -40,22 +42,23 @@ class Sampler:
         if len(parts) == 1:
             return parts[0]
         if any(part.shape[1] > SUMMARY_WIDTH for part in parts):
-            width = SUMMARY_WIDTH + DETAILS_WIDTH
-            parts = [F.pad(part, (0, width - part.shape[1])) for part in parts]
+            parts = [_padded(part, SUMMARY_WIDTH + DETAILS_WIDTH) for part in parts]
         return torch.cat(parts)
 
     def _summarize_chunk(self, states: Tensor, wave: DeviceRows, chunk: RowChunk) -> Tensor:
         kernels, tables, need = self._kernels, self._tables, chunk.need
         rows: Rows[Tensor] = Rows._make(column[chunk.rows] for column in wave.rows)
         states = states.index_select(0, rows.tokens)
-        if need is Need.GREEDY:
+        if need is Need.GREEDY and not tables.logit_cap:
             first_id = tables.token_ids.start
             own = kernels.summarize_greedily(states, tables.head, first_id, tables.mask_id)
             return self._merge_ranks(own)
 
         logits = kernels.linear_float32(states, tables.head)
+        if tables.logit_cap:
+            logits.div_(tables.logit_cap).tanh_().mul_(tables.logit_cap)
         summaries = self._summarize_logits(logits, rows)
-        if need is Need.LOGITS:
+        if need in (Need.GREEDY, Need.LOGITS):
             return summaries
 
         log_norm = summaries[:, COLUMN.log_norm, None]
@@ -66,18 +69,57 @@ class Sampler:
             if Need.ADJUSTMENTS not in need:
                 # A token's log-probability stays the model's own.
                 summaries[:, COLUMN.log_norm, None] = log_norm
+        cut_offs = None
         if Need.CUT_OFFS in need:
             assert wave.controls
-            self._cut(summaries, changed, rows, wave.controls.cut_offs[chunk.rows])
+            cut_offs = wave.controls.cut_offs[chunk.rows]
+            self._cut(summaries, changed, rows, cut_offs)
+        details = summaries[:, :0]
         if Need.DETAILS in need:
             details = _details(self._whole_vocabulary(logits), log_norm, summaries)
-            summaries = torch.cat([summaries, details], dim=1)
+
+        measured = None
+        if Need.RUNNERS_UP in need:
+            token_ids = self._runners_up(changed, summaries, rows, cut_offs)
+            logprobs = [self._measurer.logits_at(logits, ids) - log_norm[:, 0] for ids in token_ids]
+            measured = torch.stack([*token_ids, *logprobs], dim=1)
+        elif Need.MARGIN in need:
+            measured = self._margins(changed, summaries, rows)[:, None]
+        elif Need.ENTROPY in need:
+            measured = self._measurer.entropy(changed)[1][:, None]
+        elif Need.TEMPERED_ENTROPY in need:
+            logits = _temper(changed, summaries, rows)
+            tempered_norm, entropy = self._measurer.entropy(logits)
+            log_norm, measured = tempered_norm[:, None], entropy[:, None]
+        if measured is not None:
+            details = _padded(torch.cat([_padded(details, MEASURED), measured], 1), DETAILS_WIDTH)
+
         if Need.EXPECTED_EMBEDDING in need:
             assert self._kept is not None
             probabilities = logits.sub_(log_norm).exp_().to(states.dtype)
             expected = kernels.expected_embeddings(probabilities, tables.embedding)
             self._kept[rows.keep_slots] = self._group.all_reduce(expected)
-        return summaries
+        return torch.cat([summaries, details], dim=1) if details.shape[1] else summaries
+
+    def _runners_up(
+        self, logits: Tensor, summaries: Tensor, rows: Rows[Tensor], cut_offs: Tensor | None
+    ) -> list[Tensor]:
+        """The ids of the next two candidates. It overwrites the logits."""
+        token_ids = []
+        for _ in range(2):
+            self._measurer.rule_out(logits, summaries[:, COLUMN.candidate_id])
+            summaries = self._summarize_logits(logits, rows)
+            if cut_offs is not None:
+                self._cut(summaries, logits, rows, cut_offs)
+            token_ids.append(summaries[:, COLUMN.candidate_id])
+        return token_ids
+
+    def _margins(self, logits: Tensor, summaries: Tensor, rows: Rows[Tensor]) -> Tensor:
+        """It overwrites the logits."""
+        self._measurer.rule_out(logits, summaries[:, COLUMN.greedy_id])
+        second = self._summarize_logits(logits, rows)[:, COLUMN.greedy_logit]
+        log_norm = summaries[:, COLUMN.biased_log_norm]
+        return (summaries[:, COLUMN.greedy_logit] - log_norm).exp() - (second - log_norm).exp()
 
     def _summarize_logits(self, logits: Tensor, rows: Rows[Tensor]) -> Tensor:
         first_id, mask_id = self._tables.token_ids.start, self._tables.mask_id
@@ -95,7 +137,10 @@ class Sampler:
             _rule_out(logits, wave.bitmasks[first : first + len(logits)], token_ids)
 
     def _cut(self, summaries: Tensor, logits: Tensor, rows: Rows[Tensor], cut_offs: Tensor) -> None:
-        """Replaces the candidates that the cut-offs do not keep. It may overwrite the logits."""
+        """Replaces the candidates that the cut-offs do not keep.
+
+        It may add the rows' biases to the logits. Rows that ask for a measure have none.
+        """
         biased = self._whole_vocabulary(logits)
         amounts = rows.bias_amounts * (rows.bias_ids >= 0)
         biased.scatter_add_(1, rows.bias_ids.clamp(min=0).long(), amounts)
@@ -113,8 +158,18 @@ class Sampler:
         return self._kernels.merge_summaries(self._group.all_gather(summaries))
 
 
+def _padded(columns: Tensor, width: int) -> Tensor:
+    return F.pad(columns, (0, width - columns.shape[1]))
+
+
+def _temper(logits: Tensor, summaries: Tensor, rows: Rows[Tensor]) -> Tensor:
+    """Divides [R, V] logits by their temperatures in place, and keeps them finite."""
+    logits -= summaries[:, COLUMN.greedy_logit, None]
+    return logits.div_(rows.temperatures[:, None]).clamp_(min=RULED_OUT)
+
+
 def _details(logits: Tensor, log_norm: Tensor, summaries: Tensor) -> Tensor:
-    """The [R, DETAILS_WIDTH] details, from the model's own [R, V] logits and [R, 1] normalisers."""
+    """The details before any measure, from the model's own [R, V] logits and [R, 1] normalisers."""
     shifts = []
     for id_column, logit_column in (
         (COLUMN.greedy_id, COLUMN.greedy_logit),

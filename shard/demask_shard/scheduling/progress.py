@@ -26,6 +26,7 @@ class Progress:
         self._request = request
         self._loop = loop
         self._answer = Answer(request.max_tokens, request.stop_ids)
+        self._decoding_forwards = 0
         self._phase_began = time.monotonic()  # of queueing, then of prefill, then of decoding
         # It holds the answer's part of a commit, and the whole commit.
         self._unreported: tuple[list[int], Commit] | None = None
@@ -62,12 +63,14 @@ class Progress:
 
     def _count(self, step: StepStats) -> None:
         stats = self.stats
-        if stats.steps == 0:
+        if self._decoding_forwards == 0:
             stats.prefill_seconds = self._next_phase(step.began)
-        stats.steps += 1
+        self._decoding_forwards += 1
+        stats.steps = self._loop.steps
         stats.forwards += 1
         stats.decode_seconds = step.ended - self._phase_began
-        stats.experts_touched += (step.experts_touched - stats.experts_touched) / stats.steps
+        surplus = step.experts_touched - stats.experts_touched
+        stats.experts_touched += surplus / self._decoding_forwards
 
     def _next_phase(self, now: float) -> float:
         """Returns how long the phase that ends now took."""

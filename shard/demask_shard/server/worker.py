@@ -99,7 +99,7 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
     info.context_length = engine.limits.context_length
     info.dtype = str(loaded.model.backend.dtype).removeprefix("torch.")
     block_length = info.defaults.block_length
-    if room_for_answer(0, block_length, info) < 1:
+    if room_for_answer(0, info.defaults, info) < 1:
         raise StartupError(
             f"the context length of {info.context_length} holds no block of {block_length}"
         )

@@ -56,7 +56,9 @@ class SglangCheckpoint(Checkpoint):
             )
         with suppress(StartupError):
             super()._recognize(reader)
-            self.native = True
+            # The native reading of a config is passed on only where SGLang is known to agree.
+            self.native = self.family is KINDS[model_type].family and not self.config.rope_scaling
+        if self.native:
             return
         self.family = KINDS[model_type].family
         outline = {key: reader.count(key) for key in OUTLINE}

@@ -1,5 +1,6 @@
 """What only some requests ask of the sampler, and the details that it then adds to a summary."""
 
+import enum
 from typing import Any, Generic, NamedTuple
 
 from numpy.typing import NDArray
@@ -33,6 +34,17 @@ class Adjustments(NamedTuple, Generic[Array]):
 HostAdjustments = Adjustments[NDArray[Any]]
 
 
+class Measure(enum.IntEnum):
+    """What a rule or a loop may need of a row besides its summary. It sees the adjusted logits."""
+
+    NONE = 0
+    RUNNERS_UP = 1  # the next two candidates, each drawn as if those before it did not exist
+    MARGIN = 2  # the largest probability minus the second largest
+    ENTROPY = 3
+    # The entropy at the row's temperature. A kept embedding is then expected under it too.
+    TEMPERED_ENTROPY = 4
+
+
 class Controls(NamedTuple):
     """They hold for a run of rows."""
 
@@ -40,6 +52,7 @@ class Controls(NamedTuple):
     cut_offs: CutOffs | None = None
     adjustments: HostAdjustments | None = None
     wants_details: bool = False
+    measure: Measure = Measure.NONE
 
     def shifted(self, by_rows: int) -> "Controls":
         return self._replace(rows=slice(self.rows.start + by_rows, self.rows.stop + by_rows))
@@ -53,4 +66,8 @@ GREEDY_SHIFT = 0
 CANDIDATE_SHIFT = 1
 TOP_IDS = slice(2, 2 + RANKED)
 TOP_LOGPROBS = slice(2 + RANKED, 2 + 2 * RANKED)
-DETAILS_WIDTH = TOP_LOGPROBS.stop
+# Any measure follows. The runners-up have the model's own log-probabilities.
+MEASURED = TOP_LOGPROBS.stop  # the margin or the entropy
+RUNNER_UP_IDS = slice(MEASURED, MEASURED + 2)
+RUNNER_UP_LOGPROBS = slice(MEASURED + 2, MEASURED + 4)
+DETAILS_WIDTH = RUNNER_UP_LOGPROBS.stop

@@ -22,13 +22,24 @@ def noise_keys(seeds: ArrayLike, positions: ArrayLike, steps: ArrayLike) -> NDAr
 
 def gumbel(keys: NDArray[np.int32], token_ids: ArrayLike) -> NDArray[np.float32]:
     """Standard Gumbel noise for [R, 2] keys and [N] or [R, N] token ids, as [R, N]."""
-    halves = keys.view(np.uint32)
-    bits = _scramble(_scramble(np.asarray(token_ids, np.uint32) ^ halves[:, :1]) + halves[:, 1:])
+    bits = _random_bits(keys, token_ids)
     # The uniform draw is 1 - tail: float32 resolves a tail near 0 finely, and that is where rare
     # tokens win.
     tail = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, LARGEST_BELOW_ONE)
     noise: NDArray[np.float32] = -np.log(-np.log1p(-tail))
     return noise
+
+
+def uniform_ids(keys: NDArray[np.int32], vocab_size: int) -> NDArray[np.int32]:
+    """One uniformly drawn token id for each of [R, 2] keys."""
+    # No token has this id, so the draw is independent of every token's Gumbel noise.
+    bits = _random_bits(keys, [vocab_size])[:, 0]
+    return np.asarray((bits.astype(np.uint64) * np.uint64(vocab_size)) >> 32, np.int32)
+
+
+def _random_bits(keys: NDArray[np.int32], token_ids: ArrayLike) -> NDArray[np.uint32]:
+    halves = keys.view(np.uint32)
+    return _scramble(_scramble(np.asarray(token_ids, np.uint32) ^ halves[:, :1]) + halves[:, 1:])
 
 
 def _scramble(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:

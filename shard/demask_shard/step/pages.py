@@ -3,6 +3,9 @@
 from array import array
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 # Positions per page. The *slot* of a position is page * PAGE_SIZE + position % PAGE_SIZE.
 PAGE_SIZE = 32
 NO_SLOT = -1
@@ -23,3 +26,7 @@ class PageTable:
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     # These hold KV that matters for one step only. The next step may overwrite it.
     scratch: "array[int]" = field(default_factory=lambda: array("i"))
+
+    def slots(self, positions: NDArray[np.intp]) -> NDArray[np.int32]:
+        pages = np.array(self.pages)[positions // PAGE_SIZE]
+        return np.asarray(pages * PAGE_SIZE + positions % PAGE_SIZE, np.int32)

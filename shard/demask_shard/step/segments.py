@@ -23,6 +23,8 @@ class Pass(enum.IntEnum):
     PLAIN = 0
     # Layers that have an adapter apply it. KV that is shared must not come from such a pass.
     ADAPTED = 1
+    # DiffusionGemma runs as its decoder, and conditions each token on its kept vector.
+    CANVAS = 2
 
 
 class Visibility(NamedTuple):

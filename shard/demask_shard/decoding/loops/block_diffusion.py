@@ -1,6 +1,7 @@
 from demask_common.settings import Settings
 from demask_shard.decoding.loops.masked import MaskedLoop
 from demask_shard.decoding.rules import RULES
+from demask_shard.decoding.traits import Traits
 from demask_shard.step.segments import Segment, Visibility
 
 
@@ -21,9 +22,9 @@ class BlockDiffusion(MaskedLoop):
     exact_cache = True
 
     def __init__(
-        self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int
+        self, prompt: list[int], max_tokens: int, settings: Settings, traits: Traits
     ) -> None:
-        super().__init__(prompt, max_tokens, settings, mask_id)
+        super().__init__(prompt, max_tokens, settings, traits)
         self.visibility = Visibility(settings.block_length)
 
     @staticmethod

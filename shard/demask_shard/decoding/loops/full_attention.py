@@ -6,6 +6,7 @@ from demask_shard.decoding.cohort import Cohort
 from demask_shard.decoding.loops.masked import DenoisingCohort, MaskedLoop
 from demask_shard.decoding.loops.smoothing import Smoothing, SmoothingCohort
 from demask_shard.decoding.rules import RULES
+from demask_shard.decoding.traits import Traits
 from demask_shard.step.segments import Segment, Visibility
 
 
@@ -29,17 +30,17 @@ class FullAttention(MaskedLoop):
     rules = tuple(name for name, rule in RULES.items() if not rule.revises)
     # Every step pays for the whole canvas, and its length affects the answer.
     default_max_tokens = 256
-    smooths = True
+    keeps_embeddings = True
 
     def __init__(
-        self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int
+        self, prompt: list[int], max_tokens: int, settings: Settings, traits: Traits
     ) -> None:
-        super().__init__(prompt, max_tokens, settings, mask_id)
+        super().__init__(prompt, max_tokens, settings, traits)
         self.visibility = Visibility(self.length)
         # The pages hold the refresh of the block that starts here.
         self._refreshed_for: int | None = None
         self._smoothing = (
-            Smoothing(settings, self.length, mask_id) if settings.cont_weight else None
+            Smoothing(settings, self.length, self.mask_id) if settings.cont_weight else None
         )
 
     @staticmethod
@@ -78,7 +79,8 @@ class FullAttention(MaskedLoop):
         settings = self.settings
         if self._refreshed_for != self.block_start:
             return 0, self.length
-        start = max(0, self.block_start - settings.prefix_look)
+        # The window must hold the row that scores the block's first position.
+        start = max(0, self.block_start - max(settings.prefix_look, self.traits.shift))
         if settings.cache == "dual":
             return start, min(self.length, self.block_end + settings.after_look)
         return start, self.length

@@ -1,6 +1,6 @@
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from demask_shard.decoding.cohort import Cohort, Commit
 from demask_shard.decoding.loops.loop import Loop
 from demask_shard.decoding.matcher import Matcher
 from demask_shard.decoding.predictions import Floats, Predictions
+from demask_shard.decoding.traits import Traits
 from demask_shard.step.controls import Controls
 from demask_shard.step.noise import noise_keys
 from demask_shard.step.rows import Bitmask, HostRows, Summaries, greedy_rows, join_rows
@@ -26,15 +27,15 @@ class Jacobi(Loop):
     token. After the first rejection, every step has one more row for that second choice.
     """
 
-    reads = ("temperature", "seed", "block_length")
+    reads: ClassVar[tuple[str, ...]] = ("temperature", "seed", "block_length")
     rules = ()
     default_max_tokens = 1024
     exact_cache = True
 
     def __init__(
-        self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int
+        self, prompt: list[int], max_tokens: int, settings: Settings, traits: Traits
     ) -> None:
-        super().__init__(prompt, max_tokens, settings, mask_id)
+        super().__init__(prompt, max_tokens, settings, traits)
         self.visibility = Visibility(block_length=1)
         self._text = list(prompt)  # the prompt and the accepted tokens
         # It tells where the text last went on after a pair of tokens.

@@ -1,6 +1,6 @@
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from typing import ClassVar, NamedTuple, Self
+from collections.abc import Hashable, Sequence, Set
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from demask_shard.decoding.matcher import Matcher
 from demask_shard.decoding.penalties import Tally
 from demask_shard.decoding.predictions import Ids
 from demask_shard.decoding.steering import Steering
+from demask_shard.decoding.traits import Traits
 from demask_shard.step.pages import PageTable
 from demask_shard.step.segments import Segment, Visibility
 
@@ -33,9 +34,13 @@ class Loop(ABC):
     default_max_tokens: ClassVar[int]
     # Whether the canvas is rounded up to a multiple of the block length.
     whole_blocks: ClassVar[bool] = False
+    # Whether the answer is, in which case blocks begin where the prompt ends.
+    whole_answer_blocks: ClassVar[bool] = False
+    # The defaults that replace the model's when a request changes to this loop.
+    own_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()
     # Whether a position's KV is independent of later blocks. Only such KV can be shared or rebuilt.
     exact_cache: ClassVar[bool] = False
-    smooths: ClassVar[bool] = False  # whether its rows may keep expected embeddings
+    keeps_embeddings: ClassVar[bool] = False  # whether its rows may keep expected embeddings
     fills_holes: ClassVar[bool] = False  # whether a part of its answer can be given
 
     visibility: Visibility
@@ -43,24 +48,28 @@ class Loop(ABC):
     scratch_pages = 0  # how many its segments use in one step
 
     def __init__(
-        self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int
+        self, prompt: list[int], max_tokens: int, settings: Settings, traits: Traits
     ) -> None:
         self.settings = settings
-        self.mask_id = mask_id
+        self.traits = traits
+        self.mask_id = traits.mask_id
         self.prompt_length = len(prompt)
         self.answer_end = len(prompt) + max_tokens
         self.length = self.answer_end
         if self.whole_blocks:
             self.length += -self.length % settings.block_length
+        elif self.whole_answer_blocks:
+            self.length += -max_tokens % settings.block_length
         # The model's input at each position.
         # A spare block at the end lets a cut block be read as a whole one.
-        self.canvas = np.full(self.length + settings.block_length, mask_id, np.int32)
+        self.canvas = np.full(self.length + settings.block_length, self.mask_id, np.int32)
         self.canvas[: len(prompt)] = prompt
 
         self.table = PageTable()
         self.cached = 0  # The positions below this have their final KV.
         self.prefill_end = 0  # While `cached` is below this, the request is in prefill.
-        self.steps = 0
+        self.steps = 0  # A forward that only prefills, seeds or drafts is not a step.
+        self.stop_ids: Set[int] = frozenset()
         self.matcher: Matcher | None = None
         self.steering: Steering | None = None
         # The answer began here, on this shard or on an earlier one.

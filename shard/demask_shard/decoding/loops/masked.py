@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
+from itertools import takewhile
 from typing import Self
 
 import numpy as np
@@ -15,10 +16,11 @@ from demask_shard.decoding.loops.loop import Loop
 from demask_shard.decoding.matcher import Matcher
 from demask_shard.decoding.penalties import Tally
 from demask_shard.decoding.predictions import Ids, Predictions
-from demask_shard.decoding.rules import RULES
+from demask_shard.decoding.rules import ALL_RULES
 from demask_shard.decoding.rules.rule import Blend
 from demask_shard.decoding.steering import TopLogprobs
-from demask_shard.step.controls import Controls
+from demask_shard.decoding.traits import Traits
+from demask_shard.step.controls import DETAILS_WIDTH, Controls
 from demask_shard.step.noise import noise_keys
 from demask_shard.step.rows import COLUMN, SUMMARY_WIDTH, HostRows, Summaries, greedy_rows
 from demask_shard.step.segments import NO_BLEND, Segment
@@ -39,10 +41,11 @@ class MaskedLoop(Loop):
     _block_tally: Tally | None  # None until `controls` needs it
 
     def __init__(
-        self, prompt: list[int], max_tokens: int, settings: Settings, mask_id: int
+        self, prompt: list[int], max_tokens: int, settings: Settings, traits: Traits
     ) -> None:
-        super().__init__(prompt, max_tokens, settings, mask_id)
-        self.rule = RULES[settings.rule]
+        super().__init__(prompt, max_tokens, settings, traits)
+        self.rule = ALL_RULES[settings.rule].for_model(traits)
+        self.measure = self.rule.measure(settings)
         # It holds a share for each position, once the rule has blended an input.
         self._blend: NDArray[np.float32] | None = None
         prompt_tail = len(prompt) % settings.block_length if self.whole_blocks else 0
@@ -78,6 +81,17 @@ class MaskedLoop(Loop):
             self.block_state = Blocks.opened(tokens, writable, memory)
         return self.block_state
 
+    @property
+    def stops_within_block(self) -> bool:
+        """Whether the request ends as soon as a stop id has no mask before it."""
+        return self.rule.stops_within_block and self.settings.early_stop
+
+    def has_stopped(self, tokens: Ids) -> bool:
+        """Whether the open block's [B] tokens hold a stop id with no mask before it."""
+        answer = tokens[self._answer_columns].tolist()
+        settled = takewhile(lambda token_id: token_id != self.mask_id, answer)
+        return not self.stop_ids.isdisjoint(settled)
+
     def rule_settings(self) -> Settings:
         """The settings that the rule gets in the next step."""
         return self.settings
@@ -89,16 +103,8 @@ class MaskedLoop(Loop):
             # This is the block's first step, so the canvas holds final tokens alone.
             seen = self.canvas[self.canvas != self.mask_id]
             self._block_tally = self._tally(seen, self.block_start)
-
-        # The rows before `split` lie within min_tokens, and may not stop.
-        first_stop_column = self.answer_start + self.steering.min_tokens - self.block_start
-        split = first_row + int(columns.searchsorted(first_stop_column))
-        end_row = first_row + len(columns)
-        return [
-            self.steering.controls(slice(start, end), self._block_tally.adjustments(may_stop))
-            for start, end, may_stop in ((first_row, split, False), (split, end_row, True))
-            if start < end
-        ]
+        offsets = self.block_start - self.answer_start + columns
+        return self.steering.block_controls(self._block_tally, first_row, offsets)
 
     @abstractmethod
     def on_launch(self) -> None:
@@ -202,6 +208,12 @@ class DenoisingCohort(Cohort):
 
         self._steered = {i: loop.steering for i, loop in enumerate(loops) if loop.steering}
         self.controls = [each for index in self._steered for each in self._controls_of(index)]
+        self.controls += [
+            Controls(self._rows_of(index), measure=loop.measure)
+            for index, loop in enumerate(loops)
+            if loop.measure
+        ]
+        self._stopping = [index for index, loop in enumerate(loops) if loop.stops_within_block]
 
         for loop in loops:
             loop.on_launch()
@@ -214,6 +226,8 @@ class DenoisingCohort(Cohort):
             blocks = blocks.copy()
             for index, frontier in self._frontiers.items():
                 frontier.review(blocks, index, predictions)
+        for index in self._stopping:
+            blocks.finished[index] |= self._loops[index].has_stopped(blocks.tokens[index])
         self._blocks = blocks
         for index, steering in self._steered.items():
             if steering.top_logprobs:
@@ -230,7 +244,8 @@ class DenoisingCohort(Cohort):
         return {index: self._loops[index].finish_block(blocks, index) for index in finished}
 
     def rehearse(self) -> None:
-        summaries = np.zeros((len(self.rows.tokens), SUMMARY_WIDTH), np.float32)
+        width = SUMMARY_WIDTH + DETAILS_WIDTH if self.controls else SUMMARY_WIDTH
+        summaries = np.zeros((len(self.rows.tokens), width), np.float32)
         # The confidences all differ, as real ones do.
         summaries[:, COLUMN.biased_log_norm] = np.arange(len(summaries)) / len(summaries)
         predictions = Predictions.gather(summaries, self._row_of_position)
@@ -241,9 +256,12 @@ class DenoisingCohort(Cohort):
             if not self._blocks.finished[index]:
                 loop.block_state = self._blocks.single(index)
 
+    def _rows_of(self, index: int) -> slice:
+        return slice(*self._members.searchsorted([index, index + 1]).tolist())
+
     def _controls_of(self, index: int) -> list[Controls]:
-        first_row, end_row = self._members.searchsorted([index, index + 1]).tolist()
-        return self._loops[index].controls(first_row, self._columns[first_row:end_row])
+        rows = self._rows_of(index)
+        return self._loops[index].controls(rows.start, self._columns[rows])
 
     def _note_top_logprobs(self, index: int, summaries: Summaries) -> None:
         """Records the likeliest tokens at each position that this step wrote.
@@ -261,18 +279,19 @@ class DenoisingCohort(Cohort):
     def _make_rows(self, first_tokens: Sequence[int]) -> HostRows:
         loops, members, columns = self._loops, self._members, self._columns
         positions = np.array([loop.block_start for loop in loops])[members] + columns
-        # A position plus its loop's shift is its place among the step's tokens.
-        shifts = [
-            first_token + loop.offer.tokens - loop.offer.segments[-1].end
+        # A position plus its loop's offset is the place of its row among the step's tokens.
+        offsets = [
+            first_token + loop.offer.tokens - loop.offer.segments[-1].end - loop.traits.shift
             for loop, first_token in zip(loops, first_tokens, strict=True)
         ]
-        rows = greedy_rows(positions + np.array(shifts)[members])
+        rows = greedy_rows(positions + np.array(offsets)[members])
 
         temperatures = np.array([loop.settings.temperature for loop in loops], np.float32)
         if temperatures.any():
             seeds = np.array([loop.settings.seed for loop in loops])
             keys = noise_keys(seeds[members], positions, self._blocks.step[members, 0])
-            rows = rows._replace(temperatures=temperatures[members], noise_keys=keys)
+            by_row = temperatures[members] * self._rule.sampled(self._blocks)[members, columns]
+            rows = rows._replace(temperatures=by_row, noise_keys=keys)
 
         biases = self._rule.biases(self._blocks, self._settings)
         if biases is not None:

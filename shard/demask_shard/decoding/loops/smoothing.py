@@ -9,11 +9,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from demask_common.settings import Settings
-from demask_shard.decoding.loops.masked import DenoisingCohort, MaskedLoop
-from demask_shard.step.pages import PAGE_SIZE
+from demask_shard.decoding.loops.masked import DenoisingCohort
 from demask_shard.step.rows import HostRows, greedy_rows, join_rows
 from demask_shard.step.segments import Segment
 
@@ -52,13 +50,10 @@ class SmoothingCohort(DenoisingCohort):
         after_blocks = []
         for member, (loop, first_token) in enumerate(zip(self._loops, first_tokens, strict=True)):
             [segment] = loop.offer.segments
-            slots.append(_slots(loop, loop.block_start + self._columns[self._members == member]))
+            slots.append(
+                loop.table.slots(loop.block_start + self._columns[self._members == member])
+            )
             positions = np.arange(loop.block_end, segment.end)
-            rows = greedy_rows(positions - segment.start + first_token)
-            after_blocks.append(rows._replace(keep_slots=_slots(loop, positions)))
+            rows = greedy_rows(positions - loop.traits.shift - segment.start + first_token)
+            after_blocks.append(rows._replace(keep_slots=loop.table.slots(positions)))
         return join_rows([in_blocks._replace(keep_slots=np.concatenate(slots)), *after_blocks])
-
-
-def _slots(loop: MaskedLoop, positions: NDArray[np.intp]) -> NDArray[np.int32]:
-    pages = np.array(loop.table.pages)[positions // PAGE_SIZE]
-    return np.asarray(pages * PAGE_SIZE + positions % PAGE_SIZE, np.int32)

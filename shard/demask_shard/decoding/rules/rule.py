@@ -5,8 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from demask_common.settings import Settings
 from demask_shard.decoding.blocks import Blocks, Mask, Memory
 from demask_shard.decoding.predictions import Floats, Ids, Predictions
+from demask_shard.decoding.traits import Traits
+from demask_shard.step.controls import Measure
 
 # By name, an [N, 1] column for each setting that the rule reads.
 SettingColumns = Mapping[str, NDArray[Any]]
@@ -34,6 +37,8 @@ class Rule(ABC):
 
     reads: ClassVar[tuple[str, ...]]  # the settings that matter to it
     revises: ClassVar[bool] = False  # whether it may change a token that it has written
+    # Whether `early_stop` ends a request as soon as a stop id has no mask before it.
+    stops_within_block: ClassVar[bool] = False
 
     @abstractmethod
     def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
@@ -41,6 +46,18 @@ class Rule(ABC):
 
         Predictions mean something only where `rows` asked for them.
         """
+
+    def for_model(self, traits: Traits) -> "Rule":
+        """The rule as it runs on one model. Most need to know nothing of it."""
+        return self
+
+    def measure(self, settings: Settings) -> Measure:
+        """What it needs of each row besides the summary."""
+        return Measure.NONE
+
+    def sampled(self, blocks: Blocks) -> Mask:
+        """The positions whose candidates are drawn at the request's temperature, not greedily."""
+        return blocks.writable
 
     def new_memory(self, block_length: int) -> Memory:
         """What it remembers of one block that has just been opened, with a leading axis of 1."""
@@ -62,6 +79,13 @@ class Rule(ABC):
 def confidence_of_masks(blocks: Blocks, predictions: Predictions) -> Floats:
     """Positions without a mask get -1, which is below every confidence and every threshold."""
     return np.where(blocks.masked, predictions.confidence, -1.0)
+
+
+def best_masks(blocks: Blocks, scores: Floats, counts: NDArray[Any]) -> Mask:
+    """Marks each block's [N, 1] `counts` masks with the highest scores. Ties go to the left."""
+    order = np.argsort(np.where(blocks.masked, -scores, np.inf), axis=1, kind="stable")
+    is_best: Mask = np.argsort(order, axis=1) < counts
+    return blocks.masked & is_best
 
 
 def most_confident_mask(blocks: Blocks, confidence: Floats) -> Mask:

@@ -1,7 +1,7 @@
 import numpy as np
 
-from demask_shard.decoding.blocks import Blocks
-from demask_shard.decoding.predictions import Predictions
+from demask_shard.decoding.blocks import Blocks, Mask
+from demask_shard.decoding.predictions import Floats, Predictions
 from demask_shard.decoding.rules.rule import Rule, SettingColumns, confidence_of_masks
 
 NEAR_TIE = 1e-5
@@ -14,6 +14,12 @@ class Threshold(Rule):
 
     def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
         confidence = confidence_of_masks(blocks, predictions)
-        best = confidence.max(axis=1, keepdims=True)
-        bar = np.minimum(settings["threshold"], best - NEAR_TIE)
-        return blocks.write(blocks.masked & (confidence >= bar), predictions)
+        selected = confident_enough(confidence, settings["threshold"])
+        return blocks.write(blocks.masked & selected, predictions)
+
+
+def confident_enough(confidence: Floats, threshold: Floats | float) -> Mask:
+    """Along the last axis, marks all that reach the threshold, or else the best."""
+    best = confidence.max(axis=-1, keepdims=True)
+    selected: Mask = confidence >= np.minimum(threshold, best - NEAR_TIE)
+    return selected

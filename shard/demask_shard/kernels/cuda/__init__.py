@@ -8,10 +8,11 @@ token gets the same bits in any batch.
 from demask_shard.kernels.cuda.attention import attend
 from demask_shard.kernels.cuda.attention_plan import plan_attention
 from demask_shard.kernels.cuda.controls import adjust_logits, cut_candidates
+from demask_shard.kernels.cuda.entropy import entropy
 from demask_shard.kernels.cuda.experts import run_experts
 from demask_shard.kernels.cuda.head import summarize_greedily
 from demask_shard.kernels.cuda.placement import place_tokens
-from demask_shard.kernels.cuda.pointwise import add_rms_norm, blend_inputs, gated_silu, sum_experts
+from demask_shard.kernels.cuda.pointwise import add_rms_norm, blend_inputs, gate, sum_experts
 from demask_shard.kernels.cuda.products import (
     expected_embeddings,
     fix_cublas_summation_order,
@@ -29,9 +30,10 @@ __all__ = [
     "attend",
     "blend_inputs",
     "cut_candidates",
+    "entropy",
     "expected_embeddings",
     "fix_cublas_summation_order",
-    "gated_silu",
+    "gate",
     "linear",
     "linear_float32",
     "merge_summaries",

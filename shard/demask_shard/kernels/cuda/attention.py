@@ -22,7 +22,6 @@ from demask_shard.kernels.cuda.attention_plan import (
     END,
     FIRST,
     FIRST_PARTIAL,
-    KEY_TILE,
     KV_SPLITS,
     MERGE_WIDTH,
     PARTIAL,
@@ -31,6 +30,7 @@ from demask_shard.kernels.cuda.attention_plan import (
     TABLE,
     TASK_WIDTH,
     count_key_tiles,
+    key_tile_length,
     query_tile_tokens,
 )
 from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
@@ -47,13 +47,15 @@ MERGED_ROWS = 4  # per program
 NO_PEAK = tl.constexpr(-1e30)  # A row may see nothing in a split, and -inf minus -inf would be NaN.
 
 
-def attend(queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWork) -> Tensor:
+def attend(
+    queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWork, scale: float
+) -> Tensor:
     tokens, heads, head_dim = queries.shape
     kv_heads = cache.shape[2]
     group = heads // kv_heads
     padded_group = triton.next_power_of_2(group)
     padded_dim = max(16, triton.next_power_of_2(head_dim))
-    rows = query_tile_tokens(group) * padded_group
+    rows = query_tile_tokens(group, head_dim) * padded_group
     shape = {
         "KV_HEADS": kv_heads, "GROUP": group, "PADDED_GROUP": padded_group,
         "HEAD_DIM": head_dim, "PADDED_DIM": padded_dim, "ROWS": rows,
@@ -65,15 +67,16 @@ def attend(queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWor
     partial_norms = partial_sums.new_empty(partial_rows, 2)  # each row's peak and total
 
     # The list of tasks has room for the worst case, so fewer programs take turns at it.
-    full_tiles = triton.cdiv(tokens, query_tile_tokens(group))
+    full_tiles = triton.cdiv(tokens, query_tile_tokens(group, head_dim))
     programs = min(len(work.tasks), max(2 * full_tiles, 4 * len(work.merges))) * kv_heads
-    stage_bytes = KEY_TILE.value * padded_dim * queries.itemsize * 3 // 2
+    key_tile = key_tile_length(head_dim)
+    stage_bytes = key_tile * padded_dim * queries.itemsize * 3 // 2
     stages = STAGES if tokens <= LARGE_STEP else LARGE_STEP_STAGES
     is_float32 = queries.dtype == torch.float32
     _attend[(programs,)](
         queries, cache[0], cache[1], work.tasks, batch.visible_from, batch.visible_to,
         batch.inputs.pages, output, partial_sums, partial_norms,
-        math.log2(math.e) / math.sqrt(head_dim), len(work.tasks), **shape,
+        math.log2(math.e) * scale, len(work.tasks), **shape, KEY_TILE=key_tile,
         num_warps=8 if is_float32 else 4, maxnreg=255,
         num_stages=1 if is_float32 else stages_that_fit(stages, stage_bytes, queries.device),
         launch_pdl=USE_PDL,
@@ -97,7 +100,7 @@ def _attend(
     output: tl.tensor, partial_sums: tl.tensor, partial_norms: tl.tensor, scale: float,
     task_count: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr, ROWS: tl.constexpr,
+    PADDED_DIM: tl.constexpr, ROWS: tl.constexpr, KEY_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
@@ -119,10 +122,12 @@ def _attend(
         await_inputs()
         query = tl.load(queries + head[:, None] * HEAD_DIM + channel, real[:, None] & in_head, 0.0)
 
-        key_tile = _first_key_tile(split, begin, end)
+        key_tile = _first_key_tile(split, begin, end, KEY_TILE)
         end_tile = tl.cdiv(end, KEY_TILE)
         rounds = tl.where(
-            partial < 0, count_key_tiles(begin, end), tl.cdiv(end_tile - key_tile, KV_SPLITS)
+            partial < 0,
+            count_key_tiles(begin, end, KEY_TILE),
+            tl.cdiv(end_tile - key_tile, KV_SPLITS),
         )
 
         # This is an online softmax in base 2.
@@ -162,7 +167,7 @@ def _attend(
             split_ended = key_tile + KV_SPLITS >= end_tile
             split += split_ended.to(tl.int32)
             key_tile = tl.where(
-                split_ended, _first_key_tile(split, begin, end), key_tile + KV_SPLITS
+                split_ended, _first_key_tile(split, begin, end, KEY_TILE), key_tile + KV_SPLITS
             )
 
         if partial < 0:
@@ -222,14 +227,16 @@ def _merge_splits(
 
 
 @triton.jit
-def _first_key_tile(split: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+def _first_key_tile(
+    split: tl.tensor, begin: tl.tensor, end: tl.tensor, KEY_TILE: tl.constexpr
+) -> tl.tensor:
     """Where the nth of the splits that have keys in [begin, end) starts.
 
     The splits are counted in the order of their numbers. Key tiles 14 to 17 open splits 14, 15, 0
     and 1, so for that range the answers are 16, 17, 14 and 15.
     """
     first = begin // KEY_TILE
-    splits = tl.minimum(count_key_tiles(begin, end), KV_SPLITS)
+    splits = tl.minimum(count_key_tiles(begin, end, KEY_TILE), KV_SPLITS)
     # The range's first key tiles open one split each. Their numbers rise, but may wrap around to 0.
     wrap = (KV_SPLITS - first % KV_SPLITS) % KV_SPLITS
     offset = split + tl.where(wrap < splits, wrap, 0)

@@ -2,9 +2,9 @@
 
 That way neither few requests nor one long context idle the card.
 
-A *query tile* is a run of one segment's tokens. A *key tile* is a run of KEY_TILE positions,
-counted from position 0. Key tile j belongs to *KV split* j % KV_SPLITS, so the splits of any
-context are about equally long, and where a key falls depends only on its position.
+A *query tile* is a run of one segment's tokens. A *key tile* is a run of `key_tile_length`
+positions, counted from position 0. Key tile j belongs to *KV split* j % KV_SPLITS, so the splits of
+any context are about equally long, and where a key falls depends only on its position.
 
 A task takes a query tile through all its splits or, if that would take too long, through just one.
 The plan decides only who computes a split, so it changes no bit of the result.
@@ -17,12 +17,15 @@ from demask_shard.kernels.batch import AttentionWork, TokenBatch
 from demask_shard.kernels.cuda.placement import FIRST_PAGE, FIRST_TOKEN, GEOMETRY_WIDTH, LENGTH
 from demask_shard.kernels.cuda.tiles import device_info
 
-# These two fix the order of attention's sums. Changing either changes answers in their last bits.
-KEY_TILE = tl.constexpr(64)
+# This and `key_tile_length` fix the order of attention's sums. Changing either changes answers in
+# their last bits.
 KV_SPLITS = tl.constexpr(16)
 
-# The (token, query head) pairs in a query tile. The heads of a group share each load of keys.
-QUERY_ROWS = 64
+# A tile of queries or keys has TILE_ROWS rows for heads of up to USUAL_HEAD_DIM channels. Wider
+# heads get fewer, so that a tile takes as many registers and as much shared memory.
+TILE_ROWS = 64
+USUAL_HEAD_DIM = 128
+FEWEST_ROWS = 16  # Tensor cores take no smaller operand.
 MERGE_COST = 2  # Merging a query tile's splits takes about as long as this many key tiles.
 
 # A query tile's record holds its first token and how many it has, where its page table begins, and
@@ -35,12 +38,20 @@ SPLIT, PARTIAL, TASK_WIDTH = map(tl.constexpr, range(5, 8))
 FIRST_PARTIAL, PARTIALS, MERGE_WIDTH = map(tl.constexpr, range(2, 5))
 
 
-def query_tile_tokens(group_size: int) -> int:
-    """The most tokens in a query tile, when `group_size` query heads share a key/value head."""
-    return max(1, QUERY_ROWS // int(triton.next_power_of_2(group_size)))
+def key_tile_length(head_dim: int) -> int:
+    widening = max(1, int(triton.next_power_of_2(head_dim)) // USUAL_HEAD_DIM)
+    return max(FEWEST_ROWS, TILE_ROWS // widening)
 
 
-def plan_attention(batch: TokenBatch, heads: int, kv_heads: int) -> AttentionWork:
+def query_tile_tokens(group_size: int, head_dim: int) -> int:
+    """The most tokens in a query tile, when `group_size` query heads share a key/value head.
+
+    Its rows are (token, query head) pairs, so the heads of a group share each load of keys.
+    """
+    return max(1, key_tile_length(head_dim) // int(triton.next_power_of_2(group_size)))
+
+
+def plan_attention(batch: TokenBatch, heads: int, kv_heads: int, head_dim: int) -> AttentionWork:
     """Lists the step's tasks and merges.
 
     A query tile takes one program per key/value head. So the card has room for `shares` of them
@@ -48,7 +59,7 @@ def plan_attention(batch: TokenBatch, heads: int, kv_heads: int) -> AttentionWor
     share of the step's key tiles, which fewer than `shares` can. Records of zeros end both lists.
     """
     segments = batch.inputs.segments
-    tile_tokens = query_tile_tokens(heads // kv_heads)
+    tile_tokens = query_tile_tokens(heads // kv_heads, head_dim)
     shares = max(1, device_info(segments.device).multiprocessors // (2 * kv_heads))
     most_tiles = len(batch.slots) // tile_tokens + len(segments)
 
@@ -65,6 +76,7 @@ def plan_attention(batch: TokenBatch, heads: int, kv_heads: int) -> AttentionWor
         most_tiles,
         SHARES=shares,
         MERGE_COST=MERGE_COST,
+        KEY_TILE=key_tile_length(head_dim),
         ROUND=256,
         num_warps=8,
     )
@@ -97,18 +109,18 @@ def _list_query_tiles(
 @triton.jit(do_not_specialize=["tile_count"])
 def _list_tasks(
     tiles: tl.tensor, tasks: tl.tensor, merges: tl.tensor, tile_count: int,
-    SHARES: tl.constexpr, MERGE_COST: tl.constexpr, ROUND: tl.constexpr,
+    SHARES: tl.constexpr, MERGE_COST: tl.constexpr, KEY_TILE: tl.constexpr, ROUND: tl.constexpr,
 ) -> None:  # fmt: skip
     all_key_tiles = 1
     for start in range(0, tile_count, ROUND):
         tile = _load_query_tiles(tiles, start, tile_count, ROUND)
-        all_key_tiles += tl.sum(count_key_tiles(tile[BEGIN], tile[END]))
+        all_key_tiles += tl.sum(count_key_tiles(tile[BEGIN], tile[END], KEY_TILE))
     share = tl.cdiv(all_key_tiles, SHARES)
 
     tasks_used, partials_used, merges_used = 0, 0, 0
     for start in range(0, tile_count, ROUND):
         first, count, table, begin, end = _load_query_tiles(tiles, start, tile_count, ROUND)
-        key_tiles = count_key_tiles(begin, end)
+        key_tiles = count_key_tiles(begin, end, KEY_TILE)
         is_split = key_tiles > share + MERGE_COST
         task_count = tl.minimum(key_tiles, tl.where(is_split, KV_SPLITS, 1))
         first_task, tasks_used = _allot(task_count, tasks_used)
@@ -127,7 +139,7 @@ def _list_tasks(
 
 
 @triton.jit
-def count_key_tiles(begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+def count_key_tiles(begin: tl.tensor, end: tl.tensor, KEY_TILE: tl.constexpr) -> tl.tensor:
     return tl.cdiv(end, KEY_TILE) - begin // KEY_TILE
 
 

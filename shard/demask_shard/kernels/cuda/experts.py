@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
+from demask_shard.kernels.cuda.pointwise import activate
 from demask_shard.kernels.cuda.products import widen_weights
 from demask_shard.kernels.cuda.tiles import Tile, stages_that_fit
 from demask_shard.kernels.experts import ExpertOutputs, Routing
@@ -37,10 +38,12 @@ TILES = {
 FLOAT32_TILE = Tile(64, 32, 32, 4, 1)
 
 
-def run_experts(x: Tensor, gate_up: Weight, down: Weight, routing: Routing) -> ExpertOutputs:
+def run_experts(
+    x: Tensor, gate_up: Weight, down: Weight, routing: Routing, activation: str = "silu"
+) -> ExpertOutputs:
     tokens_per_expert = routing.weights.numel() / len(down.values)
     up_tile, down_tile = _choose_tiles(tokens_per_expert, x, down)
-    hidden = grouped_product(x, gate_up, routing, up_tile, gated=True)
+    hidden = grouped_product(x, gate_up, routing, up_tile, gated=True, activation=activation)
     results = grouped_product(hidden, down, routing, down_tile, gated=False)
     return ExpertOutputs(results.unflatten(0, routing.weights.shape), routing.weights)
 
@@ -56,7 +59,7 @@ def _choose_tiles(tokens_per_expert: float, x: Tensor, matrices: Weight) -> tupl
 
 
 def grouped_product(
-    x: Tensor, matrices: Weight, routing: Routing, tile: Tile, gated: bool
+    x: Tensor, matrices: Weight, routing: Routing, tile: Tile, gated: bool, activation: str = "silu"
 ) -> Tensor:
     """One output row per pair.
 
@@ -73,8 +76,9 @@ def grouped_product(
     _expert_product[(most_tiles * triton.cdiv(outputs, tile.outputs),)](
         x, matrices.values, matrices.scales, routing.pairs, routing.counts, output, tokens,
         EXPERTS=experts, INPUTS=inputs, OUTPUTS=outputs, CHOICES=choices, GATED=gated,
-        PADDED_EXPERTS=triton.next_power_of_2(experts), TOKEN_TILE=tile.tokens,
-        OUTPUT_TILE=tile.outputs, INPUT_TILE=tile.inputs, num_warps=tile.warps,
+        GELU=activation == "gelu", PADDED_EXPERTS=triton.next_power_of_2(experts),
+        TOKEN_TILE=tile.tokens, OUTPUT_TILE=tile.outputs, INPUT_TILE=tile.inputs,
+        num_warps=tile.warps,
         num_stages=stages_that_fit(tile.stages, stage_bytes, x.device), launch_pdl=USE_PDL,
     )  # fmt: skip
     return output
@@ -85,7 +89,7 @@ def _expert_product(
     x: tl.tensor, weights: tl.tensor, scales: tl.tensor, pairs: tl.tensor, counts: tl.tensor,
     output: tl.tensor, tokens: int,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, CHOICES: tl.constexpr,
-    GATED: tl.constexpr, PADDED_EXPERTS: tl.constexpr, TOKEN_TILE: tl.constexpr,
+    GATED: tl.constexpr, GELU: tl.constexpr, PADDED_EXPERTS: tl.constexpr, TOKEN_TILE: tl.constexpr,
     OUTPUT_TILE: tl.constexpr, INPUT_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     if GATED:
@@ -106,15 +110,33 @@ def _expert_product(
     # ones.
     if TOKEN_TILE >= 64 and count <= TOKEN_TILE // 4:
         _multiply_tile(
-            work, weights, scales, INPUTS, OUTPUTS, CHOICES, GATED, TOKEN_TILE // 4, INPUT_TILE
+            work,
+            weights,
+            scales,
+            INPUTS,
+            OUTPUTS,
+            CHOICES,
+            GATED,
+            GELU,
+            TOKEN_TILE // 4,
+            INPUT_TILE,
         )
     elif TOKEN_TILE >= 32 and count <= TOKEN_TILE // 2:
         _multiply_tile(
-            work, weights, scales, INPUTS, OUTPUTS, CHOICES, GATED, TOKEN_TILE // 2, INPUT_TILE
+            work,
+            weights,
+            scales,
+            INPUTS,
+            OUTPUTS,
+            CHOICES,
+            GATED,
+            GELU,
+            TOKEN_TILE // 2,
+            INPUT_TILE,
         )
     else:
         _multiply_tile(
-            work, weights, scales, INPUTS, OUTPUTS, CHOICES, GATED, TOKEN_TILE, INPUT_TILE
+            work, weights, scales, INPUTS, OUTPUTS, CHOICES, GATED, GELU, TOKEN_TILE, INPUT_TILE
         )
 
 
@@ -147,7 +169,7 @@ def _find_tile(
 def _multiply_tile(
     work: tl.tuple, weights: tl.tensor, scales: tl.tensor,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, CHOICES: tl.constexpr, GATED: tl.constexpr,
-    TOKENS: tl.constexpr, INPUT_TILE: tl.constexpr,
+    GELU: tl.constexpr, TOKENS: tl.constexpr, INPUT_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     x, pairs, count, weight_row, output, row = work
     place = tl.arange(0, TOKENS)
@@ -172,7 +194,7 @@ def _multiply_tile(
         if GATED:
             up *= tl.load(scales + weight_row + OUTPUTS)[:, None]
     if GATED:
-        product = product * tl.sigmoid(product) * up
+        product = activate(product, GELU) * up
     # The next kernel reads this, so the weights that stream through the L2 cache should not push it
     # out.
     at = output + pair * OUTPUTS + row[:, None]

@@ -1,5 +1,7 @@
 """Operations on each token's hidden vector alone."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -8,6 +10,8 @@ from torch import Tensor
 from demask_shard.kernels.batch import TokenBatch
 from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
 from demask_shard.kernels.experts import ExpertOutputs
+
+SQRT_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
 
 
 def blend_inputs(
@@ -48,14 +52,14 @@ def _blend_inputs(
 
 
 def add_rms_norm(
-    update: Tensor | ExpertOutputs, residual: Tensor, weight: Tensor, eps: float
+    update: Tensor | ExpertOutputs, residual: Tensor | None, weight: Tensor, eps: float
 ) -> Tensor:
-    tokens, width = residual.shape
     if isinstance(update, ExpertOutputs):
         results, shares = update.results, update.weights
     else:
         results, shares = update[:, None], None
-    normed = torch.empty_like(residual)
+    tokens, _, width = results.shape
+    normed = results.new_empty(tokens, width)
     _add_rms_norm[(tokens,)](
         results, shares, residual, weight, normed, eps,
         WIDTH=width, CHOICES=results.shape[1], PADDED=triton.next_power_of_2(width), num_warps=8,
@@ -74,16 +78,19 @@ def _add_rms_norm(
     channel = tl.arange(0, PADDED)
     at = token * WIDTH + channel
     inside = channel < WIDTH
-    dtype = residual.dtype.element_ty
+    dtype = normed.dtype.element_ty
     gain = tl.load(weight + channel, inside).to(tl.float32)
     await_inputs()
-    total = tl.load(residual + at, inside, 0.0).to(tl.float32)
+    total = tl.zeros([PADDED], tl.float32)
+    if residual is not None:
+        total = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if shares is None:
         total += tl.load(results + at, inside, 0.0).to(tl.float32)
     else:
         experts_sum = _weighted_sum(results, shares, token, channel, WIDTH, CHOICES)
         total += experts_sum.to(dtype).to(tl.float32)
-    tl.store(residual + at, total, inside)
+    if residual is not None:
+        tl.store(residual + at, total, inside)
 
     # Values are rounded to the model's dtype wherever the models' own code rounds them.
     x = total.to(dtype).to(tl.float32)
@@ -132,20 +139,29 @@ def _weighted_sum(
     return total
 
 
-def gated_silu(gate_up: Tensor) -> Tensor:
+def gate(gate_up: Tensor, activation: str) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
-    _gated_silu[(tokens, triton.cdiv(width, 1024))](
-        gate_up, WIDTH=width, CHUNK=1024, launch_pdl=USE_PDL
+    _gate[(tokens, triton.cdiv(width, 1024))](
+        gate_up, WIDTH=width, CHUNK=1024, GELU=activation == "gelu", launch_pdl=USE_PDL
     )
     return gate_up[:, :width]
 
 
 @triton.jit
-def _gated_silu(gate_up: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> None:
+def _gate(gate_up: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, GELU: tl.constexpr) -> None:
     await_inputs()
     channel = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     at = gate_up + tl.program_id(0).to(tl.int64) * 2 * WIDTH + channel
     inside = channel < WIDTH
-    gate = tl.load(at, inside).to(tl.float32)
+    gates = tl.load(at, inside).to(tl.float32)
     up = tl.load(at + WIDTH, inside).to(tl.float32)
-    tl.store(at, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(at, activate(gates, GELU) * up, inside)
+
+
+@triton.jit
+def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """SiLU, or GELU's tanh form, in which (1 + tanh(y)) / 2 is written as sigmoid(2y)."""
+    if GELU:
+        return x * tl.sigmoid(2 * SQRT_2_OVER_PI * (x + 0.044715 * x * x * x))
+    else:  # Triton compiles what follows a return too, unless it is in a branch of its own.
+        return x * tl.sigmoid(x)

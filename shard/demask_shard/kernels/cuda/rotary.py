@@ -12,7 +12,7 @@ HEADS_PER_PROGRAM = 8
 
 def rotate_and_store(
     qkv: Tensor,
-    qk_norm: Tensor | None,
+    norms: Tensor | None,
     eps: float,
     rotary: Tensor,
     cache: Tensor,
@@ -22,20 +22,20 @@ def rotate_and_store(
     kv_heads = cache.shape[2]
     queries = qkv.new_empty(tokens, all_heads - 2 * kv_heads, head_dim)
     _rotate_and_store[(tokens, triton.cdiv(all_heads, HEADS_PER_PROGRAM))](
-        qkv, qk_norm, rotary, batch.positions, batch.slots, queries, cache[0], cache[1], eps,
+        qkv, norms, rotary, batch.positions, batch.slots, queries, cache[0], cache[1], eps,
         HEADS=queries.shape[1], KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAIRS=rotary.shape[2],
         PADDED_DIM=triton.next_power_of_2(head_dim), HEAD_TILE=HEADS_PER_PROGRAM,
-        launch_pdl=USE_PDL,
+        VALUE_NORM=norms is not None and len(norms) == 3, launch_pdl=USE_PDL,
     )  # fmt: skip
     return queries
 
 
 @triton.jit
 def _rotate_and_store(
-    qkv: tl.tensor, qk_norm: tl.tensor, rotary: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    qkv: tl.tensor, norms: tl.tensor, rotary: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, eps: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr,
-    PADDED_DIM: tl.constexpr, HEAD_TILE: tl.constexpr,
+    PADDED_DIM: tl.constexpr, HEAD_TILE: tl.constexpr, VALUE_NORM: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
@@ -59,9 +59,11 @@ def _rotate_and_store(
     raw = tl.load(source + channel, inside, 0.0)
     x = raw.to(tl.float32)
     other = tl.load(source + partner, inside, 0.0).to(tl.float32)
-    if qk_norm is not None:
+    if norms is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps)
-        weight = qk_norm + tl.where(is_query, 0, HEAD_DIM)
+        weight = norms + tl.where(is_query, 0, HEAD_DIM)
+        if VALUE_NORM:
+            weight += tl.where(is_value, HEAD_DIM, 0)
         x *= scale * tl.load(weight + channel, inside, 0.0).to(tl.float32)
         other *= scale * tl.load(weight + partner, inside, 0.0).to(tl.float32)
 
@@ -71,4 +73,4 @@ def _rotate_and_store(
     if slot >= 0:
         at = (slot * KV_HEADS + head % KV_HEADS) * HEAD_DIM + channel  # KV_HEADS divides HEADS
         tl.store(keys + at, rotated, inside & (head >= HEADS) & (head < HEADS + KV_HEADS))
-        tl.store(values + at, raw, inside & is_value)
+        tl.store(values + at, x if VALUE_NORM else raw, inside & is_value)

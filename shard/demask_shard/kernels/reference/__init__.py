@@ -11,11 +11,12 @@ from demask_shard.kernels.reference.placement import place_tokens
 from demask_shard.kernels.reference.pointwise import (
     add_rms_norm,
     blend_inputs,
-    gated_silu,
+    gate,
     sum_experts,
 )
 from demask_shard.kernels.reference.products import expected_embeddings, linear, linear_float32
 from demask_shard.kernels.reference.sampling import (
+    entropy,
     merge_summaries,
     summarize_greedily,
     summarize_logits,
@@ -27,8 +28,9 @@ __all__ = [
     "attend",
     "blend_inputs",
     "cut_candidates",
+    "entropy",
     "expected_embeddings",
-    "gated_silu",
+    "gate",
     "linear",
     "linear_float32",
     "merge_summaries",

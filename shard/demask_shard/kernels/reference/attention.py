@@ -14,7 +14,7 @@ QUERY_TILE = 512  # tokens; it bounds the memory that the scores take
 
 def rotate_and_store(
     qkv: Tensor,
-    qk_norm: Tensor | None,
+    norms: Tensor | None,
     eps: float,
     rotary: Tensor,
     cache: Tensor,
@@ -24,15 +24,17 @@ def rotate_and_store(
 
     Returns the [T, H, d] queries.
 
-    qkv is [T, H + 2K, d], qk_norm is [2, d], rotary holds [positions, 2, pairs] cosines and sines,
-    and the cache is [2, slots, K, d].
+    qkv is [T, H + 2K, d], rotary holds [positions, 2, pairs] cosines and sines, and the cache is
+    [2, slots, K, d]. `norms` is [2, d] for queries and keys, or [3, d] for values too.
     """
     kv_heads = cache.shape[2]
     heads = qkv.shape[1] - 2 * kv_heads
     queries, keys, values = qkv.split([heads, kv_heads, kv_heads], dim=1)
-    if qk_norm is not None:
-        queries = rms_norm(queries, qk_norm[0], eps)
-        keys = rms_norm(keys, qk_norm[1], eps)
+    if norms is not None:
+        queries = rms_norm(queries, norms[0], eps)
+        keys = rms_norm(keys, norms[1], eps)
+        if len(norms) == 3:
+            values = rms_norm(values, norms[2], eps)
 
     cos, sin = rotary[batch.positions, None].unbind(2)
     keys = _rotate(keys, cos, sin)
@@ -47,7 +49,7 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([u * cos - v * sin, v * cos + u * sin, rest], dim=-1).to(heads.dtype)
 
 
-def plan_attention(batch: TokenBatch, heads: int, kv_heads: int) -> AttentionWork:
+def plan_attention(batch: TokenBatch, heads: int, kv_heads: int, head_dim: int) -> AttentionWork:
     """Here a task is a query tile's first token, its end and the start of its page table."""
     tasks = []
     for row in batch.inputs.segments.tolist():
@@ -58,7 +60,9 @@ def plan_attention(batch: TokenBatch, heads: int, kv_heads: int) -> AttentionWor
     return AttentionWork(tasks=torch.tensor(tasks), merges=torch.empty(0))
 
 
-def attend(queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWork) -> Tensor:
+def attend(
+    queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWork, scale: float
+) -> Tensor:
     """Attention of [T, H, d] queries, each over its visible range of its segment's pages."""
     output = torch.zeros_like(queries)
     for first, end, first_page in work.tasks.tolist():
@@ -72,6 +76,8 @@ def attend(queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWor
         # Each is [1, K, positions, d].
         keys, values = cache.index_select(1, slots).transpose(1, 2).split(1)
         tile = queries[None, first:end].transpose(1, 2)
-        attended = F.scaled_dot_product_attention(tile, keys, values, visible, enable_gqa=True)
+        attended = F.scaled_dot_product_attention(
+            tile, keys, values, visible, scale=scale, enable_gqa=True
+        )
         output[first:end] = attended[0].transpose(0, 1)
     return output

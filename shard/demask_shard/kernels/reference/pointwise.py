@@ -31,24 +31,28 @@ def blend_inputs(
 
 
 def add_rms_norm(
-    update: Tensor | ExpertOutputs, residual: Tensor, weight: Tensor, eps: float
+    update: Tensor | ExpertOutputs, residual: Tensor | None, weight: Tensor, eps: float
 ) -> Tensor:
-    """Adds the [T, D] update to `residual` in place, and returns the sum normalised."""
-    residual += sum_experts(update) if isinstance(update, ExpertOutputs) else update
-    return rms_norm(residual, weight, eps)
+    """Adds the [T, D] update to any `residual` in place, and returns the sum normalised."""
+    total = sum_experts(update) if isinstance(update, ExpertOutputs) else update
+    if residual is not None:
+        total = residual.add_(total)
+    return rms_norm(total, weight, eps)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype)
 
 
-def gated_silu(gate_up: Tensor) -> Tensor:
-    """Maps [T, 2I] to [T, I].
+def gate(gate_up: Tensor, activation: str) -> Tensor:
+    """Maps [T, 2I] to [T, I]. The activation is "silu", or "gelu" in its tanh form.
 
     The result overwrites the gate, as these are a dense layer's largest tensors.
     """
-    gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate, inplace=True).mul_(up)
+    gates, up = gate_up.chunk(2, dim=-1)
+    if activation == "gelu":
+        return gates.copy_(F.gelu(gates, approximate="tanh")).mul_(up)
+    return F.silu(gates, inplace=True).mul_(up)
 
 
 def sum_experts(outputs: ExpertOutputs) -> Tensor:

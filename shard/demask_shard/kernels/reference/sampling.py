@@ -80,6 +80,13 @@ def merge_summaries(slices: Tensor) -> Tensor:
     return merged
 
 
+def entropy(logits: Tensor) -> Tensor:
+    """Each row's logsumexp and the entropy of its softmax, as [R, 2]. Logits must be finite."""
+    log_probabilities = logits.log_softmax(-1)
+    entropies = -(log_probabilities.exp() * log_probabilities).sum(-1)
+    return torch.stack([logits.logsumexp(-1), entropies], dim=1)
+
+
 def _without_mask(logits: Tensor, first_id: int, mask_id: int) -> Tensor:
     token_ids = torch.arange(first_id, first_id + logits.shape[1], device=logits.device)
     return logits.masked_fill(token_ids == mask_id, -math.inf)

@@ -21,8 +21,17 @@ from demask_shard.models.loading.layout import (
 MODEL_TYPES = ("llada2_moe", "llada2_moe_veomni", "llada21_moe")
 
 
-def read_config(config: ConfigReader) -> ModelConfig:
-    config.refuse("use_sliding_window", "norm_head", "expert_capacity", "use_qkv_bias")
+def recognizes(config: ConfigReader, with_pool: bool = False) -> bool:
+    """LLaDA2.2 has the same model type, and differs by its pool of experts."""
+    if config.get("model_type", str) not in MODEL_TYPES:
+        return False
+    has_pool = config.count("expert_capacity", 0, least=0) > 0
+    return has_pool == with_pool
+
+
+def read_config(config: ConfigReader, grouped: bool = True) -> ModelConfig:
+    """Without `grouped`, the config's groups of experts are ignored."""
+    config.refuse("use_sliding_window", "norm_head", "use_qkv_bias")
     config.expect("use_bias", False, default=True)
     config.expect("norm_topk_prob", True)
     config.expect("score_function", "sigmoid")
@@ -52,8 +61,8 @@ def read_config(config: ConfigReader) -> ModelConfig:
             sigmoid=True,
             first_layer=config.count("first_k_dense_replace", 0, least=0),
             num_shared=config.count("num_shared_experts", 0, least=0),
-            groups=config.count("n_group", 8),
-            top_groups=config.count("topk_group", 4),
+            groups=config.count("n_group", 8) if grouped else 1,
+            top_groups=config.count("topk_group", 4) if grouped else 1,
             normalize=top_k > 1,
             scale=config.get("routed_scaling_factor", float, 2.5),
         ),
@@ -132,11 +141,12 @@ def _experts(prefix: str, hidden_size: int, moe: MoeConfig, names: Container[str
 
 FAMILY = Family(
     name="llada2",
-    recognizes=lambda config: config.get("model_type", str) in MODEL_TYPES,
+    recognizes=recognizes,
     read_config=read_config,
     layout=layout,
     loop="block_diffusion",
     mask=KnownToken("<|mask|>", 156895),
     stops=(KnownToken("<|endoftext|>", 156892), KnownToken("<|role_end|>", 156900)),
     published_vocab_size=157184,
+    block_length_key="block_size",
 )

@@ -89,4 +89,5 @@ FAMILY = replace(
     read_config=read_config,
     layout=layout,
     loop="full_attention",
+    block_length_key=None,
 )

@@ -14,6 +14,8 @@ def read_config(
     head_dim: int | None = None,
     max_positions: int = 2048,
     qk_norm: bool = False,
+    qkv_bias: bool = False,
+    ffn_size: int | None = None,
 ) -> ModelConfig:
     """The arguments are the defaults in which related families differ."""
     config.refuse("attention_bias", "mlp_bias", "rope_interleaved", "use_sliding_window")
@@ -33,9 +35,10 @@ def read_config(
         rope_theta=config.get("rope_theta", float, 10000.0),
         norm_eps=config.get("rms_norm_eps", float, 1e-6),
         qk_norm=qk_norm,
-        ffn_size=config.count("intermediate_size"),
+        ffn_size=config.count("intermediate_size", ffn_size),
         max_positions=config.count("max_position_embeddings", max_positions),
         tied_head=config.get("tie_word_embeddings", bool, False),
+        qkv_bias=qkv_bias,
     )
 
 

@@ -13,15 +13,23 @@ from demask_shard.models.loading.layout import (
 )
 
 
-def dense_layout(config: ModelConfig, names: Container[str]) -> Layout:
-    return layout_with(
-        config, lambda prefix: FfnLayout.under(prefix, config.hidden_size, config.ffn_size)
-    )
+def dense_layout(
+    config: ModelConfig, names: Container[str], root: str = "model", head: str = "lm_head"
+) -> Layout:
+    def mlp_under(prefix: str) -> FfnLayout:
+        return FfnLayout.under(prefix, config.hidden_size, config.ffn_size)
+
+    return layout_with(config, mlp_under, root, head)
 
 
-def layout_with(config: ModelConfig, mlp_under: Callable[[str], FfnLayout | MoeLayout]) -> Layout:
+def layout_with(
+    config: ModelConfig,
+    mlp_under: Callable[[str], FfnLayout | MoeLayout],
+    root: str = "model",
+    head: str = "lm_head",
+) -> Layout:
     hidden_size = config.hidden_size
-    prefixes = [f"model.layers.{layer}" for layer in range(config.num_layers)]
+    prefixes = [f"{root}.layers.{layer}" for layer in range(config.num_layers)]
     layers = [
         LayerLayout(
             attention_norm=Stored.whole(f"{prefix}.input_layernorm.weight", hidden_size),
@@ -34,9 +42,9 @@ def layout_with(config: ModelConfig, mlp_under: Callable[[str], FfnLayout | MoeL
     return Layout.around(
         layers,
         config,
-        embedding="model.embed_tokens.weight",
-        norm="model.norm.weight",
-        head="lm_head.weight",
+        embedding=f"{root}.embed_tokens.weight",
+        norm=f"{root}.norm.weight",
+        head=f"{head}.weight",
     )
 
 
@@ -45,10 +53,16 @@ def attention_under(prefix: str, config: ModelConfig, output: str = "o_proj") ->
     keys = config.num_kv_heads * config.head_dim
     query_norm = Stored.whole(f"{prefix}.q_norm.weight", config.head_dim)
     key_norm = Stored.whole(f"{prefix}.k_norm.weight", config.head_dim)
+    biases = (
+        Stored.whole(f"{prefix}.q_proj.bias", queries),
+        Stored.whole(f"{prefix}.k_proj.bias", keys),
+        Stored.whole(f"{prefix}.v_proj.bias", keys),
+    )
     return AttentionLayout(
         query=Stored.whole(f"{prefix}.q_proj.weight", queries, config.hidden_size),
         key=Stored.whole(f"{prefix}.k_proj.weight", keys, config.hidden_size),
         value=Stored.whole(f"{prefix}.v_proj.weight", keys, config.hidden_size),
         output=Stored.whole(f"{prefix}.{output}.weight", config.hidden_size, queries),
         qk_norm=(query_norm, key_norm) if config.qk_norm else None,
+        qkv_bias=biases if config.qkv_bias else None,
     )

@@ -18,5 +18,6 @@ FAMILY = Family(
     mask=KnownToken("<|MASK|>", 151669),
     stops=(KnownToken("<|endoftext|>", 151643), KnownToken("<|im_end|>", 151645)),
     published_vocab_size=151936,
+    block_length_key="block_size",
     block_length_in_name=r"[-_.]b(4|8|16|32|64)(?![a-z\d])",  # as in SDAR-8B-Chat-b32
 )

@@ -3,7 +3,9 @@ from torch import Tensor
 from demask_shard.kernels.batch import AttentionWork, TokenBatch
 from demask_shard.kernels.weights import Weight
 from demask_shard.models.layers.backend import Backend
-from demask_shard.models.layers.linear import Linear
+from demask_shard.models.layers.linear import Adapter, Linear
+from demask_shard.models.layers.rotary import PositionTables
+from demask_shard.models.loading.draft_adapter import LowRank
 from demask_shard.models.loading.layout import AttentionLayout
 from demask_shard.models.loading.weights import WeightCopy, stacked
 from demask_shard.models.specs import AttentionSpec
@@ -14,11 +16,17 @@ class Attention:
     """This rank's heads. Its output is a partial sum, which the ranks must add up."""
 
     def __init__(
-        self, spec: AttentionSpec, hidden_size: int, eps: float, rotary: Tensor, backend: Backend
+        self,
+        spec: AttentionSpec,
+        hidden_size: int,
+        eps: float,
+        tables: PositionTables,
+        backend: Backend,
     ) -> None:
         self.spec = spec
         self._eps = eps
-        self._rotary = rotary
+        self._tables = tables
+        self._score_scale = spec.score_scale or spec.head_dim**-0.5
         self._kernels = backend.kernels
         self._kv_heads = backend.split.kv_heads(spec.kv_heads)
         self._heads = backend.split.share(spec.heads, "number of heads")
@@ -28,22 +36,31 @@ class Attention:
         qkv_width = query_width + 2 * kv_width
         self.qkv = Linear(backend.empty_weight(qkv_width, hidden_size), backend.kernels)
         self.output = Linear(backend.empty_weight(hidden_size, query_width), backend.kernels)
-        self.qk_norm = backend.empty(2, spec.head_dim) if spec.qk_norm else None
+        if spec.qkv_bias:
+            self.qkv.bias = backend.empty(qkv_width)
+        # The weights of the norms of queries and keys, and ones for any norm of values.
+        self.head_norms = None
+        if spec.qk_norm:
+            self.head_norms = backend.empty(3 if spec.value_norm else 2, spec.head_dim).fill_(1)
 
     def kv_shape(self, slots: int) -> tuple[int, ...]:
         return (2, slots, len(self._kv_heads), self.spec.head_dim)
 
     def plan(self, batch: TokenBatch) -> AttentionWork:
         """Divides a step's work, for this layer and all others of the same spec."""
-        return self._kernels.plan_attention(batch, len(self._heads), len(self._kv_heads))
+        return self._kernels.plan_attention(
+            batch, len(self._heads), len(self._kv_heads), self.spec.head_dim
+        )
 
     def __call__(self, x: Tensor, kv: Tensor, batch: TokenBatch, work: AttentionWork) -> Tensor:
         # One name serves all three tensors, so that each is freed as soon as the next exists.
         heads = self.qkv(x, batch).unflatten(1, (-1, self.spec.head_dim))
         heads = self._kernels.rotate_and_store(
-            heads, self.qk_norm, self._eps, self._rotary, kv, batch
+            heads, self.head_norms, self._eps, self._tables.rotary, kv, batch
         )
-        heads = self._kernels.attend(heads, kv, batch, work)
+        if self._tables.query_scales is not None:
+            heads *= self._tables.query_scales.index_select(0, batch.positions)[:, None, None]
+        heads = self._kernels.attend(heads, kv, batch, work, self._score_scale)
         return self.output(heads.flatten(1), batch)
 
     def weight_copies(self, layout: AttentionLayout) -> list[WeightCopy]:
@@ -53,6 +70,16 @@ class Attention:
             self.qkv.weight, layout.query[heads], layout.key[kv_heads], layout.value[kv_heads]
         )
         copies.append(WeightCopy(self.output.weight, layout.output[:, heads]))
-        if self.qk_norm is not None and layout.qk_norm:
-            copies += stacked(Weight(self.qk_norm.flatten()), *layout.qk_norm)
+        if self.head_norms is not None and layout.qk_norm:
+            copies += stacked(Weight(self.head_norms.flatten()), *layout.qk_norm)
+        if self.qkv.bias is not None and layout.qkv_bias:
+            query, key, value = layout.qkv_bias
+            copies += stacked(Weight(self.qkv.bias), query[heads], key[kv_heads], value[kv_heads])
         return copies
+
+    def adapt_output(self, addition: LowRank) -> None:
+        """Gives the output projection an adapter, of which this rank keeps its heads' inputs."""
+        own_down = addition.down[:, as_slice(self._heads, self.spec.head_dim)]
+        like = self.output.weight.values
+        down, up = (Weight(matrix.to(like).contiguous()) for matrix in (own_down, addition.up))
+        self.output.adapter = Adapter(down, up)

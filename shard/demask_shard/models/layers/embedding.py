@@ -16,6 +16,7 @@ class TokenTables:
     def __init__(self, config: ModelConfig, mask_id: int | None, backend: Backend) -> None:
         self._group = backend.group
         self.mask_id = NO_MASK if mask_id is None else mask_id
+        self.logit_cap = config.logit_cap
         self.token_ids = backend.split.share(config.vocab_size, "vocabulary size")
         shape = (len(self.token_ids), config.hidden_size)
         self.embedding = backend.empty(*shape)

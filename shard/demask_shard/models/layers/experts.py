@@ -30,6 +30,8 @@ class Experts:
             scale=spec.scale,
             num_shared=spec.num_shared if split.holds_shared_experts else 0,
             held=split.experts(spec.num_experts),
+            pool_size=spec.pool.size if spec.pool else 0,
+            pool_tokens=spec.pool.block_length if spec.pool else 0,
         )
         self._channels = split.expert_channels(spec.expert_size)
         self.count = len(self.routing_rule.held) + self.routing_rule.num_shared
@@ -37,6 +39,7 @@ class Experts:
         width = len(self._channels)
         self.router = backend.empty_weight(spec.num_experts, hidden_size)
         self.bias = torch.zeros(spec.num_experts, dtype=torch.float32, device=backend.device)
+        self.gains = torch.ones_like(self.bias) if spec.gains else None
         self.gate_up = backend.empty_weight(
             self.count, 2 * width, hidden_size, format=backend.expert_format
         )
@@ -46,17 +49,28 @@ class Experts:
 
     def __call__(self, x: Tensor, batch: TokenBatch, token_counts: Tensor) -> ExpertOutputs:
         """Counts each expert's tokens in the zeroed `token_counts`."""
-        logits = self._kernels.linear_float32(x, self.router)
+        return self.run(x, self.router_logits(x), batch, token_counts)
+
+    def router_logits(self, x: Tensor) -> Tensor:
+        return self._kernels.linear_float32(x, self.router)
+
+    def run(
+        self, x: Tensor, logits: Tensor, batch: TokenBatch, token_counts: Tensor
+    ) -> ExpertOutputs:
+        """For a model whose router sees another input than its experts do."""
+        counts = token_counts[: self.count]
         routing = self._kernels.route(
-            logits, self.bias, self.routing_rule, batch.slots, token_counts[: self.count]
+            logits, self.bias, self.routing_rule, batch.slots, counts, self.gains
         )
-        return self._kernels.run_experts(x, self.gate_up, self.down, routing)
+        return self._kernels.run_experts(x, self.gate_up, self.down, routing, self._spec.activation)
 
     def weight_copies(self, layout: FfnLayout | MoeLayout) -> list[WeightCopy]:
         assert isinstance(layout, MoeLayout)
         copies = [WeightCopy(self.router, layout.router)]
         if layout.bias:
             copies.append(WeightCopy(Weight(self.bias), layout.bias))
+        if self.gains is not None and layout.gains:
+            copies.append(WeightCopy(Weight(self.gains), layout.gains))
 
         experts = [layout.experts[number] for number in self.routing_rule.held]
         if layout.shared:

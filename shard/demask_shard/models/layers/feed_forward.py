@@ -14,13 +14,15 @@ class FeedForward:
 
     def __init__(self, spec: FeedForwardSpec, hidden_size: int, backend: Backend) -> None:
         self._kernels = backend.kernels
+        self._activation = spec.activation
         self._channels = backend.split.share(spec.width, "feed-forward width")
         width = len(self._channels)
         self.gate_up = Linear(backend.empty_weight(2 * width, hidden_size), backend.kernels)
         self.down = Linear(backend.empty_weight(hidden_size, width), backend.kernels)
 
     def __call__(self, x: Tensor, batch: TokenBatch) -> Tensor:
-        return self.down(self._kernels.gated_silu(self.gate_up(x, batch)), batch)
+        hidden = self._kernels.gate(self.gate_up(x, batch), self._activation)
+        return self.down(hidden, batch)
 
     def weight_copies(self, layout: FfnLayout | MoeLayout) -> list[WeightCopy]:
         assert isinstance(layout, FfnLayout)

@@ -21,10 +21,13 @@ class Linear:
     weight: Weight
     kernels: Kernels
     adapter: Adapter | None = None
+    bias: Tensor | None = None
 
     def __call__(self, x: Tensor, batch: TokenBatch) -> Tensor:
         linear = self.kernels.linear
         product = linear(x, self.weight)
+        if self.bias is not None:
+            product += self.bias
         if self.adapter is None:
             return product
         addition = linear(linear(x, self.adapter.down), self.adapter.up)

@@ -7,6 +7,7 @@ import json
 import logging
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from demask_common.text import decode_text
 from demask_shard.models.families import find_family
 from demask_shard.models.loading import hub
 from demask_shard.models.loading.config_reader import ConfigReader
+from demask_shard.models.loading.rotary_scaling import read_rotary_scaling
 
 log = logging.getLogger(__name__)
 
@@ -83,22 +85,19 @@ class Checkpoint:
     def _recognize(self, reader: ConfigReader) -> None:
         self.family = find_family(reader)
         reader.refuse("quantization_config")
-        reader.refuse_rotary_scaling()
         if self.has("hf_quant_config.json"):
             raise StartupError(
                 f"{self.name} is quantized (hf_quant_config.json), which is not supported"
             )
-        self.config = self.family.read_config(reader)
+        config = self.family.read_config(reader)
+        self.config = replace(config, rope_scaling=read_rotary_scaling(reader, config))
 
     def _find_block_length(self, reader: ConfigReader) -> int | None:
-        if self.family.loop != "block_diffusion":
-            return None
-        if "block_size" in reader:
-            length = reader.count("block_size")
+        key = self.family.block_length_key
+        if key and key in reader:
+            length = reader.count(key)
             if length > MAX_BLOCK_LENGTH:
-                raise StartupError(
-                    f"config.json: block_size must be at most {MAX_BLOCK_LENGTH}, not {length}"
-                )
+                raise reader.error(key, f"must be at most {MAX_BLOCK_LENGTH}, not {length}")
             return length
         if pattern := self.family.block_length_in_name:
             # A link such as "current" may lead to a folder whose name tells.
@@ -131,7 +130,7 @@ class Checkpoint:
 
         Others in the folder are no part of the checkpoint.
         """
-        self._fetch([SINGLE_FILE])
+        self.fetch([SINGLE_FILE])
         if self.has(SINGLE_FILE) and not self.uses_index():
             if self.has(INDEX):
                 log.warning(
@@ -143,7 +142,7 @@ class Checkpoint:
             return [self.folder / SINGLE_FILE]
 
         names = sorted(set(self.weight_map().values())) if self.has(INDEX) else [SINGLE_FILE]
-        self._fetch(names)
+        self.fetch(names)
         for name in names:
             if not self.has(name):
                 self._explain_missing(name)
@@ -177,7 +176,8 @@ class Checkpoint:
             raise StartupError(f"{self.folder / INDEX} has no weight_map")
         return {name: str(file) for name, file in weight_map.items()}
 
-    def _fetch(self, names: list[str]) -> None:
+    def fetch(self, names: list[str]) -> None:
+        """Downloads those of the files that a model on the hub has."""
         if self.commit:
             hub.download(self.name, self.commit, names, show_progress=True)
 

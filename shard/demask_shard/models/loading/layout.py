@@ -83,6 +83,7 @@ class MoeLayout(NamedTuple):
     experts: tuple[FfnLayout, ...]
     bias: Stored | None = None
     shared: FfnLayout | None = None
+    gains: Stored | None = None
 
 
 class AttentionLayout(NamedTuple):
@@ -91,6 +92,26 @@ class AttentionLayout(NamedTuple):
     value: Stored
     output: Stored
     qk_norm: tuple[Stored, Stored] | None
+    qkv_bias: tuple[Stored, Stored, Stored] | None = None
+
+
+class GemmaLayerLayout(NamedTuple):
+    """What a layer of DiffusionGemma has besides what other models' layers have."""
+
+    experts: MoeLayout
+    attention_output_norm: Stored
+    dense_output_norm: Stored
+    router_norm: Stored
+    experts_input_norm: Stored
+    experts_output_norm: Stored
+    output_norm: Stored
+    encoder_scalar: Stored
+    decoder_scalar: Stored
+
+
+class ConditioningLayout(NamedTuple):
+    norm: Stored
+    mlp: FfnLayout
 
 
 class LayerLayout(NamedTuple):
@@ -98,6 +119,7 @@ class LayerLayout(NamedTuple):
     attention: AttentionLayout
     mlp_norm: Stored
     mlp: FfnLayout | MoeLayout
+    gemma: GemmaLayerLayout | None = None
 
 
 class Layout(NamedTuple):
@@ -105,6 +127,9 @@ class Layout(NamedTuple):
     layers: tuple[LayerLayout, ...]
     final_norm: Stored
     head: Stored
+    conditioning: ConditioningLayout | None = None
+    # Tensors whose names begin like these play no part in text, and are not read.
+    skipped: tuple[str, ...] = ()
 
     @classmethod
     def around(

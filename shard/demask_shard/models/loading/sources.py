@@ -14,7 +14,7 @@ from demask_common.errors import StartupError
 from demask_shard.models.loading.checkpoint import INDEX, MERGE_ADVICE, Checkpoint
 from demask_shard.models.loading.chunks import Chunk, chunks_of
 from demask_shard.models.loading.files import FLOATS, SavedTensor, WeightsFile
-from demask_shard.models.loading.layout import Layout, MoeLayout, Stored
+from demask_shard.models.loading.layout import Layout, Stored
 from demask_shard.models.loading.read_ahead import read_chunks
 
 log = logging.getLogger(__name__)
@@ -143,6 +143,7 @@ def check_names(layout: Layout, names: Collection[str]) -> None:
         raise StartupError(f"the checkpoint lacks {len(missing)} tensor(s), such as {missing[0]}")
     # Some exports also save the rotary frequencies.
     unread = [name for name in set(names) - expected if not name.endswith(".inv_freq")]
+    unread = [name for name in unread if not name.startswith(layout.skipped)]
     if unread:
         raise StartupError(
             f"the checkpoint has {len(unread)} tensor(s) that are not supported, "
@@ -162,13 +163,11 @@ class RandomSource:
         self._generator = torch.Generator(device)
         # The number must rise whenever `read` changes. Each type of device draws other values.
         self.recipe = f"random recipe 1, mask id {mask_id}, on {device.type}"
-        mlps = [layer.mlp for layer in self.layout.layers]
-        self._biases = {mlp.bias.name for mlp in mlps if isinstance(mlp, MoeLayout) and mlp.bias}
 
     def read(self, stored: Stored) -> Tensor:
         tensor = torch.empty(stored.full_shape, dtype=torch.bfloat16, device=self._generator.device)
         if tensor.ndim == 1:  # a bias or a norm
-            return tensor.fill_(0 if stored.name in self._biases else 1)[stored.slices]
+            return tensor.fill_(0 if stored.name.endswith("bias") else 1)[stored.slices]
         # Seeded by name, so that any part of a tensor is the same whoever reads it.
         self._generator.manual_seed(zlib.crc32(stored.name.encode()))
         is_embedding = stored.name == self.layout.embedding.name

@@ -98,7 +98,7 @@ class Vocabulary:
         found.append(self._id_of(self.named_tokens.get(role, "")))
         as_published = checkpoint.config.vocab_size == checkpoint.family.published_vocab_size
         for token in known:
-            spelled = self._id_of(token.spelling)
+            spelled = self._id_of(token.spelling) if token.spelling else None
             found.append(token.published_id if spelled is None and as_published else spelled)
         return [token_id for token_id in found if isinstance(token_id, int)]
 
@@ -142,6 +142,8 @@ def _convert(checkpoint: Checkpoint) -> Tokenizer:
 
     name = checkpoint.read_json("tokenizer_config.json").get("tokenizer_class")
     kind = getattr(transformers, str(name).removesuffix("Fast"), None)
+    if kind is None and checkpoint.family.tokenizer_class:
+        kind = getattr(transformers, checkpoint.family.tokenizer_class)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedTokenizerBase)):
         raise ValueError(
             f"there is no tokenizer.json, and tokenizer_class {name!r} "

@@ -1,0 +1,186 @@
+"""DiffusionGemma's loop. Its authors call the open block a canvas."""
+
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+from typing import Self
+
+import numpy as np
+
+from demask_common.settings import Settings
+from demask_shard.decoding.cohort import Cohort, Commit
+from demask_shard.decoding.loops.loop import Loop
+from demask_shard.decoding.noisy_block import REJECTED, NoisyBlock
+from demask_shard.decoding.traits import Traits
+from demask_shard.step.controls import Controls, Measure
+from demask_shard.step.noise import noise_keys, uniform_ids
+from demask_shard.step.rows import HostRows, Summaries, greedy_rows, join_rows
+from demask_shard.step.segments import Pass, Segment, Visibility
+
+# A lower temperature changes nothing more, and float32 might round it to 0.
+LOWEST_TEMPERATURE = 1e-20
+
+
+class Canvas(Loop):
+    """Rewrites a block of random tokens until it stops changing. There is no mask.
+
+    Finished text is encoded causally, in the same forward as the next block's first step. Each step
+    also sees the embeddings that the last one expected, which lie in the request's pages. So a
+    request that loses its pages starts its block again, and the same noise gives the same block.
+    """
+
+    reads = (
+        "temperature",
+        "seed",
+        "block_length",
+        "early_stop",
+        "max_denoising_steps",
+        "t_max",
+        "t_min",
+        "entropy_bound",
+        "stability_threshold",
+        "confidence_threshold",
+    )
+    rules = ()
+    default_max_tokens = 1024
+    whole_answer_blocks = True
+    exact_cache = True
+    keeps_embeddings = True
+
+    def __init__(
+        self, prompt: list[int], max_tokens: int, settings: Settings, traits: Traits
+    ) -> None:
+        super().__init__(prompt, max_tokens, settings, traits)
+        self.visibility = Visibility(block_length=1)
+        self._open_block(len(prompt))
+
+    @staticmethod
+    def largest_offer(context_length: int, max_block_length: int) -> int:
+        return min(context_length, 2 * max_block_length)
+
+    @property
+    def cohort_key(self) -> Hashable:
+        return None
+
+    @classmethod
+    def form_cohort(cls, loops: Sequence[Self], first_tokens: Sequence[int]) -> Cohort:
+        return CanvasCohort(loops, first_tokens)
+
+    @property
+    def finished(self) -> bool:
+        return self._block_start == self.length
+
+    def draft(self) -> list[int]:
+        token_ids: list[int] = self.block.tokens.tolist() if self.block.steps else []
+        return token_ids
+
+    def restart_prefill(self) -> None:
+        """It also starts the open block again, with any grammar and steering that it now has."""
+        self.steps -= self.block.steps
+        self.matcher = self.block.matcher_at_start or self.matcher
+        self._open_block(self._block_start)
+        super().restart_prefill()
+
+    def rows(self, first_token: int) -> HostRows:
+        """A row for each position, and during a repair one more, for the best allowed token."""
+        end_token = first_token + self.offer.tokens
+        places = np.arange(end_token - self.settings.block_length, end_token)
+        rows = greedy_rows(places)._replace(
+            temperatures=np.full(len(places), self._temperature(), np.float32),
+            noise_keys=self._noise_keys,
+            keep_slots=self.table.slots(self._positions),
+        )
+        if not self.block.is_under_repair:
+            return rows
+        return join_rows([rows, greedy_rows([places[self.block.frontier]])])
+
+    def controls(self, first_row: int) -> list[Controls]:
+        length = self.settings.block_length
+        controls = [
+            Controls(slice(first_row, first_row + length), measure=Measure.TEMPERED_ENTROPY)
+        ]
+        if self.steering is None:
+            return controls
+        tally = self._tally(self.canvas[: self._block_start], self._block_start)
+        # A repair's row counts as one more column. That only matters to min_tokens, which never
+        # goes with a grammar.
+        columns = np.arange(length + self.block.is_under_repair)
+        tokens_so_far = self._block_start - self.answer_start
+        return controls + self.steering.block_controls(tally, first_row, tokens_so_far + columns)
+
+    def on_launch(self) -> None:
+        self.mark_cached(self._block_start)
+        self.steps += 1
+
+    def advance(self, summaries: Summaries) -> Commit | None:
+        """Takes the summaries of `rows`. Returns the block if it is finished."""
+        block = self.block
+        kept_inputs = block.step(summaries)
+        if not block.is_finished:
+            self._renoise()
+            is_kept = kept_inputs != REJECTED
+            self.canvas[self._positions[is_kept]] = kept_inputs[is_kept]
+            return None
+
+        self.canvas[self._positions] = block.tokens
+        commit = block.commit(first_step=self.steps - block.steps)
+        self._open_block(self._block_start + self.settings.block_length)
+        return commit
+
+    def _temperature(self) -> float:
+        settings = self.settings
+        steps_left = max(1, settings.max_denoising_steps - self.block.steps)
+        share = steps_left / settings.max_denoising_steps
+        scheduled = settings.t_min + (settings.t_max - settings.t_min) * share
+        return max(scheduled * (settings.temperature or 1), LOWEST_TEMPERATURE)
+
+    def _open_block(self, start: int) -> None:
+        self._block_start = start
+        self._positions = np.arange(start, start + self.settings.block_length)
+        self.positions_needed = start + self.settings.block_length
+        self.block = NoisyBlock(
+            self.settings, self.matcher, self.steering, answer_columns=self.answer_end - start
+        )
+        self._renoise()
+
+    def _renoise(self) -> None:
+        """Fills the block with the random tokens of its next step."""
+        self._noise_keys = noise_keys(self.settings.seed, self._positions, self.block.steps)
+        self.canvas[self._positions] = uniform_ids(self._noise_keys, self.traits.vocab_size)
+        self._drop_offer()
+
+    def _next_segments(self) -> list[Segment]:
+        start, length = self._block_start, self.settings.block_length
+        block = self._segment(start, start + length)
+        block.visibility = Visibility(length, origin=start)
+        block.kind = Pass.CANVAS
+        if self.block.steps:
+            block.smoothing = np.ones(length, np.float32)
+        return [self._segment(self.cached, start), block] if self.cached < start else [block]
+
+    def _final_length(self) -> int:
+        return self._block_start
+
+
+class CanvasCohort(Cohort):
+    """A block is so long that its own arrays are large enough, so each is advanced alone."""
+
+    def __init__(self, loops: Sequence[Canvas], first_tokens: Sequence[int]) -> None:
+        self._loops = loops
+        groups = [loop.rows(first) for loop, first in zip(loops, first_tokens, strict=True)]
+        self._bounds = [0, *accumulate(len(rows.tokens) for rows in groups)]
+        self.rows = join_rows(groups)
+        bitmasks = {}
+        controls = []
+        for loop, first_row, end_row in zip(loops, self._bounds, self._bounds[1:], strict=False):
+            if loop.matcher and loop.block.is_under_repair:
+                bitmasks[end_row - 1] = loop.matcher.bitmask()
+            controls += loop.controls(first_row)
+            loop.on_launch()
+        self.bitmasks, self.controls = bitmasks, controls
+
+    def advance(self, summaries: Summaries) -> dict[int, Commit]:
+        commits = {}
+        for index, loop in enumerate(self._loops):
+            if commit := loop.advance(summaries[self._bounds[index] : self._bounds[index + 1]]):
+                commits[index] = commit
+        return commits

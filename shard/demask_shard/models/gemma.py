@@ -1,0 +1,149 @@
+"""DiffusionGemma's text path.
+
+One set of weights runs in two modes, token by token. The *encoder* writes the KV of final tokens.
+The *decoder* runs on segments of `Pass.CANVAS`, and has its own inputs and layer scalars.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from demask_shard.kernels.batch import AttentionWork, TokenBatch
+from demask_shard.kernels.experts import ExpertOutputs
+from demask_shard.kernels.weights import Weight
+from demask_shard.models.config import ModelConfig
+from demask_shard.models.layers.attention import Attention
+from demask_shard.models.layers.backend import Backend
+from demask_shard.models.layers.experts import Experts
+from demask_shard.models.layers.feed_forward import FeedForward
+from demask_shard.models.loading.layout import LayerLayout, Layout
+from demask_shard.models.loading.weights import WeightCopy
+from demask_shard.models.model import Cache, Model
+from demask_shard.models.specs import FeedForwardSpec, LayerSpec
+from demask_shard.step.segments import GEOMETRY, Pass, StepInputs
+
+
+class GemmaLayer:
+    """A dense feed-forward and experts run side by side, and every part has a norm at both ends."""
+
+    def __init__(
+        self, attention: Attention, dense: FeedForwardSpec, config: ModelConfig, backend: Backend
+    ) -> None:
+        assert config.moe
+        width = config.hidden_size
+        self.attention = attention
+        self.dense = FeedForward(dense, width, backend)
+        self.experts = Experts(config.moe, width, backend)
+        self.attention_input_norm = backend.empty(width)
+        self.attention_output_norm = backend.empty(width)
+        self.dense_input_norm = backend.empty(width)
+        self.dense_output_norm = backend.empty(width)
+        self.router_norm = backend.empty(width)
+        self.experts_input_norm = backend.empty(width)
+        self.experts_output_norm = backend.empty(width)
+        self.output_norm = backend.empty(width)
+        self.encoder_scalar = backend.empty(1)
+        self.decoder_scalar = backend.empty(1)
+
+    def weight_copies(self, stored: LayerLayout) -> list[WeightCopy]:
+        assert stored.gemma
+        vectors = [
+            (self.attention_input_norm, stored.attention_norm),
+            (self.attention_output_norm, stored.gemma.attention_output_norm),
+            (self.dense_input_norm, stored.mlp_norm),
+            (self.dense_output_norm, stored.gemma.dense_output_norm),
+            (self.router_norm, stored.gemma.router_norm),
+            (self.experts_input_norm, stored.gemma.experts_input_norm),
+            (self.experts_output_norm, stored.gemma.experts_output_norm),
+            (self.output_norm, stored.gemma.output_norm),
+            (self.encoder_scalar, stored.gemma.encoder_scalar),
+            (self.decoder_scalar, stored.gemma.decoder_scalar),
+        ]
+        return [
+            *self.attention.weight_copies(stored.attention),
+            *self.dense.weight_copies(stored.mlp),
+            *self.experts.weight_copies(stored.gemma.experts),
+            *(WeightCopy(Weight(vector), source) for vector, source in vectors),
+        ]
+
+
+class Gemma(Model):
+    def forward(self, inputs: StepInputs[Tensor], cache: Cache) -> Tensor:
+        kernels = self.backend.kernels
+        self.expert_load.zero_()
+        attention_by_spec = {attention.spec: attention for attention in self.attentions}
+        views = {spec: self._view_of(inputs, each) for spec, each in attention_by_spec.items()}
+        batch, _ = views[self.attentions[-1].spec]
+        in_canvas = (batch.kinds == Pass.CANVAS)[:, None]
+
+        states = self._embed(batch, in_canvas, cache.kept)
+        for layer, kv, expert_load in zip(self.layers, cache.kv, self.expert_load, strict=True):
+            update = self._norm(states, layer.attention_input_norm)
+            update = layer.attention(update, kv, *views[layer.attention.spec])
+            update = self._norm(self._all_reduce(update), layer.attention_output_norm)
+            update = kernels.add_rms_norm(update, states, layer.dense_input_norm, self._eps)
+            dense = self._norm(
+                self._all_reduce(layer.dense(update, batch)), layer.dense_output_norm
+            )
+            experts = self._run_experts(layer, states, batch, expert_load)
+            states += kernels.add_rms_norm(experts, dense, layer.output_norm, self._eps)
+            states *= torch.where(in_canvas, layer.decoder_scalar, layer.encoder_scalar)
+        return self._norm(states, self.final_norm)
+
+    def _view_of(
+        self, inputs: StepInputs[Tensor], attention: Attention
+    ) -> tuple[TokenBatch, AttentionWork]:
+        """The step as the layers with this attention's spec see it."""
+        if window := attention.spec.window:
+            segments = inputs.segments.clone()
+            segments[:, GEOMETRY.lookback].clamp_(max=window - 1)
+            inputs = inputs._replace(segments=segments)
+        batch = self.backend.kernels.place_tokens(inputs)
+        return batch, attention.plan(batch)
+
+    def _embed(self, batch: TokenBatch, in_canvas: Tensor, kept: Tensor | None) -> Tensor:
+        """A canvas token also sees the embedding that the last step expected at its position."""
+        embedded = self.tables.embed(batch.inputs.token_ids) * self._embedding_scale
+        # Blending into zeros fetches the kept vectors. A canvas's first step gets the zeros.
+        expected = self.backend.kernels.blend_inputs(
+            torch.zeros_like(embedded), self.tables.mask_embedding, kept, batch
+        )
+        expected = self._norm(expected * self._embedding_scale, self.conditioning_norm)
+        conditioning = self.backend.group.all_reduce(self.conditioning(expected, batch))
+        conditioned = self._norm(embedded + conditioning, self._ones)
+        return torch.where(in_canvas, conditioned, embedded)
+
+    def _run_experts(
+        self, layer: GemmaLayer, states: Tensor, batch: TokenBatch, expert_load: Tensor
+    ) -> Tensor:
+        logits = layer.experts.router_logits(self._norm(states, layer.router_norm))
+        logits /= math.sqrt(self.config.hidden_size)
+        x = self._norm(states, layer.experts_input_norm)
+        outputs = self._all_reduce(layer.experts.run(x, logits, batch, expert_load))
+        return self._norm(outputs, layer.experts_output_norm)
+
+    def _norm(self, x: Tensor | ExpertOutputs, weight: Tensor) -> Tensor:
+        return self.backend.kernels.add_rms_norm(x, None, weight, self._eps)
+
+    def _build_layers(self, specs: Sequence[LayerSpec]) -> list[Experts]:
+        config, backend = self.config, self.backend
+        dense = specs[0].mlp
+        assert isinstance(dense, FeedForwardSpec)
+        self.layers = [GemmaLayer(each, dense, config, backend) for each in self.attentions]
+        self.conditioning = FeedForward(dense, config.hidden_size, backend)
+        self.conditioning_norm = backend.empty(config.hidden_size)
+        self._ones = backend.empty(config.hidden_size).fill_(1)
+        self._eps = config.norm_eps
+        # The model's own code rounds this factor to its dtype.
+        self._embedding_scale = backend.empty(1).fill_(math.sqrt(config.hidden_size))
+        return [layer.experts for layer in self.layers]
+
+    def _layer_copies(self, layout: Layout) -> list[WeightCopy]:
+        assert layout.conditioning
+        copies = [WeightCopy(Weight(self.conditioning_norm), layout.conditioning.norm)]
+        copies += self.conditioning.weight_copies(layout.conditioning.mlp)
+        for layer, stored in zip(self.layers, layout.layers, strict=True):
+            copies += layer.weight_copies(stored)
+        return copies

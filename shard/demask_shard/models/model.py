@@ -1,0 +1,97 @@
+"""What every model has, whatever its layers compute.
+
+Each rank runs its share, and all get the same states.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from demask_common.errors import StartupError
+from demask_shard.kernels.experts import ExpertOutputs
+from demask_shard.kernels.weights import Weight
+from demask_shard.models.config import ModelConfig
+from demask_shard.models.layers.attention import Attention
+from demask_shard.models.layers.backend import Backend
+from demask_shard.models.layers.embedding import TokenTables
+from demask_shard.models.layers.experts import Experts
+from demask_shard.models.layers.rotary import position_tables
+from demask_shard.models.loading.layout import Layout
+from demask_shard.models.loading.weights import WeightCopy
+from demask_shard.models.specs import LayerSpec
+from demask_shard.step.segments import StepInputs
+
+
+class Cache(NamedTuple):
+    """What the model remembers between steps, by slot."""
+
+    kv: list[Tensor]  # one [2, slots, K, d] tensor per layer, each of its own shape
+    kept: Tensor | None  # [slots, D] expected embeddings, for smoothing and self-conditioning
+
+
+class Model(ABC):
+    """It starts with empty weights, which `weight_copies` says how to fill."""
+
+    def __init__(
+        self, config: ModelConfig, specs: Sequence[LayerSpec], mask_id: int | None, backend: Backend
+    ) -> None:
+        self.config = config
+        self.backend = backend
+        shapes = {spec.attention for spec in specs}
+        tables = {shape: position_tables(shape, backend.device) for shape in shapes}
+        self.attentions = [
+            Attention(
+                spec.attention, config.hidden_size, config.norm_eps, tables[spec.attention], backend
+            )
+            for spec in specs
+        ]
+        self.expert_layers = self._build_layers(specs)
+        self.tables = TokenTables(config, mask_id, backend)
+        self.final_norm = backend.empty(config.hidden_size)
+
+        if backend.split.expert_groups > 1 and not self.expert_layers:
+            raise StartupError(
+                f"--ep {backend.split.expert_groups} needs a model with experts", flags=["--ep"]
+            )
+        # [layers, held experts] How many tokens each expert took in the last forward.
+        most_experts = max((experts.count for experts in self.expert_layers), default=0)
+        self.expert_load = torch.zeros(
+            len(specs), most_experts, dtype=torch.int32, device=backend.device
+        )
+
+    @abstractmethod
+    def forward(self, inputs: StepInputs[Tensor], cache: Cache) -> Tensor:
+        """Writes the step's KV to the cache, and returns its normalised final states, [T, D]."""
+
+    def weight_copies(self, layout: Layout) -> list[WeightCopy]:
+        final_norm = WeightCopy(Weight(self.final_norm), layout.final_norm)
+        return [*self._layer_copies(layout), final_norm, *self.tables.weight_copies(layout)]
+
+    def new_cache(self, slots: int, keeps_embeddings: bool) -> Cache:
+        kv = [self.backend.empty(*attention.kv_shape(slots)) for attention in self.attentions]
+        kept = self.backend.empty(slots, self.config.hidden_size) if keeps_embeddings else None
+        return Cache(kv, kept)
+
+    def cache_bytes_per_slot(self, keeps_embeddings: bool) -> int:
+        values = sum(math.prod(attention.kv_shape(1)) for attention in self.attentions)
+        if keeps_embeddings:
+            values += self.config.hidden_size
+        return values * self.backend.dtype.itemsize
+
+    @abstractmethod
+    def _build_layers(self, specs: Sequence[LayerSpec]) -> list[Experts]:
+        """Builds the layers around `attentions`, and returns the experts among them."""
+
+    @abstractmethod
+    def _layer_copies(self, layout: Layout) -> list[WeightCopy]: ...
+
+    def _all_reduce(self, partial: Tensor | ExpertOutputs) -> Tensor | ExpertOutputs:
+        if self.backend.group.size == 1:
+            return partial
+        if isinstance(partial, ExpertOutputs):
+            partial = self.backend.kernels.sum_experts(partial)
+        return self.backend.group.all_reduce(partial)
