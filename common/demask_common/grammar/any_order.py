@@ -5,10 +5,11 @@ and only the values at the leaves are left to it.
 """
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 from demask.errors import unsupported
-from demask_common.grammar.rules import SPACE, SPACE_PATTERN, Rules, literal, one_of
+from demask_common.grammar.rules import SPACE, SPACE_PATTERN, Rules, literal
 from demask_common.grammar.schemas import DEFINITIONS, Schema
 
 MAX_KEYS = 64  # A rule's parameter has a bit for each key that has been written.
@@ -20,6 +21,8 @@ COMMA = f'"," {SPACE}'
 
 
 class AnyOrder:
+    """It writes JSON. Another notation overrides `key`, `other_key`, `leaf` and `refusal`."""
+
     def __init__(self, rules: Rules, definitions: Schema, field: str) -> None:
         self._rules = rules
         self._definitions = definitions
@@ -30,30 +33,32 @@ class AnyOrder:
     def value(self, schema: Any) -> str:
         """The rule for a value that fits an enforceable schema."""
         if schema is False:
-            raise self._refusal("a schema of false that cannot be left out")
+            raise self.refusal("a schema of false that cannot be left out")
         if schema is True or not schema:
             return self._any_value()
         if schema.keys() == {"$ref"}:
             return self._reference(schema["$ref"].removeprefix(DEFINITIONS))
         if schema.keys() == {"anyOf"}:
             branches = [self.value(branch) for branch in schema["anyOf"] if branch is not False]
+            if not branches:  # An empty rule would let the value be left out.
+                raise self.refusal("an anyOf whose branches are all false")
             return self._rules.rule(" | ".join(branches))
         if "const" in schema or "enum" in schema or not self._may_nest(schema):
-            return self._leaf(schema)
+            return self.leaf(schema)
         for keyword in COMBINERS:
             if keyword in schema:
-                raise self._refusal(f"this use of {keyword}")
+                raise self.refusal(f"this use of {keyword}")
         branches = []
-        for name in _types_of(schema):
+        for name in types_of(schema):
             if name == "object":
                 branches.append(self._object(schema))
             elif name == "array":
                 branches.append(self._array(schema))
             else:
-                branches.append(self._leaf(schema | {"type": name}))
+                branches.append(self.leaf(schema | {"type": name}))
         return self._rules.rule(" | ".join(branches))
 
-    def _refusal(self, what: str) -> Exception:
+    def refusal(self, what: str) -> Exception:
         message = f"any_key_order is not supported with {what} in {self._field}"
         return unsupported(message, "any_key_order")
 
@@ -65,9 +70,9 @@ class AnyOrder:
                 return False
         if not all(map(self._may_nest, schema.get("allOf", []))):
             return False
-        return bool({"object", "array"} & {*_types_of(schema)})
+        return bool({"object", "array"} & {*types_of(schema)})
 
-    def _leaf(self, schema: Schema) -> str:
+    def leaf(self, schema: Schema) -> str:
         """With flexible white space it would get a lexer of its own, which shuts out its rivals."""
         space = f"({SPACE_PATTERN})?"
         return self._rules.json(
@@ -77,6 +82,14 @@ class AnyOrder:
             item_separator=f"{space},{space}",
             key_separator=f"{space}:{space}",
         )
+
+    def key(self, name: str) -> str:
+        return literal(json.dumps(name, ensure_ascii=False))
+
+    def other_key(self, names: Collection[str]) -> str:
+        """The terminal for any key but these."""
+        named = " | ".join(map(self.key, names))
+        return self._rules.terminal(f"{KEY} & ~({named})" if names else KEY)
 
     def _any_value(self) -> str:
         if not self._anything:
@@ -96,25 +109,23 @@ class AnyOrder:
     def _object(self, schema: Schema) -> str:
         for keyword in ("patternProperties", "minProperties", "maxProperties"):
             if keyword in schema:
-                raise self._refusal(keyword)
+                raise self.refusal(keyword)
         additional = schema.get("additionalProperties", True)
         required = schema.get("required", [])
         # The required keys come first, so that their bits form one range.
         properties = dict.fromkeys(required, additional) | schema.get("properties", {})
         if len(properties) > MAX_KEYS:
-            raise self._refusal(f"more than {MAX_KEYS} properties in an object")
-        keys = {name: json.dumps(name, ensure_ascii=False) for name in properties}
+            raise self.refusal(f"more than {MAX_KEYS} properties in an object")
 
         members = {}  # by bit
         for bit, (name, inner) in enumerate(properties.items()):
             if inner is not False or name in required:
-                members[bit] = self._member(literal(keys[name]), inner)
+                members[bit] = self._member(self.key(name), inner)
         # Any number of additional members may lead, and may follow each named one.
         leading = trailing = ""
         bodies = [] if required else ['""']
         if additional is not False:
-            other_key = f"{KEY} & ~({one_of(keys.values())})" if keys else KEY
-            other = self._member(self._rules.terminal(other_key), additional)
+            other = self._member(self.other_key(properties), additional)
             leading = self._rules.rule(f"({other} {COMMA})*")
             trailing = self._rules.rule(f"({COMMA} {other})*")
             if not required:
@@ -146,7 +157,7 @@ class AnyOrder:
             possible = [*prefix, False].index(False)
             most = possible if most is None else min(most, possible)
         if most is not None and fewest > most:
-            raise self._refusal("an array that nothing fits")
+            raise self.refusal("an array that nothing fits")
         prefix = prefix[:most]
 
         items = ""
@@ -162,6 +173,6 @@ class AnyOrder:
         return self._rules.rule(f'"[" {SPACE} {items} "]"')
 
 
-def _types_of(schema: Schema) -> list[str]:
+def types_of(schema: Schema) -> list[str]:
     types = schema.get("type", TYPES)
     return [types] if isinstance(types, str) else list(types)
