@@ -32,6 +32,10 @@ WRITTEN = {
         '<tool_call>\n{"name": "weather", "arguments": {"city": "5", "days": 5}}\n</tool_call>\n'
         '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
     ),
+    "gemma": (
+        '<|tool_call>call:weather{city:<|"|>5<|"|>,days:5}<tool_call|>'
+        "<|tool_call>call:now{}<tool_call|>"
+    ),
     "sections": (
         "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0"
         '<|tool_call_argument_begin|>{"city": "5", "days": 5}<|tool_call_end|>'
@@ -137,7 +141,8 @@ def test_the_parser_finds_valid_calls_in_all_that_the_grammar_allows(
         grammar = vocabulary.grammar(form, marker_ids)
     except DemaskError as error:
         # Bare text cannot be held to every keyword.
-        assert (name, error.reason) == ("xml", "UNSUPPORTED_PARAMETER")
+        assert error.reason == "UNSUPPORTED_PARAMETER"
+        assert name == "xml" or (name == "gemma" and "uses format" in error.message)
         return
     text = vocabulary.random_answer(grammar, rng, favoured=marker_ids.values())
     if text is None:
