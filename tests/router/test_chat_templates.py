@@ -202,6 +202,50 @@ def test_tools_and_their_history_are_rendered_as_by_transformers_or_refused(name
     assert [i for i in forged if i in added] == [i for i in expected if i in added]
 
 
+@needs_published
+@pytest.mark.parametrize("make_backend", [byte_level, sentencepiece])
+@pytest.mark.parametrize("enable_thinking", [False, True])
+def test_each_stage_of_gemmas_tool_loop_is_rendered_as_by_transformers(
+    make_backend, enable_thinking
+):
+    ours, theirs = tokenizers_for("DiffusionGemma", make_backend)
+    messages, tools = tool_chat("Tromsø")
+    nested = {"b": [1.5, None, {"deep": 'a "b"\n'}], "A": True}
+    messages[1]["tool_calls"][1]["function"]["arguments"] = nested
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        *messages,
+        {"role": "assistant", "content": "Yes.", "reasoning": "Both say so."},
+        {"role": "user", "content": "And tomorrow?"},
+    ]
+    variables = {"enable_thinking": enable_thinking}
+    for length in range(1, len(messages) + 1):
+        expected = reference(theirs, messages[:length], tools=tools, **variables)
+        actual = prompt_ids(ours, messages[:length], tools=tools, chat_template_kwargs=variables)
+        assert actual == expected
+
+
+@needs_published
+def test_keys_and_names_of_gemmas_tools_stay_text():
+    ours, theirs = tokenizers_for("DiffusionGemma")
+
+    def control_ids(text):
+        schema = {"type": "string", "enum": [text]}
+        parameters = {"type": "object", "properties": {text: schema}, "required": [text]}
+        tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+        function = {"name": text, "arguments": {text: {text: [text]}}}
+        messages = [
+            {"role": "user", "content": text},
+            {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]},
+            {"role": "tool", "content": text, "tool_call_id": "b", "name": text},
+        ]
+        token_ids = prompt_ids(ours, messages, tools=tools)
+        return [i for i in token_ids if i in theirs.added_tokens_decoder]
+
+    source, _ = template_of("DiffusionGemma")
+    assert control_ids("".join(SPECIAL.findall(source))) == control_ids("a")
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize("begun", ["It is", "It is ", ""])
 def test_a_final_message_is_continued_as_by_transformers(name, begun):

@@ -11,13 +11,26 @@ from demask_common.grammar.constraints import Constraint
 from demask_router.structure.syntaxes import Syntax
 from demask_router.structure.tools import Calls
 
-THINK, END_THINK = "<think>", "</think>"
-AFTER_THINKING = "\n\n"  # Up to this much belongs to neither the thinking nor the content.
+
+@dataclass(frozen=True)
+class ThoughtSyntax:
+    """How a model marks its thinking."""
+
+    opening: str
+    closing: str
+    label: str = ""  # a word on the line of the opening marker, which is no part of the thought
+    gap: str = ""  # Up to this much belongs to neither the thinking nor the content.
+    anywhere: bool = False  # whether a thought may also come later than at the answer's start
+
+
+THINK_TAGS = ThoughtSyntax("<think>", "</think>", gap="\n\n")
+CHANNEL = ThoughtSyntax("<|channel>", "<channel|>", label="thought", anywhere=True)
 
 
 class Thinking(Enum):
     NONE = auto()
     OPTIONAL = auto()  # The answer may open with it.
+    EMPTY = auto()  # The answer may open with a thought that has no text.
     OPENED = auto()  # The prompt has opened it.
 
 
@@ -28,6 +41,7 @@ class Form:
     calls: Calls | None = None
     syntax: Syntax | None = None  # set if `calls` is
     any_key_order: bool = False
+    thought: ThoughtSyntax = THINK_TAGS
 
     @property
     def needs_grammar(self) -> bool:
@@ -40,5 +54,7 @@ class Form:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        thinking = () if self.thinking is Thinking.NONE else (THINK, END_THINK)
-        return thinking + (self.syntax.markers if self.syntax else ())
+        markers = self.syntax.markers if self.syntax else ()
+        if self.thinking is Thinking.NONE:
+            return markers
+        return (self.thought.opening, self.thought.closing, *markers)

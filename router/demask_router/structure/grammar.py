@@ -8,7 +8,7 @@ from demask_common.checks import MAX_GRAMMAR_BYTES
 from demask_common.grammar.rules import SPACE, Rules, literal
 from demask_common.grammar.schemas import enforceable, resolve
 from demask_common.grammar.tokenizer import GrammarTokenizer
-from demask_router.structure.form import AFTER_THINKING, END_THINK, THINK, Form, Thinking
+from demask_router.structure.form import Form, Thinking
 from demask_router.structure.syntaxes.syntax import Function, Writer
 from demask_router.structure.tools import Tool
 
@@ -77,14 +77,23 @@ class _FormRules:
         body = self._rules.rule(" | ".join(bodies))
         if form.thinking is Thinking.NONE:
             return self._rules.grammar(body)
+        return self._rules.grammar(f"{self._thought()} {body}")
 
-        thought = self._text_through(END_THINK)
-        if form.constraint and form.constraint.field != "json_schema":
+    def _thought(self) -> str:
+        form, thought = self._form, self._form.thought
+        if form.thinking is Thinking.EMPTY:
+            rest = self._marker(thought.closing)
+        else:
+            rest = self._text_through(thought.closing)
+        if thought.gap and form.constraint and form.constraint.field != "json_schema":
             # Otherwise the parser could not tell the content's own line breaks from these.
-            thought += f" {literal(AFTER_THINKING)}"
+            rest += f" {literal(thought.gap)}"
         if form.thinking is Thinking.OPENED:
-            return self._rules.grammar(f"{thought} {body}")
-        return self._rules.grammar(f"({self._marker(THINK)} {thought})? {body}")
+            return rest
+        head = self._marker(thought.opening)
+        if thought.label:
+            head += " " + literal(f"{thought.label}\n")
+        return f"({head} {rest})?"
 
     def _calls(self) -> str:
         calls, syntax = self._form.calls, self._form.syntax

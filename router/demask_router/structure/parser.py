@@ -1,9 +1,9 @@
 """Takes an answer's text apart into thinking, content and tool calls, as it arrives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from demask_router.structure.form import AFTER_THINKING, END_THINK, THINK, Form, Thinking
+from demask_router.structure.form import Form, Thinking
 from demask_router.structure.syntaxes.syntax import FunctionCall
 
 
@@ -25,6 +25,13 @@ class Parser:
     def __init__(self, form: Form) -> None:
         self.is_complete = False  # The one call that may be made has been made.
         self._form = form
+        self._thought = form.thought
+        self._markers_in_thought = [form.thought.closing]
+        self._markers_in_content = [form.syntax.opening] if form.syntax else []
+        # A grammar allows one thought, at the start, so under it a later marker is only text.
+        if form.thought.anywhere and form.thinking is not Thinking.NONE and not form.needs_grammar:
+            self._markers_in_thought.append(form.thought.opening)
+            self._markers_in_content += [form.thought.opening, form.thought.closing]
         self._parameters = {}
         if form.calls:
             self._parameters = {tool.name: tool.parameters for tool in form.calls.tools}
@@ -37,6 +44,7 @@ class Parser:
         states = {
             Thinking.NONE: self._content,
             Thinking.OPTIONAL: self._before_thinking,
+            Thinking.EMPTY: self._before_thinking,
             Thinking.OPENED: self._start_of_thinking,
         }
         self._state: Callable[[], bool] = states[form.thinking]
@@ -57,44 +65,74 @@ class Parser:
         taken, self._held = self._held[:length], self._held[length:]
         return taken
 
+    def _before_any(self, markers: Sequence[str]) -> tuple[str, str]:
+        """The held text that surely comes before all of the markers, and the first that is held."""
+        found = [(self._held.index(marker), marker) for marker in markers if marker in self._held]
+        if found:
+            start, marker = min(found)
+            return self._held[:start], marker
+        if self._last:
+            return self._held, ""
+        return min((_before_part_of(marker, self._held) for marker in markers), key=len), ""
+
     def _before_thinking(self) -> bool:
+        opening = self._thought.opening
         start = self._held.lstrip()
-        if start.startswith(THINK):
-            self._held = start.removeprefix(THINK)
-            return self._enter(self._start_of_thinking)
-        if THINK.startswith(start) and not self._last:
+        if start.startswith(opening):
+            self._held = start.removeprefix(opening)
+            return self._enter(self._label)
+        if opening.startswith(start) and not self._last:
             return False
         return self._enter(self._content)
+
+    def _label(self) -> bool:
+        """An answer that ends within the label has neither a thought nor content there."""
+        label = self._thought.label
+        if label.startswith(self._held):
+            return False
+        self._held = self._held.removeprefix(label)
+        return self._enter(self._start_of_thinking)
 
     def _start_of_thinking(self) -> bool:
         self._held = self._held.lstrip("\n")
         return bool(self._held) and self._enter(self._thinking)
 
     def _thinking(self) -> bool:
-        thought, marker, rest = self._held.partition(END_THINK)
+        thought, marker = self._before_any(self._markers_in_thought)
         if marker:
-            self._parts.reasoning += thought.rstrip("\n")
-            self._held = rest
-            return self._enter(self._after_thinking)
+            self._add_reasoning(thought.rstrip("\n"))
+            self._take(len(thought) + len(marker))
+            is_closed = marker == self._thought.closing
+            return self._enter(self._after_thinking if is_closed else self._label)
         if not self._last:
-            thought = _before_part_of(END_THINK, thought).rstrip("\n")
-        self._parts.reasoning += self._take(len(thought))
+            thought = thought.rstrip("\n")
+        self._add_reasoning(self._take(len(thought)))
         return False
+
+    def _add_reasoning(self, text: str) -> None:
+        """A thought after text or a call is left out, since callers get the reasoning first."""
+        if not self._has_text and not self._follows_call:
+            self._parts.reasoning += text
 
     def _after_thinking(self) -> bool:
         if self._held in ("", "\n") and not self._last:
             return False
         line_breaks = len(self._held) - len(self._held.lstrip("\n"))
-        self._take(min(line_breaks, len(AFTER_THINKING)))
+        self._take(min(line_breaks, len(self._thought.gap)))
         return self._enter(self._content)
 
     def _content(self) -> bool:
-        syntax = self._form.syntax
-        if syntax is None:
+        if not self._markers_in_content:
             return self._enter(self._plain_content)
-        text, marker, _ = self._held.partition(syntax.opening)
-        if not marker and not self._last:
-            text = _before_part_of(syntax.opening, text)
+        text, marker = self._before_any(self._markers_in_content)
+        if marker in (self._thought.opening, self._thought.closing):
+            self._add_text(self._take(len(text)))
+            self._take(len(marker))
+            # A closing marker that closes nothing is dropped, as other control tokens are.
+            return self._enter(self._label if marker == self._thought.opening else self._content)
+        if self._form.syntax is None:
+            self._add_text(self._take(len(text)))
+            return False
         if self._form.constraint and text.strip():
             # Constrained content and calls exclude each other, so a marker in it is only text.
             return self._enter(self._plain_content)

@@ -5,7 +5,7 @@ from demask.v1 import inference_pb2 as pb
 from demask_common.grammar.constraints import Constraint
 from demask_router.model import Model
 from demask_router.prompts import Prompt
-from demask_router.structure.form import END_THINK, THINK, Form, Thinking
+from demask_router.structure.form import CHANNEL, THINK_TAGS, Form, Thinking
 from demask_router.structure.syntaxes import syntax_of
 from demask_router.structure.tools import allowed_calls
 from demask_router.tokenizer import ModelTokenizer
@@ -13,6 +13,8 @@ from demask_router.tokenizer import ModelTokenizer
 MAX_CONSTRAINT_CHARACTERS = 250_000
 MAX_CHOICES = 10_000
 ENDING_TOKENS = 16  # These hold a marker that ends a prompt, even if it is spelled byte by byte.
+CHANNEL_HEAD = CHANNEL.opening + CHANNEL.label
+CHANNEL_SWITCH = "<|think|>"  # A prompt with this token asks for thinking in the channel.
 
 
 def constraint_of(request: pb.GenerateRequest) -> Constraint | None:
@@ -51,10 +53,15 @@ def form_of(request: pb.GenerateRequest, prompt: Prompt, model: Model) -> Form:
                 "tools",
             )
     is_bound = bool(constraint or (calls and calls.forced))
-    thinking = Thinking.NONE
-    if model.tokenizer and (is_bound or _expects_reasoning(request)):
-        thinking = _thinking(request, prompt, model.tokenizer, is_bound)
-    return Form(thinking, constraint, calls, syntax, request.any_key_order)
+    thinking, thought = Thinking.NONE, THINK_TAGS
+    if model.tokenizer and request.HasField("chat"):
+        template_text = model.tokenizer.template_text
+        if CHANNEL_HEAD in template_text:
+            thought = CHANNEL
+            thinking = _thinking_in_channel(request, prompt, model.tokenizer, is_bound)
+        elif THINK_TAGS.opening in template_text and (is_bound or _expects_reasoning(request)):
+            thinking = _thinking_in_tags(request, prompt, model.tokenizer, is_bound)
+    return Form(thinking, constraint, calls, syntax, request.any_key_order, thought)
 
 
 def _expects_reasoning(request: pb.GenerateRequest) -> bool:
@@ -63,23 +70,50 @@ def _expects_reasoning(request: pb.GenerateRequest) -> bool:
     return bool(request.tools or request.chat_template_kwargs or has_reasoning)
 
 
-def _thinking(
+def _thinking_in_tags(
     request: pb.GenerateRequest, prompt: Prompt, tokenizer: ModelTokenizer, is_bound: bool
 ) -> Thinking:
     """`is_bound` says that the content may not be free text."""
-    if not (request.HasField("chat") and tokenizer.template and THINK in tokenizer.template_text):
-        return Thinking.NONE
-    begun = request.chat.messages[-1].content if request.continue_final_message else ""
-    ending = tokenizer.decode(prompt.token_ids[-ENDING_TOKENS:], keep_control_tokens=True).rstrip()
-    if ending.endswith(THINK) or begun.rfind(THINK) > begun.rfind(END_THINK):
+    assert tokenizer.template
+    opening, closing = THINK_TAGS.opening, THINK_TAGS.closing
+    begun = _begun_answer(request)
+    ending = _ending(prompt, tokenizer)
+    if ending.endswith(opening) or begun.rfind(opening) > begun.rfind(closing):
         return Thinking.OPENED
-    if ending.endswith(END_THINK) or begun:
+    if ending.endswith(closing) or begun:
         return Thinking.NONE
     if is_bound and "enable_thinking" not in tokenizer.template.variables:
         return Thinking.NONE  # Such a template only tidies up thoughts in the history.
     if is_bound and prompt.forbids_thinking:
         return Thinking.NONE
     return Thinking.OPTIONAL
+
+
+def _thinking_in_channel(
+    request: pb.GenerateRequest, prompt: Prompt, tokenizer: ModelTokenizer, is_bound: bool
+) -> Thinking:
+    """Even a plain chat is parsed: the markers have no text, so the label would pass for content.
+
+    The model may open the channel whatever the prompt says, unless a grammar keeps it from that.
+    """
+    begun = _begun_answer(request)
+    ending = _ending(prompt, tokenizer)
+    if ending.endswith(CHANNEL_HEAD) and not begun:
+        return Thinking.OPENED
+    if not is_bound:
+        return Thinking.OPTIONAL
+    if ending.endswith(CHANNEL.closing) or begun:
+        return Thinking.NONE
+    switch_id = tokenizer.added_ids([CHANNEL_SWITCH]).get(CHANNEL_SWITCH)
+    return Thinking.OPTIONAL if switch_id in prompt.token_ids else Thinking.EMPTY
+
+
+def _begun_answer(request: pb.GenerateRequest) -> str:
+    return request.chat.messages[-1].content if request.continue_final_message else ""
+
+
+def _ending(prompt: Prompt, tokenizer: ModelTokenizer) -> str:
+    return tokenizer.decode(prompt.token_ids[-ENDING_TOKENS:], keep_control_tokens=True).rstrip()
 
 
 async def grammar_of(request: pb.GenerateRequest, form: Form, model: Model) -> str:
