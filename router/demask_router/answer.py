@@ -127,7 +127,8 @@ class Answer:
         request.max_tokens -= len(self._token_ids)
         has_penalty = bool(settings_among(request.decoding, PENALTIES))
         # An older shard refuses answer_tokens, so it is sent only when it is needed.
-        if request.grammar or request.infill_ids or has_penalty:
+        has_reserved_ids = bool(self._model.info.reserved_token_ids)  # An answer may hold them.
+        if request.grammar or request.infill_ids or has_penalty or has_reserved_ids:
             request.answer_tokens = len(self._token_ids)
         return request
 

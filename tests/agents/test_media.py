@@ -30,7 +30,7 @@ RESPONSE_RESULT = {"type": "function_call_output", "call_id": "a", "output": [RE
         ("messages", "messages", user([MESSAGE_RESULT]), "content[0].content[0]"),
     ],
 )
-def test_an_image_or_audio_is_refused_by_its_place(api, path, field, turns, place):
+def test_an_image_or_audio_is_refused_by_its_place_and_type(api, path, field, turns, place):
     with pytest.raises(openai.BadRequestError) as raised:
         api.post(f"/{path}", body={field: turns}, cast_to=object)
-    assert raised.value.body["message"].startswith(f"{field}[0].{place}")
+    assert raised.value.body["message"].startswith(f"{field}[0].{place}.type ")

@@ -21,6 +21,7 @@ from tests.support.servers import (
     user,
     wait_until,
 )
+from tests.support.ways import OWN_WAYS
 
 # Each test starts a fleet of its own. test_fault_run.py is the quick check of failover.
 pytestmark = pytest.mark.slow
@@ -56,6 +57,18 @@ def test_a_stream_moves_from_a_killed_shard_with_no_gap_and_no_repeat():
         assert (ending.usage, ending.stats.steps) == (expected.usage, expected.stats.steps)
         assert [step for event in events for step in event.fixed_at] == expected.fixed_at
         assert stack.router.metrics()["demask_router_failovers_total"] == 1
+
+
+@pytest.mark.parametrize("way", OWN_WAYS)
+def test_a_stream_of_each_familys_own_loop_or_rule_moves_unchanged(way):
+    family, settings = OWN_WAYS[way]
+    options = {"max_tokens": 224, "ignore_eos": True, "temperature": 1.0, "seed": 4, **settings}
+    with Stack(2, **reference_flags(family)) as stack:
+        expected = stack.client.generate(PROMPT, **options)
+        token_ids, ending, _ = disturbed(
+            stack.client, lambda: stack.busy_shard().process.kill(), **options
+        )
+    assert (token_ids, ending.failovers) == (expected.token_ids, 1)
 
 
 def test_text_and_a_stop_string_carry_over_a_move():

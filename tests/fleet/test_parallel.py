@@ -22,7 +22,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.engines import fingerprint_of, make_engine, request, run
 from tests.support.servers import Server, Stack, run_demask
-from tests.support.traces import assert_matches, load_traces, options_of
+from tests.support.traces import OWN_FAMILIES, assert_matches, load_traces, options_of
 
 MOE = ("llada2", "llada_moe")
 NARROW = [("llada", 2, 1), *((family, 2, ep) for family in MOE for ep in (1, 2))]
@@ -32,16 +32,20 @@ WIDE = [
     ("llada2", 8, 1),
     ("llada2", 8, 4),
 ]
+OWN = [(family, 2, 1) for family in OWN_FAMILIES]
+OWN += [(family, 2, 2) for family in ("llada2_2", "sdar_moe", "gemma")]
 
 
 @pytest.mark.parametrize(
-    ("family", "tp", "ep"), [*NARROW, *(pytest.param(*w, marks=pytest.mark.slow) for w in WIDE)]
+    ("family", "tp", "ep"),
+    [*NARROW, *(pytest.param(*w, marks=pytest.mark.slow) for w in WIDE + OWN)],
 )
 def test_traces_hold(family, tp, ep):
     cases = load_traces(family)
     with Stack(**reference_flags(family, tp=tp, ep=ep)) as stack:
         assert len(stack.shard.descendants()) == tp
-        assert stack.shard.fingerprint() == fingerprint_of(DATA / family)
+        control_ids = {"mask_id": None, "stop_id": ()} if family == "gemma" else {}
+        assert stack.shard.fingerprint() == fingerprint_of(DATA / family, **control_ids)
         replies = stack.generate_all([(case["prompt"], options_of(case)) for case in cases])
     for case, reply in zip(cases, replies, strict=True):
         assert_matches(reply, case)

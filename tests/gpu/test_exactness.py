@@ -15,6 +15,7 @@ from tests.support.engines import largest_logit_error, make_engine, request, run
 from tests.support.servers import Stack
 from tests.support.traces import (
     FAMILIES,
+    OWN_FAMILIES,
     assert_matches,
     assert_traces_hold,
     load_traces,
@@ -30,7 +31,7 @@ def test_logits_match_the_authors_code(name):
     assert largest_logit_error(name, "cuda") < 1e-3
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + OWN_FAMILIES)
 def test_traces_come_back_token_for_token(family):
     with Stack(**reference_flags(family, **SMALL)) as stack:
         assert "capturing CUDA graphs" in stack.shard.log

@@ -1,6 +1,7 @@
 """Routing and the experts' products, against their twins and themselves in other batches."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -75,6 +76,35 @@ def test_route(name):
     assert torch.equal(actual.counts, expected.counts)
     for pairs, twin_pairs, count in zip(actual.pairs, expected.pairs, expected.counts, strict=True):
         assert sorted(pairs[:count].tolist()) == twin_pairs[:count].tolist()
+
+
+@pytest.mark.parametrize(("experts", "pool_tokens"), [(256, 32), (18, 5), (16, 40)])
+def test_route_within_pools_and_with_gains(experts, pool_tokens):
+    rule = replace(RULES["llada2"][1], top_k=3, groups=1, top_groups=1, held=range(4, 16))
+    rule = replace(rule, pool_size=7, pool_tokens=pool_tokens)
+    slots = torch.arange(2 * pool_tokens + 3, dtype=torch.int32)
+    slots[-3:] = NO_SLOT
+    # Whole numbers tie often.
+    logits, bias = torch.randn(len(slots), experts).round(), torch.randn(experts).round() / 8
+    logits[-3:] = math.nan
+    gains = torch.rand(experts)
+    actual, expected = (
+        kernels.route(logits, bias, rule, slots, torch.zeros(13, dtype=torch.int32), gains)
+        for kernels in (cuda, reference)
+    )
+    assert_close(actual.weights, expected.weights)
+    assert torch.equal(actual.counts, expected.counts)
+
+
+def test_experts_with_gelu(dtype):
+    routing = route(reference, *routing_inputs("softmax", tokens=9))
+    x = torch.randn(9, 64, dtype=dtype)
+    gate_up, down = torch.randn(16, 64, 64, dtype=dtype) / 8, torch.randn(16, 64, 32, dtype=dtype)
+    actual, expected = (
+        kernels.run_experts(x, Weight(gate_up), Weight(down), routing, "gelu")
+        for kernels in (cuda, reference)
+    )
+    assert_close(reference.sum_experts(actual), reference.sum_experts(expected))
 
 
 def test_a_nan_token_still_routes_to_distinct_real_experts():

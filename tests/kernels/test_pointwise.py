@@ -52,6 +52,8 @@ def test_add_rms_norm(dtype, width):
     expected = reference.add_rms_norm(update, twin_residual, weight, 0.1)
     assert_close(cuda.add_rms_norm(update, residual, weight, 0.1), expected)
     assert torch.equal(residual, twin_residual)
+    alone = reference.add_rms_norm(update, None, weight, 0.1)
+    assert_close(cuda.add_rms_norm(update, None, weight, 0.1), alone)
 
 
 @pytest.mark.parametrize("width", [96, 2048])

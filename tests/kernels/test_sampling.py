@@ -8,6 +8,7 @@ import torch
 
 from demask_shard.kernels import cuda, reference
 from demask_shard.kernels.weights import Weight
+from demask_shard.step.controls import RULED_OUT
 from demask_shard.step.noise import noise_keys
 from demask_shard.step.rows import COLUMN, NO_BIAS, greedy_rows
 from tests.kernels.support import gpu
@@ -107,3 +108,13 @@ def test_a_greedy_row_gets_the_same_bits_among_any_number_of_rows(dtype, ids, wi
         assert torch.equal(
             cuda.summarize_greedily(states[-count:].clone(), head, 0, 11), whole[-count:]
         ), count
+
+
+@pytest.mark.parametrize("ids", [37, 9000])
+def test_entropy(ids):
+    logits = torch.randn(6, ids) * torch.tensor([0, 1, 10, 100, 1, 1])[:, None]
+    logits[4, :-2] = RULED_OUT
+    logits[5] = RULED_OUT  # Another rank has all of this row's allowed tokens.
+    expected = reference.entropy(logits.double()).float()
+    torch.testing.assert_close(cuda.entropy(logits)[:5], expected[:5], atol=1e-5, rtol=1e-5)
+    assert cuda.entropy(logits).isfinite().all()

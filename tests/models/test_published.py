@@ -8,9 +8,9 @@ import math
 import shutil
 
 import pytest
+from tokenizers import Tokenizer
 
 from demask_common.chat_template import ChatTemplate
-from demask_common.errors import StartupError
 from demask_shard.models.loading.checkpoint import DEMO_MODEL, INDEX, Checkpoint
 from demask_shard.models.loading.vocabulary import Vocabulary
 from tests.support.checkpoints import PUBLISHED, ROOT, needs_published
@@ -29,28 +29,47 @@ LLADA_PROMPT = (
 SDAR_PROMPT = (
     "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n"
 )
+GEMMA_PROMPT = "<bos><|turn>system\nS<turn|>\n<|turn>user\nU<turn|>\n<|turn>model\n"
 TOKENIZERS = {  # the prompt, the mask id and the stop ids
     "LLaDA2.0-mini": (LLADA2_PROMPT, 156895, [156892, 156900]),
     "LLaDA2.1-mini": (LLADA2_PROMPT, 156895, [156892, 156900]),
     "LLaDA-8B-Instruct": (LLADA_PROMPT, 126336, [126081, 126348]),
     "LLaDA-1.5": (LLADA_PROMPT, 126336, [126081, 126348]),
     "SDAR-1.7B-Chat": (SDAR_PROMPT, 151669, [151643, 151645]),
+    "SDAR-30B-A3B-Chat": (SDAR_PROMPT, 151669, [151643, 151645]),
+    "Dream-v0-Instruct-7B": (SDAR_PROMPT, 151666, [151643, 151645]),
+    "DiffusionGemma": (GEMMA_PROMPT, None, [1, 50, 106]),
 }
-UNSUPPORTED = {"DiffusionGemma": "diffusion_gemma", "Dream-v0-Instruct-7B": "Dream"}
 
 
 def published(name):
     return Checkpoint(str(PUBLISHED / name))
 
 
-@pytest.mark.parametrize("name", UNSUPPORTED)
-def test_a_family_that_does_not_run_is_refused_by_name(name):
-    with pytest.raises(StartupError, match=f"model_type '{UNSUPPORTED[name]}'"):
-        published(name)
+def test_diffusiongemmas_index_holds_the_text_path_and_a_vision_tower():
+    checkpoint = published("DiffusionGemma")
+    names = checkpoint.read_json(INDEX)["weight_map"].keys()
+    layout = checkpoint.family.layout(checkpoint.config, names)
+    vision = {name for name in names if name.startswith(layout.skipped)}
+    assert (layout.shapes().keys(), len(vision)) == (names - vision, 356)
+    assert round(2 * sum(map(math.prod, layout.shapes().values())) / 1e9, 1) == 50.5
+
+
+def test_dreams_tokenizer_is_built_without_its_own_code(tmp_path):
+    folder = shutil.copytree(
+        PUBLISHED / "Dream-v0-Instruct-7B", tmp_path / "dream", copy_function=shutil.copyfile
+    )
+    folder.chmod(0o755)
+    for name in ("vocab.json", "merges.txt"):  # Both models have Qwen2's.
+        shutil.copyfile(PUBLISHED / "SDAR-1.7B-Chat" / name, folder / name)
+    files = Vocabulary(Checkpoint(str(folder))).files()
+    tokenizer = Tokenizer.from_str(files["tokenizer.json"].decode())
+    text = "<|im_start|>Hello world 12<|mask|>"
+    assert tokenizer.encode(text).ids == [151644, 9707, 1879, 220, 16, 17, 151666]
 
 
 @pytest.mark.parametrize(
-    "name", sorted({path.parent.name for path in PUBLISHED.glob(f"*/{INDEX}")} - {*UNSUPPORTED})
+    "name", sorted({path.parent.name for path in PUBLISHED.glob(f"*/{INDEX}")} - {"DiffusionGemma"})
 )
 def test_every_tensor_and_byte_of_the_index_is_accounted_for(name):
     # LLaDA2.1-mini stores its expert biases wider.
@@ -118,7 +137,15 @@ def test_sdars_tokenizer_reaches_a_router_and_works_there(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"), [("LLaDA2.0-mini", "llada2-mini"), ("LLaDA-8B-Instruct", "llada-8b")]
+    ("name", "shape"),
+    [
+        ("LLaDA2.0-mini", "llada2-mini"),
+        ("LLaDA-8B-Instruct", "llada-8b"),
+        ("DiffusionGemma", "diffusiongemma"),
+        ("Nemotron-Labs-Diffusion-14B", "nemotron-14b"),
+        ("Dream-v0-Instruct-7B", "dream-7b"),
+        ("SDAR-30B-A3B-Chat", "sdar-30b-a3b"),
+    ],
 )
 def test_the_benchmark_shape_is_the_published_one(name, shape):
     assert Checkpoint(str(ROOT / "benchmarks" / "shapes" / shape)).config == published(name).config

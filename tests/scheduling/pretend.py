@@ -8,7 +8,7 @@ from demask_shard.decoding.loops.block_diffusion import BlockDiffusion
 from demask_shard.engine.engine import Engine
 from demask_shard.scheduling.limits import Limits
 from demask_shard.step.controls import DETAILS_WIDTH
-from demask_shard.step.pages import PAGE_SIZE
+from demask_shard.step.pages import PAGE_SIZE, pages_for
 from demask_shard.step.rows import COLUMN, SUMMARY_WIDTH
 from demask_shard.step.segments import Geometry
 from tests.support.engines import TRAITS, Driver
@@ -19,8 +19,10 @@ class HashingRunner:
 
     experts_touched = 0.0
 
-    def __init__(self, pages):
+    def __init__(self, pages, window=0, window_pages=0):
         self._slots = np.full(pages * PAGE_SIZE, -7, np.int32)
+        self._window = window
+        self._window_slots = np.full(window_pages * PAGE_SIZE, -7, np.int32)
         self.segments = []  # of the last step
 
     def launch_layers(self, inputs):
@@ -33,6 +35,21 @@ class HashingRunner:
         written = np.concatenate(written)
         assert len(np.unique(written)) == len(written), "two tokens share a slot"
         self._slots[written] = inputs.token_ids
+        if self._window:
+            self._check_windows()
+
+    def _check_windows(self):
+        """Writes the sliding layers' slots, where each segment must then find all that it sees."""
+        windows = []
+        for each in self.segments:
+            end = each.start + each.length
+            sliding = each._replace(first_page=each.first_page + pages_for(end))
+            seen = np.arange(max(0, each.start - self._window + 1), end)
+            slots, window_slots = self._slots_of(each, seen), self._slots_of(sliding, seen)
+            self._window_slots[window_slots[-each.length :]] = self._slots[slots[-each.length :]]
+            windows.append((slots, window_slots))
+        for slots, window_slots in windows:
+            assert self._window_slots[window_slots].tolist() == self._slots[slots].tolist()
 
     def launch_head(self, waves):
         self._waves = waves
@@ -73,10 +90,17 @@ def pretend_engine(
     max_running=128,
     max_waiting=1024,
     prefix_cache=True,
+    **window,
 ):
-    limits = Limits(pages * PAGE_SIZE, max_running, max_waiting, budget, pages)
+    limits = Limits(pages * PAGE_SIZE, max_running, max_waiting, budget, pages, **window)
     return Driver(
-        Engine(HashingRunner(pages), loop, traits=TRAITS, limits=limits, prefix_cache=prefix_cache)
+        Engine(
+            HashingRunner(pages, **window),
+            loop,
+            traits=TRAITS,
+            limits=limits,
+            prefix_cache=prefix_cache,
+        )
     )
 
 

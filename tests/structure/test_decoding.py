@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import jsonschema
@@ -15,8 +16,9 @@ from demask_shard.scheduling.messages import Failure
 from demo import tasks
 from demo.tokenizer import MASK_ID, chat_prompt
 from tests.support.checkpoints import EOS, MASK, llama_checkpoint, random_prompt
-from tests.support.engines import answers, make_engine, request
+from tests.support.engines import answers, join_updates, make_engine, request
 from tests.support.grammars import PEOPLE, PERSON, Vocabulary, random_schema, small_vocabulary
+from tests.support.ways import OWN_WAYS
 
 SMOOTHED = {"cache": "dual", "prefix_look": 4, "after_look": 4, "cont_weight": 0.3}
 # By checkpoint, the settings that its loop runs under.
@@ -29,6 +31,7 @@ WAYS = {
     ],
     "llama": [{}],
     "demo": [{"rule": rule, "block_length": 32} for rule in RULES],
+    **{way: [settings] for way, (_, settings) in OWN_WAYS.items()},
 }
 MIA = "Convert to JSON: Mia, 27, is a pilot in Tokyo."
 
@@ -76,11 +79,20 @@ def models(tmp_path_factory):
         "llada": Model("llada", "llada", small_vocabulary()),
         "llama": Model("llama", llama, small_vocabulary()),
         "demo": Model("demo", DEMO_MODEL, Vocabulary(backend, [0, 2], MASK_ID, size=768)),
+        **{way: Model(way, family, small_vocabulary()) for way, (family, _) in OWN_WAYS.items()},
     }
 
 
-@pytest.mark.parametrize("runs", [12, pytest.param(250, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", WAYS)
+@pytest.mark.parametrize(
+    ("name", "runs"),
+    [
+        *((name, 12) for name in WAYS if name not in OWN_WAYS),
+        *(
+            pytest.param(name, 40 if name in OWN_WAYS else 250, marks=pytest.mark.slow)
+            for name in WAYS
+        ),
+    ],
+)
 def test_every_finished_answer_is_valid_and_every_other_a_valid_prefix(models, name, runs):
     model = models[name]
     cases = [model.random_case(seed) for seed in range(runs)]
@@ -121,6 +133,37 @@ def test_a_grammar_that_allows_any_token_changes_nothing_under_any_rule(models, 
         expected = model.answer(free)
         answer = model.answer(replace(free, grammar="start: <[0-509]>*"))
         assert (answer.token_ids, answer.fixed_at) == (expected.token_ids, expected.fixed_at)
+
+
+@pytest.mark.parametrize("way", OWN_WAYS)
+def test_a_grammar_that_allows_the_free_answer_changes_nothing_in_a_familys_own_way(models, way):
+    model = models[way]
+    free = model.request(random_prompt(5), max_tokens=20, **WAYS[way][0])
+    expected = model.answer(free)
+    text = " | ".join(f"<[{token_id}]>" for token_id in set(expected.token_ids) - {EOS})
+    answer = model.answer(replace(free, grammar=f"start: ({text})*"))
+    assert (answer.token_ids, answer.fixed_at) == (expected.token_ids, expected.fixed_at)
+
+
+@pytest.mark.parametrize("way", [way for way in OWN_WAYS if way != "scheduled"])
+def test_preemption_changes_no_constrained_token_in_a_familys_own_way(models, way):
+    model = models[way]
+    one = model.request([1], "start: /[a-f]{3}-[0-9]{12}/", max_tokens=24, **WAYS[way][0])
+    expected = model.answer(one)
+    assert re.fullmatch("[a-f]{3}-[0-9]{12}", model.vocabulary.decode(expected.token_ids))
+
+    driver = make_engine(OWN_WAYS[way][0], tokenizer=model.vocabulary.tokenizer, max_running=1)
+    driver.add(one)
+    updates, forwards = [], 0
+    while not driver.idle:
+        updates += driver.step()
+        job = driver.engine.scheduler.jobs.get(one.key)
+        forwards += bool(job and job.is_running)
+        if job and job.is_running and forwards in (2, 8, 15):
+            driver.add(model.request([1], max_tokens=1, priority=-1, **WAYS[way][0]))
+    answer = join_updates(updates)[one.key]
+    assert answer.stats.preemptions
+    assert answer.token_ids == expected.token_ids
 
 
 def test_a_rejected_value_is_replaced_and_the_rest_stays_right(models):

@@ -57,10 +57,15 @@ def poisoned_checkpoint(parent, token_id):
     return folder
 
 
-def llama_checkpoint(parent):
+def llama_checkpoint(parent, **config_changes):
     """The tiny sdar without its query and key norms, and with a tied head."""
     folder = copy_checkpoint(
-        "sdar", parent, model_type="llama", tie_word_embeddings=True, auto_map=None
+        "sdar",
+        parent,
+        model_type="llama",
+        tie_word_embeddings=True,
+        auto_map=None,
+        **config_changes,
     )
 
     def edit(tensors):

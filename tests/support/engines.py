@@ -66,7 +66,7 @@ def make_engine(model="llada2", mask_id=MASK, tokenizer=None, **options):
         **{"device": "cpu", "dtype": "float32", "kv_tokens": 8192, "prefix_cache": False} | options
     )
     checkpoint = Checkpoint(str(DATA / model))
-    model = load_model(checkpoint, checkpoint.family.mask and mask_id, options).model
+    model = load_model(checkpoint, None if checkpoint.config.gemma else mask_id, options).model
     return Driver(build_engine(checkpoint, model, options, tokenizer))
 
 

@@ -4,7 +4,8 @@ from demask import Options
 from tests.support.checkpoints import DATA
 
 FAMILIES = ["llada2", "llada", "llada_moe"]
-FAMILIES += ["llada2_2", "nemotron", "dream", "sdar_moe", "fast_dllm", "gemma"]
+# The traces of those follow dInfer's decoders, and the traces of these their own authors' loops.
+OWN_FAMILIES = ["llada2_2", "nemotron", "dream", "sdar_moe", "fast_dllm", "gemma"]
 RENAMED = {"score": "rank_by", "eps": "schedule_eps", "adapter": "draft_adapter"}
 DINFER_DEFAULTS = {
     "cache": "dual",

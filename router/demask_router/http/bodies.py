@@ -62,7 +62,7 @@ class Body(Fields):
         except ValidationError as failure:
             # A union has an error for each branch. The one that got furthest is the one meant.
             errors = failure.errors(include_url=False)
-            furthest = max(errors, key=lambda error: len(_path_of(error, fields)))
+            furthest = max(errors, key=lambda error: _relevance(error, fields))
             raise _translate(furthest, _path_of(furthest, fields)) from None
 
     @classmethod
@@ -94,6 +94,11 @@ class _RefusedFieldError(ValueError):
         super().__init__()
         self.name = name[:80]
         self.neutral = neutral
+
+
+def _relevance(error: ErrorDetails, fields: Json) -> tuple[int, bool]:
+    """A part of the wrong type, such as an image, also lacks fields. Its type is the cause."""
+    return len(_path_of(error, fields)), error["loc"][-1:] == ("type",)
 
 
 def _path_of(error: ErrorDetails, fields: Json) -> list[str | int]:

@@ -172,7 +172,8 @@ class Engine:
         )
         if not steering.is_idle:
             loop.steering = steering
-        self.scheduler.add(Job(request, loop, next(self._arrivals), self._prefix_cache))
+        window = self.scheduler.window_for(loop.table)
+        self.scheduler.add(Job(request, loop, next(self._arrivals), self._prefix_cache, window))
 
     def _cancel(self, key: int) -> None:
         self._compiling.cancel(key)

@@ -7,6 +7,8 @@ from demask_common.grammar.tokenizer import GrammarTokenizer
 from demask_common.settings import MAX_BLOCK_LENGTH
 from demask_shard.decoding.loops import LOOPS
 from demask_shard.decoding.loops.loop import Loop
+from demask_shard.decoding.rules import OWN_RULES
+from demask_shard.decoding.rules.rule import Rule
 from demask_shard.decoding.traits import Traits
 from demask_shard.engine.engine import Engine
 from demask_shard.engine.model_setup import explaining_out_of_memory
@@ -18,6 +20,8 @@ from demask_shard.running.memory import spare_bytes
 from demask_shard.running.runner import CudaRunner, Runner
 from demask_shard.running.warm_up import warm_up
 from demask_shard.scheduling.limits import Limits
+from demask_shard.scheduling.window import window_pages_per_request
+from demask_shard.step.controls import Measure
 from demask_shard.step.pages import PAGE_SIZE, pages_for
 
 log = logging.getLogger(__name__)
@@ -25,6 +29,7 @@ log = logging.getLogger(__name__)
 DEFAULT_TOKEN_BUDGETS = {"cuda": 8192, "cpu": 1024}
 # Graphs have room for this many, on average. A step with more runs without a graph.
 SEGMENTS_PER_REQUEST = 2
+WINDOW_SHARE = 0.5  # the most of the cache's memory that sliding layers get
 
 
 def build_engine(
@@ -36,10 +41,10 @@ def build_engine(
     """All ranks of a shard must call this together. Only grammars need the tokenizer."""
     loop = LOOPS[checkpoint.family.loop]
     with explaining_out_of_memory(checkpoint):
-        limits = _fit_limits(model, loop, options)
+        limits = _fit_limits(checkpoint, model, loop, options)
         runner = _make_runner(model, loop, limits, options)
         for tokens in _warm_up_sizes(model, loop, limits, options):
-            warm_up(runner, tokens)
+            warm_up(runner, tokens, _measures_of(checkpoint))
     traits = Traits(
         mask_id=model.tables.mask_id,
         vocab_size=model.config.vocab_size,
@@ -58,7 +63,9 @@ def build_engine(
 
 
 def _make_runner(model: Model, loop: type[Loop], limits: Limits, options: EngineOptions) -> Runner:
-    cache = model.new_cache(limits.total_pages * PAGE_SIZE, loop.keeps_embeddings)
+    cache = model.new_cache(
+        limits.total_pages * PAGE_SIZE, loop.keeps_embeddings, limits.window_pages * PAGE_SIZE
+    )
     if model.backend.device.type != "cuda":
         return Runner(model, cache)
     if not options.cuda_graphs:
@@ -90,22 +97,47 @@ def _warm_up_sizes(
     return [largest, *uncaptured, *head_sizes]
 
 
+def _measures_of(checkpoint: Checkpoint) -> list[Measure]:
+    """What the family's loop and rules can ask of the sampler besides summaries."""
+    family = checkpoint.family
+    askers: list[type[Loop] | Rule] = [LOOPS[family.loop]]
+    askers += [OWN_RULES[name] for name in family.own_rules]
+    return [measure for asker in askers for measure in asker.measures]
+
+
 def _largest_step(loop: type[Loop], context_length: int, token_budget: int) -> int:
     return max(token_budget, loop.largest_offer(context_length, MAX_BLOCK_LENGTH))
 
 
-def _fit_limits(model: Model, loop: type[Loop], options: EngineOptions) -> Limits:
+def _fit_limits(
+    checkpoint: Checkpoint, model: Model, loop: type[Loop], options: EngineOptions
+) -> Limits:
     context_length = options.context_length or model.config.max_positions
     budget = options.step_tokens or DEFAULT_TOKEN_BUDGETS[model.backend.device.type]
     largest_step = _largest_step(loop, context_length, budget)
     page_bytes = model.cache_bytes_per_slot(loop.keeps_embeddings) * PAGE_SIZE
-    spare = spare_bytes(model, largest_step, loop.keeps_embeddings, options.gpu_memory_fraction)
+    spare = spare_bytes(
+        model,
+        largest_step,
+        loop.keeps_embeddings,
+        _measures_of(checkpoint),
+        options.gpu_memory_fraction,
+    )
+    max_running, window, window_pages = options.max_running, 0, 0
+    if model.config.gemma:
+        window = model.config.gemma.window
+        block_length = checkpoint.block_length or MAX_BLOCK_LENGTH
+        per_request = window_pages_per_request(min(window, context_length), block_length)
+        max_running, window_pages = _fit_window_pool(
+            model, per_request, pages_for(largest_step), spare, options
+        )
+        spare -= window_pages * PAGE_SIZE * model.window_bytes_per_slot()
     affordable = max(0, spare // page_bytes)
 
     if options.kv_tokens:
         pages = pages_for(options.kv_tokens)
     else:
-        pages = min(affordable, options.max_running * pages_for(context_length))
+        pages = min(affordable, max_running * pages_for(context_length))
     if not 0 < pages <= affordable:
         raise StartupError(
             f"free memory holds a KV cache of {affordable * PAGE_SIZE} positions, "
@@ -127,8 +159,26 @@ def _fit_limits(model: Model, loop: type[Loop], options: EngineOptions) -> Limit
     log.info("KV cache: %d positions in %.2f GiB", positions, pages * page_bytes / 2**30)
     return Limits(
         context_length=min(context_length, positions),
-        max_running=options.max_running,
+        max_running=max_running,
         max_waiting=options.max_waiting,
         token_budget=budget,
         total_pages=pages,
+        window=window,
+        window_pages=window_pages,
     )
+
+
+def _fit_window_pool(
+    model: Model, pages_per_request: int, pages_per_step: int, spare: int, options: EngineOptions
+) -> tuple[int, int]:
+    """How many requests can run at once, and the pages that their sliding layers then need."""
+    page_bytes = model.window_bytes_per_slot() * PAGE_SIZE
+    max_running = options.max_running
+    if page_bytes:
+        affordable = int(spare * WINDOW_SHARE) // page_bytes - pages_per_step
+        max_running = max(1, min(max_running, affordable // pages_per_request))
+    if max_running < options.max_running:
+        log.warning("free memory holds the sliding windows of %d requests at once", max_running)
+    pages = max_running * pages_per_request + pages_per_step
+    log.info("sliding windows: %.2f GiB", pages * page_bytes / 2**30)
+    return max_running, pages

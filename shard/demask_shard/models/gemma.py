@@ -22,7 +22,8 @@ from demask_shard.models.loading.layout import LayerLayout, Layout
 from demask_shard.models.loading.weights import WeightCopy
 from demask_shard.models.model import Cache, Model
 from demask_shard.models.specs import FeedForwardSpec, LayerSpec
-from demask_shard.step.segments import GEOMETRY, Pass, StepInputs
+from demask_shard.step.pages import PAGE_SIZE
+from demask_shard.step.segments import Geometry, Pass, StepInputs
 
 
 class GemmaLayer:
@@ -74,8 +75,10 @@ class Gemma(Model):
         kernels = self.backend.kernels
         self.expert_load.zero_()
         attention_by_spec = {attention.spec: attention for attention in self.attentions}
-        views = {spec: self._view_of(inputs, each) for spec, each in attention_by_spec.items()}
-        batch, _ = views[self.attentions[-1].spec]
+        views = {
+            spec: self._view_of(inputs, cache, each) for spec, each in attention_by_spec.items()
+        }
+        batch, _ = views[self.attentions[-1].spec]  # The last layer is global.
         in_canvas = (batch.kinds == Pass.CANVAS)[:, None]
 
         states = self._embed(batch, in_canvas, cache.kept)
@@ -93,12 +96,17 @@ class Gemma(Model):
         return self._norm(states, self.final_norm)
 
     def _view_of(
-        self, inputs: StepInputs[Tensor], attention: Attention
+        self, inputs: StepInputs[Tensor], cache: Cache, attention: Attention
     ) -> tuple[TokenBatch, AttentionWork]:
         """The step as the layers with this attention's spec see it."""
         if window := attention.spec.window:
             segments = inputs.segments.clone()
-            segments[:, GEOMETRY.lookback].clamp_(max=window - 1)
+            segment: Geometry[Tensor] = Geometry._make(segments.T)
+            segment.lookback.clamp_(max=window - 1)
+            if cache.has_window_pool:  # The window's page table follows the usual one.
+                segment.first_page.add_(
+                    (segment.start + segment.length + PAGE_SIZE - 1) // PAGE_SIZE
+                )
             inputs = inputs._replace(segments=segments)
         batch = self.backend.kernels.place_tokens(inputs)
         return batch, attention.plan(batch)

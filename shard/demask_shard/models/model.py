@@ -5,7 +5,7 @@ Each rank runs its share, and all get the same states.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,6 +31,7 @@ class Cache(NamedTuple):
 
     kv: list[Tensor]  # one [2, slots, K, d] tensor per layer, each of its own shape
     kept: Tensor | None  # [slots, D] expected embeddings, for smoothing and self-conditioning
+    has_window_pool: bool = False  # whether sliding layers have slots and page tables of their own
 
 
 class Model(ABC):
@@ -71,15 +72,27 @@ class Model(ABC):
         final_norm = WeightCopy(Weight(self.final_norm), layout.final_norm)
         return [*self._layer_copies(layout), final_norm, *self.tables.weight_copies(layout)]
 
-    def new_cache(self, slots: int, keeps_embeddings: bool) -> Cache:
-        kv = [self.backend.empty(*attention.kv_shape(slots)) for attention in self.attentions]
+    def new_cache(self, slots: int, keeps_embeddings: bool, window_slots: int = 0) -> Cache:
+        """Without `window_slots`, sliding layers use the same slots as the others."""
+        kv = []
+        for attention in self.attentions:
+            own_slots = window_slots if window_slots and attention.spec.window else slots
+            kv.append(self.backend.empty(*attention.kv_shape(own_slots)))
         kept = self.backend.empty(slots, self.config.hidden_size) if keeps_embeddings else None
-        return Cache(kv, kept)
+        return Cache(kv, kept, has_window_pool=window_slots > 0)
 
     def cache_bytes_per_slot(self, keeps_embeddings: bool) -> int:
-        values = sum(math.prod(attention.kv_shape(1)) for attention in self.attentions)
-        if keeps_embeddings:
-            values += self.config.hidden_size
+        """This leaves out sliding layers."""
+        kept_bytes = (
+            self.config.hidden_size * self.backend.dtype.itemsize if keeps_embeddings else 0
+        )
+        return kept_bytes + self._kv_bytes(each for each in self.attentions if not each.spec.window)
+
+    def window_bytes_per_slot(self) -> int:
+        return self._kv_bytes(each for each in self.attentions if each.spec.window)
+
+    def _kv_bytes(self, attentions: Iterable[Attention]) -> int:
+        values = sum(math.prod(attention.kv_shape(1)) for attention in attentions)
         return values * self.backend.dtype.itemsize
 
     @abstractmethod

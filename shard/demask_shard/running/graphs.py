@@ -60,7 +60,7 @@ class GraphRunner(CudaRunner):
         super().__init__(model, cache)
         self._most_tokens = most_tokens
         self._most_segments = most_segments
-        self._pages_per_segment = pages_for(context)
+        self._pages_per_segment = pages_for(context) * (2 if cache.has_window_pool else 1)
         self._pool = torch.cuda.graph_pool_handle()
         self._output = model.backend.empty(most_tokens, model.config.hidden_size)
         self._sizes = graph_sizes(most_tokens)

@@ -1,5 +1,6 @@
 """How much memory the weights and the largest step leave for the KV cache."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -8,31 +9,40 @@ import torch
 from demask_shard.models.model import Model
 from demask_shard.running.runner import CudaRunner
 from demask_shard.running.warm_up import warm_up
+from demask_shard.step.controls import Measure
 from demask_shard.step.pages import PAGE_SIZE
 
 CPU_SHARE = 0.25  # of free host memory, which other processes need too
 
 
 def spare_bytes(
-    model: Model, largest_step: int, keeps_embeddings: bool, gpu_fraction: float
+    model: Model,
+    largest_step: int,
+    keeps_embeddings: bool,
+    measures: Sequence[Measure],
+    gpu_fraction: float,
 ) -> int:
     """What the cache may take on the rank that has least, since all ranks hold every page."""
     backend = model.backend
     if backend.device.type == "cuda":
-        spare = _spare_gpu_bytes(model, largest_step, keeps_embeddings, gpu_fraction)
+        spare = _spare_gpu_bytes(model, largest_step, keeps_embeddings, measures, gpu_fraction)
     else:
         spare = int(_free_host_bytes() * CPU_SHARE / backend.group.size)
     return int(backend.group.all_gather(torch.tensor([spare], device=backend.device)).min())
 
 
 def _spare_gpu_bytes(
-    model: Model, largest_step: int, keeps_embeddings: bool, fraction: float
+    model: Model,
+    largest_step: int,
+    keeps_embeddings: bool,
+    measures: Sequence[Measure],
+    fraction: float,
 ) -> int:
     runner = CudaRunner(model, model.new_cache(PAGE_SIZE, keeps_embeddings))
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
-    warm_up(runner, largest_step)
+    warm_up(runner, largest_step, measures)
     step_bytes = torch.cuda.max_memory_reserved() - before
 
     torch.cuda.empty_cache()

@@ -15,7 +15,7 @@ from demask_shard.running.packing import HostInputs
 from demask_shard.running.staging import to_device
 from demask_shard.sampling.needs import ControlColumns, GroupedRows, group_by_need
 from demask_shard.sampling.sampler import DeviceRows, Sampler
-from demask_shard.step.controls import Adjustments
+from demask_shard.step.controls import Adjustments, Controls
 from demask_shard.step.rows import HeadInputs, HostRows, Rows, Summaries
 from demask_shard.step.segments import StepInputs
 
@@ -57,9 +57,11 @@ class Runner:
         for wave in self._waves:
             yield wave.in_row_order(self._run_head(states, wave).numpy())
 
-    def run(self, inputs: HostInputs, rows: HostRows) -> list[Summaries]:
+    def run(
+        self, inputs: HostInputs, rows: HostRows, controls: Sequence[Controls] = ()
+    ) -> list[Summaries]:
         self.launch_layers(inputs)
-        self.launch_head([HeadInputs(rows, bitmasks={})])
+        self.launch_head([HeadInputs(rows, bitmasks={}, controls=controls)])
         return list(self.collect())
 
     @torch.inference_mode()

@@ -1,23 +1,27 @@
 """Steps that compile kernels and measure memory before any request depends on either."""
 
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 
 from demask_shard.running.packing import pack
 from demask_shard.running.runner import Runner
+from demask_shard.step.controls import Controls, Measure
 from demask_shard.step.pages import PAGE_SIZE, PageTable, pages_for
 from demask_shard.step.rows import greedy_rows
 from demask_shard.step.segments import Segment, Visibility
 
 
-def warm_up(runner: Runner, tokens: int) -> None:
+def warm_up(runner: Runner, tokens: int, measures: Sequence[Measure]) -> None:
     """Runs steps of that size in which every token is a row, once for each way through the sampler.
 
-    They overwrite page 0.
+    `measures` are those that the model's requests can ask for. The steps overwrite page 0.
     """
     length = min(tokens, PAGE_SIZE, runner.model.config.max_positions)
-    segment = Segment(0, np.zeros(length, np.int32), PageTable(array("i", [0])), Visibility(length))
+    pages = array("i", [0])
+    table = PageTable(pages, window=pages if runner.cache.has_window_pool else None)
+    segment = Segment(0, np.zeros(length, np.int32), table, Visibility(length))
     inputs = pack([segment] * pages_for(tokens))
     greedy = greedy_rows(np.arange(len(inputs.token_ids)))
     runner.run(inputs, greedy)
@@ -26,3 +30,5 @@ def warm_up(runner: Runner, tokens: int) -> None:
     if runner.cache.kept is not None:
         sampled = sampled._replace(keep_slots=np.zeros_like(greedy.keep_slots))
     runner.run(inputs, sampled)
+    for measure in measures:
+        runner.run(inputs, sampled, [Controls(slice(len(sampled.tokens)), measure=measure)])

@@ -7,15 +7,19 @@ from demask_shard.scheduling.messages import Request
 from demask_shard.scheduling.page_pool import PagePool
 from demask_shard.scheduling.prefixes import PageKey, Prefix
 from demask_shard.scheduling.progress import Progress
+from demask_shard.scheduling.window import Window
 from demask_shard.step.pages import PAGE_SIZE, pages_for
 
 
 class Job:
-    def __init__(self, request: Request, loop: Loop, arrival: int, prefix_cache: bool) -> None:
-        """`arrival` counts up from request to request."""
+    def __init__(
+        self, request: Request, loop: Loop, arrival: int, prefix_cache: bool, window: Window | None
+    ) -> None:
+        """`arrival` counts up from request to request. Only sliding layers need a window."""
         self.request = request
         self.loop = loop
         self.progress = Progress(request, loop)
+        self.window = window
         self.arrival = arrival
         self.precedence = (request.priority, arrival)  # Lower goes first, and is preempted last.
         self.preemptible = loop.exact_cache
@@ -80,6 +84,8 @@ class Job:
         for pages in (self._table.pages, self._table.scratch):
             pool.release(pages)
             del pages[:]
+        if self.window:
+            self.window.release()
         if self._prefix:
             self._prefix.published = 0
 
@@ -96,6 +102,8 @@ class Job:
         pool.add_holder(shared)
         pool.release(self._table.pages[replaced])
         self._table.pages[replaced] = array("i", shared)
+        if self.window:
+            self.window.reuse(self._prefix.keys, replaced.stop)
 
         cached = replaced.stop * PAGE_SIZE
         # Pages found after a preemption are mostly its own, so they do not count as cached.
@@ -105,8 +113,12 @@ class Job:
 
     def publish_prefix(self, pool: PagePool) -> None:
         """Its last step must have given finite summaries, which show that its KV holds no NaN."""
-        if self._prefix:
-            self._prefix.publish(pool, self._table.pages, self.loop.cached)
+        if not self._prefix:
+            return
+        first = self._prefix.published
+        self._prefix.publish(pool, self._table.pages, self.loop.cached)
+        if self.window:
+            self.window.publish(self._prefix.keys, range(first, self._prefix.published))
 
     def next_prefix_key(self, pool: PagePool) -> PageKey | None:
         """Names the first pages that it must compute itself, if others could share them."""
@@ -119,4 +131,9 @@ class Job:
         """The published pages with which its prefill could go on."""
         if not self._prefix:
             return []
-        return self._prefix.find(pool, self.loop.cached, self.loop.prefill_end)
+        pages = self._prefix.find(pool, self.loop.cached, self.loop.prefill_end)
+        if not (pages and self.window):
+            return pages
+        first = self._prefix.whole_pages(self.loop.cached)
+        end = self.window.longest_prefix(self._prefix.keys, first + len(pages))
+        return pages[: max(0, end - first)]

@@ -10,3 +10,6 @@ class Limits:
     max_waiting: int
     token_budget: int  # per step
     total_pages: int
+    # If the model has sliding layers: the positions in their window, and the size of their pool.
+    window: int = 0
+    window_pages: int = 0

@@ -27,7 +27,7 @@ class Prefix:
         self._unit = math.lcm(visibility.block_length, PAGE_SIZE)  # positions
         self._unit_pages = self._unit // PAGE_SIZE
         self._digest = hashlib.sha256(repr((tuple(visibility), salt)).encode()).digest()
-        self._keys: list[PageKey] = []  # one for each page
+        self.keys: list[PageKey] = []  # one for each page
         self.published = 0  # The request's pages below this one need no publishing.
 
     def hash_up_to(self, length: int) -> int:
@@ -35,10 +35,10 @@ class Prefix:
 
         Returns their pages.
         """
-        for start in range(len(self._keys) * PAGE_SIZE, length - self._unit + 1, self._unit):
+        for start in range(len(self.keys) * PAGE_SIZE, length - self._unit + 1, self._unit):
             tokens = self._canvas[start : start + self._unit].tobytes()
             self._digest = hashlib.sha256(self._digest + tokens).digest()
-            self._keys += [(self._digest, place) for place in range(self._unit_pages)]
+            self.keys += [(self._digest, place) for place in range(self._unit_pages)]
         return self.whole_pages(length)
 
     def whole_pages(self, length: int) -> int:
@@ -47,7 +47,7 @@ class Prefix:
 
     def key_of(self, page: int, length: int) -> PageKey | None:
         """The key of the request's nth page, if that page's unit ends within `length`."""
-        return self._keys[page] if page < self.hash_up_to(length) else None
+        return self.keys[page] if page < self.hash_up_to(length) else None
 
     def find(self, pool: PagePool, cached: int, length: int) -> list[int]:
         """The published pages of whole units, up to `length`.
@@ -56,7 +56,7 @@ class Prefix:
         """
         pages = []
         for index in range(self.whole_pages(cached), self.hash_up_to(length)):
-            page = pool.find(self._keys[index])
+            page = pool.find(self.keys[index])
             if page is None:
                 break
             pages.append(page)
@@ -67,5 +67,5 @@ class Prefix:
         if self.whole_pages(length) > self.published:
             end = self.hash_up_to(length)
             for index in range(self.published, end):
-                pool.publish(self._keys[index], pages[index])
+                pool.publish(self.keys[index], pages[index])
             self.published = end

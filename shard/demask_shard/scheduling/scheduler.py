@@ -8,6 +8,8 @@ from demask_shard.scheduling.budget import Schedule, TokenBudget
 from demask_shard.scheduling.job import Job
 from demask_shard.scheduling.limits import Limits
 from demask_shard.scheduling.page_pool import PagePool
+from demask_shard.scheduling.window import Window
+from demask_shard.step.pages import PageTable
 
 PRECEDENCE = attrgetter("precedence")
 
@@ -26,12 +28,17 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self.pool = PagePool(limits.total_pages)
+        self.window_pool = PagePool(limits.window_pages)
         self.jobs: dict[int, Job] = {}  # by the request's key
         # Both lists are in order of precedence.
         self.running: list[Job] = []
         self.waiting: list[Job] = []
         self._limits = limits
         self._budget = TokenBudget(limits.token_budget)
+
+    def window_for(self, table: PageTable) -> Window | None:
+        length = self._limits.window
+        return Window(self.window_pool, length, table) if length else None
 
     def add(self, job: Job) -> None:
         self.jobs[job.request.key] = job
@@ -53,7 +60,10 @@ class Scheduler:
         self._start_waiting()
         streams = [job for job in self.running if not job.prefilling]
         prompts = self._first_readers() if len(streams) < len(self.running) else []
-        return self._budget.divide(streams, prompts)
+        schedule = self._budget.divide(streams, prompts)
+        if self._limits.window:
+            self._move_windows(schedule)
+        return schedule
 
     def overflow(self) -> list[Job]:
         """After `schedule`, the newest requests for which the queue has no room.
@@ -65,6 +75,16 @@ class Scheduler:
         queued = [job for job in self.waiting if not job.progress.has_started]
         queued.sort(key=attrgetter("arrival"))
         return queued[self._limits.max_waiting :]
+
+    def _move_windows(self, schedule: Schedule) -> None:
+        for job in self.running:
+            assert job.window
+            job.publish_prefix(self.pool)  # Pages that are given back can then be found again.
+            job.window.slide(job.loop.cached)
+        ends = [(job, job.loop.positions_needed) for job in schedule.decoding]
+        for job, end in ends + [(job, chunk.end) for job, chunk in schedule.chunks]:
+            assert job.window
+            job.window.cover(end)
 
     def _grow_running(self) -> None:
         growing = [job for job in self.running if job.pages_lacking > 0]

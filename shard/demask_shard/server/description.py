@@ -60,7 +60,7 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
         has_cache_salt=True,
         has_sampling=True,
         has_infill=loop.fills_holes,
-        quantization=options.quantization,
+        quantization="fp8" if checkpoint.is_fp8 else options.quantization,
         revision=checkpoint.commit or "",
     )
     _adopt_default_loop(model, loops)

@@ -26,6 +26,8 @@ class PageTable:
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     # These hold KV that matters for one step only. The next step may overwrite it.
     scratch: "array[int]" = field(default_factory=lambda: array("i"))
+    # It is like `pages`, for the pool of the model's sliding layers, if it has any.
+    window: "array[int] | None" = None
 
     def slots(self, positions: NDArray[np.intp]) -> NDArray[np.int32]:
         pages = np.array(self.pages)[positions // PAGE_SIZE]

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from demask_shard.step.pages import PAGE_SIZE, PageTable
+from demask_shard.step.pages import PAGE_SIZE, PageTable, pages_for
 
 NO_MASK = -1  # the mask id of a model that has none
 NO_BLEND = -1.0
@@ -66,7 +66,13 @@ class Segment:
         return self.start + len(self.token_ids)
 
     def pages(self) -> "array[int]":
-        """The page table through which it reads and writes KV."""
+        """The page table through which it reads and writes KV.
+
+        With a window there are two tables end to end, each with `pages_for(end)` entries.
+        """
+        if self.table.window is not None:
+            entries = pages_for(self.end)
+            return self.table.pages[:entries] + self.table.window[:entries]
         if self.first_scratch_page is None:
             return self.table.pages
         earlier = self.table.pages[: self.start // PAGE_SIZE]

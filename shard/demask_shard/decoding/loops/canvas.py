@@ -45,6 +45,7 @@ class Canvas(Loop):
     whole_answer_blocks = True
     exact_cache = True
     keeps_embeddings = True
+    measures = (Measure.TEMPERED_ENTROPY,)
 
     def __init__(
         self, prompt: list[int], max_tokens: int, settings: Settings, traits: Traits

@@ -11,6 +11,7 @@ from demask_shard.decoding.penalties import Tally
 from demask_shard.decoding.predictions import Ids
 from demask_shard.decoding.steering import Steering
 from demask_shard.decoding.traits import Traits
+from demask_shard.step.controls import Measure
 from demask_shard.step.pages import PageTable
 from demask_shard.step.segments import Segment, Visibility
 
@@ -41,6 +42,7 @@ class Loop(ABC):
     # Whether a position's KV is independent of later blocks. Only such KV can be shared or rebuilt.
     exact_cache: ClassVar[bool] = False
     keeps_embeddings: ClassVar[bool] = False  # whether its rows may keep expected embeddings
+    measures: ClassVar[tuple[Measure, ...]] = ()  # what it asks of the sampler besides summaries
     fills_holes: ClassVar[bool] = False  # whether a part of its answer can be given
 
     visibility: Visibility

@@ -47,6 +47,7 @@ class Indel(Rule):
 
     reads = ("threshold", "edit_threshold", "steps", "max_post_edit_steps")
     revises = True
+    measures = (Measure.RUNNERS_UP,)
 
     def __init__(self, mask_id: int = -1, delete_id: int = -1, insert_id: int = -1) -> None:
         """`for_model` supplies the ids."""

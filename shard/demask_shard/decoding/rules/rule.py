@@ -39,6 +39,7 @@ class Rule(ABC):
     revises: ClassVar[bool] = False  # whether it may change a token that it has written
     # Whether `early_stop` ends a request as soon as a stop id has no mask before it.
     stops_within_block: ClassVar[bool] = False
+    measures: ClassVar[tuple[Measure, ...]] = ()  # all that `measure` can ask for
 
     @abstractmethod
     def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:

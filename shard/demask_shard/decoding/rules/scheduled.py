@@ -17,6 +17,7 @@ class Scheduled(Rule):
 
     reads = ("steps", "rank_by", "schedule_eps")
     stops_within_block = True
+    measures = (Measure.ENTROPY, Measure.MARGIN)
 
     def measure(self, settings: Settings) -> Measure:
         return MEASURES[settings.rank_by]

@@ -162,6 +162,6 @@ def _gate(gate_up: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, GELU: tl
 def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
     """SiLU, or GELU's tanh form, in which (1 + tanh(y)) / 2 is written as sigmoid(2y)."""
     if GELU:
-        return x * tl.sigmoid(2 * SQRT_2_OVER_PI * (x + 0.044715 * x * x * x))
+        return x * tl.sigmoid((x + 0.044715 * x * x * x) * SQRT_2_OVER_PI * 2)
     else:  # Triton compiles what follows a return too, unless it is in a branch of its own.
         return x * tl.sigmoid(x)
