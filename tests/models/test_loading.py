@@ -105,7 +105,7 @@ def test_random_weights_follow_the_recipe_and_need_only_a_config(tmp_path):
     assert not layer.mlp.bias.any()
     assert all(
         (norm == 1).all()
-        for norm in (layer.attention_norm, layer.attention.qk_norm, model.final_norm)
+        for norm in (layer.attention_norm, layer.attention.head_norms, model.final_norm)
     )
     assert not torch.equal(layer.mlp.down.values[0], layer.mlp.down.values[1])
 
