@@ -38,7 +38,11 @@ class Weight(NamedTuple):
         if self.scales is None:
             self.values.copy_(matrix)
             return
-        values, scales = quantize(matrix.to(self.values.device))
+        self.write_fp8(*quantize(matrix.to(self.values.device)))
+
+    def write_fp8(self, values: Tensor, scales: Tensor) -> None:
+        """Stores FP8 values and their rows' scales as they are."""
+        assert self.scales is not None
         self.values.copy_(values)
         self.scales.copy_(scales)
 

@@ -11,6 +11,7 @@ from demask_shard.models.families import llada2, llama, sdar
 from demask_shard.models.families.family import Family
 from demask_shard.models.loading.checkpoint import INDEX, Checkpoint
 from demask_shard.models.loading.config_reader import ConfigReader
+from demask_shard.models.loading.quantization import MODELOPT_FILE
 
 
 class Kind(NamedTuple):
@@ -65,6 +66,12 @@ class SglangCheckpoint(Checkpoint):
         outline |= {"intermediate_size": 1, "head_dim": 2}
         self.config = llama.read_config(ConfigReader(outline))
 
+    def _read_quantization(self, reader: ConfigReader) -> None:
+        """No quantized checkpoint is native, because SGLang may round FP8's activations too."""
+        reader.refuse("quantization_config")
+        if self.has(MODELOPT_FILE):
+            raise StartupError(f"{self.name} is quantized ({MODELOPT_FILE})")
+
 
 def stage_folder(checkpoint: Checkpoint, folder: Path, with_weights: bool) -> None:
     """Fills a folder that SGLang can trust.
@@ -85,8 +92,8 @@ def stage_folder(checkpoint: Checkpoint, folder: Path, with_weights: bool) -> No
         paths = checkpoint.weight_files()
         if checkpoint.uses_index():
             paths.append(checkpoint.folder / INDEX)
-        if checkpoint.has("hf_quant_config.json"):
-            paths.append(checkpoint.folder / "hf_quant_config.json")
+        if checkpoint.has(MODELOPT_FILE):
+            paths.append(checkpoint.folder / MODELOPT_FILE)
         for path in paths:
             (folder / path.name).symlink_to(path.resolve())
 

@@ -4,11 +4,12 @@ import json
 
 from demask_common.errors import StartupError
 from demask_shard.models.loading.layout import MoeLayout
+from demask_shard.models.loading.quantization import MODELOPT_FILE
 from demask_shard.models.loading.read_ahead import read_chunks
 from demask_shard.models.loading.sources import SafetensorsSource, digest_as_stored, stored_copies
 from demask_shard.sglang_engine.folder import SglangCheckpoint
 
-CONFIG_FILES = ("config.json", "hf_quant_config.json")
+CONFIG_FILES = ("config.json", MODELOPT_FILE)
 
 
 class SglangWeights:

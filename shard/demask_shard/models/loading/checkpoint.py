@@ -19,6 +19,7 @@ from demask_common.text import decode_text
 from demask_shard.models.families import find_family
 from demask_shard.models.loading import hub
 from demask_shard.models.loading.config_reader import ConfigReader
+from demask_shard.models.loading.quantization import MODELOPT_FILE, Fp8Scheme, read_fp8_scheme
 from demask_shard.models.loading.rotary_scaling import read_rotary_scaling
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ DEMO_MODEL = Path(__file__).parents[2] / "demo_model"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 SMALL_FILES = [
-    "config.json", "generation_config.json", "hf_quant_config.json", INDEX, "tokenizer.json",
+    "config.json", "generation_config.json", MODELOPT_FILE, INDEX, "tokenizer.json",
     "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json",
     "vocab.json", "merges.txt", "chat_template.jinja",
 ]  # fmt: skip
@@ -44,6 +45,7 @@ class Checkpoint:
 
     def __init__(self, model: str | None, revision: str | None = None) -> None:
         self.commit: str | None = None  # on the hub
+        self.fp8_scheme: Fp8Scheme | None = None
         if model is None:
             self.name = "demask-demo"
             self.folder = DEMO_MODEL
@@ -82,15 +84,21 @@ class Checkpoint:
                 MERGE_ADVICE,
             )
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.fp8_scheme is not None
+
     def _recognize(self, reader: ConfigReader) -> None:
         self.family = find_family(reader)
-        reader.refuse("quantization_config")
-        if self.has("hf_quant_config.json"):
-            raise StartupError(
-                f"{self.name} is quantized (hf_quant_config.json), which is not supported"
-            )
+        self._read_quantization(reader)
         config = self.family.read_config(reader)
         self.config = replace(config, rope_scaling=read_rotary_scaling(reader, config))
+
+    def _read_quantization(self, reader: ConfigReader) -> None:
+        modelopt = None
+        if self.has(MODELOPT_FILE):
+            modelopt = ConfigReader(self.read_json(MODELOPT_FILE), MODELOPT_FILE)
+        self.fp8_scheme = read_fp8_scheme(reader, modelopt)
 
     def _find_block_length(self, reader: ConfigReader) -> int | None:
         key = self.family.block_length_key

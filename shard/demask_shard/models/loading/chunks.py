@@ -1,7 +1,8 @@
 """Chunks, the runs of a weight's rows that are loaded and hashed as one.
 
 A checkpoint's digest is the sum of its chunks' hashes, so any thread of any rank may hash any
-chunk. Each hash covers the chunk's label, which says where in the model the values belong.
+chunk. Each hash covers the chunk's label, which says where in the model the values belong. The hash
+of an FP8 chunk also covers its scales.
 """
 
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from demask_shard.models.loading.files import SavedTensor
 from demask_shard.models.loading.layout import Stored
+from demask_shard.models.loading.scales import Scales
 
 CHUNK_VALUES = 1 << 22  # Changing this would change the fingerprints of large models.
 HASH_BYTES = 16
@@ -22,6 +24,7 @@ class Chunk(NamedTuple):
     name: str  # of the tensor
     saved: SavedTensor
     rows: range
+    scales: Scales | None = None  # if the tensor is FP8
 
     @property
     def offset(self) -> int:
@@ -31,27 +34,39 @@ class Chunk(NamedTuple):
     def nbytes(self) -> int:
         return len(self.rows) * self.saved.row_bytes
 
-    def select(self, values: Tensor, stored: Stored) -> Tensor:
-        """Finds a part that lies within this chunk among its values, [rows, last axis]."""
+    def rows_of(self, stored: Stored) -> slice:
+        """Finds a part that lies within this chunk among the chunk's rows."""
         rows = stored.rows
-        first = rows.start - self.rows.start
-        return values[first : first + len(rows), stored.slices[-1]].view(stored.shape)
+        return slice(rows.start - self.rows.start, rows.stop - self.rows.start)
 
 
-def chunks_of(weight: Stored, saved: SavedTensor, label: str) -> list[Chunk]:
+class Contents(NamedTuple):
+    """What has been read of a chunk."""
+
+    values: Tensor  # [rows, last axis]
+    scales: Tensor | None  # float32 [rows, tiles across], if the values are FP8
+
+
+def chunks_of(
+    weight: Stored, saved: SavedTensor, label: str, scales: Scales | None = None
+) -> list[Chunk]:
     """The cuts depend on the weight's shape alone, not on the tensor that it is stored in."""
     rows = weight.rows
     step = max(1, CHUNK_VALUES // weight.full_shape[-1])
     return [
-        Chunk(f"{label} from row {first}", weight.name, saved, rows[first : first + step])
+        Chunk(f"{label} from row {first}", weight.name, saved, rows[first : first + step], scales)
         for first in range(0, len(rows), step)
     ]
 
 
-def hash_chunk(chunk: Chunk, values: Tensor) -> int:
-    values = _narrowest(values)
+def hash_chunk(chunk: Chunk, contents: Contents) -> int:
+    values = contents.values if chunk.scales else _narrowest(contents.values)
     hasher = xxhash.xxh3_128(f"{chunk.label}, {values.dtype}:".encode())
     hasher.update(values.view(torch.uint8).numpy().data)  # This releases the GIL.
+    if chunk.scales and contents.scales is not None:
+        # Each row's scales are hashed, so it does not count how the files group or type them.
+        hasher.update(f"scales for {chunk.scales.tile_columns or 'all'} columns:".encode())
+        hasher.update(contents.scales.numpy().data)
     return hasher.intdigest()
 
 

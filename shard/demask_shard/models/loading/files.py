@@ -17,7 +17,8 @@ from torch import Tensor
 from demask_common.errors import StartupError
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-DTYPES = FLOATS | {"U8": torch.uint8}
+E4M3 = "F8_E4M3"
+DTYPES = FLOATS | {E4M3: torch.float8_e4m3fn, "U8": torch.uint8}
 LENGTH_BYTES = 8  # A file begins with the length of its header.
 
 

@@ -1,6 +1,6 @@
 """One pass over a checkpoint's files, in their order, by several threads that also hash them.
 
-No byte is needed twice, so a checkpoint may be larger than the host's memory. The ranks of a shard
+No weight is needed twice, so a checkpoint may be larger than the host's memory. A shard's ranks
 make the pass in step: the first to ask for a page fetches it, and the rest find it in the cache.
 """
 
@@ -13,7 +13,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor
 
-from demask_shard.models.loading.chunks import HASH_BYTES, Chunk, hash_chunk
+from demask_shard.models.loading.chunks import HASH_BYTES, Chunk, Contents, hash_chunk
 from demask_shard.parallel.group import ALONE, Group
 
 log = logging.getLogger(__name__)
@@ -32,20 +32,20 @@ Span = list[Chunk]  # neighbours in a file, which one read fetches
 def read_chunks(
     chunks: Collection[Chunk],
     wanted: Collection[Chunk] = (),
-    use: Callable[[Chunk, Tensor], None] = lambda chunk, values: None,
+    use: Callable[[Chunk, Contents], None] = lambda chunk, contents: None,
     group: Group = ALONE,
     device: torch.device = CPU,
 ) -> str:
     """Returns the digest of all chunks. The group's ranks must call this together.
 
-    Each wanted chunk is passed to `use`, with values that are valid only during that call.
+    Each wanted chunk is passed to `use`, with contents that are valid only during that call.
     `device` is where the group's collectives run. Both happen on the calling thread alone.
     """
     spans = _plan_spans(chunks)
     largest = max(map(_bytes_of, spans), default=0)
     buffers = [torch.empty(largest, dtype=torch.uint8) for _ in spans[:SPANS_AHEAD]]
     progress = Progress(_bytes_of(chunks))
-    reads: dict[int, Future[tuple[list[Tensor], int]]] = {}
+    reads: dict[int, Future[tuple[list[Contents], int]]] = {}
     threads = ThreadPoolExecutor(STREAMS, thread_name_prefix="read-ahead")
 
     def start_reading(number: int) -> None:
@@ -65,11 +65,11 @@ def read_chunks(
                 read = reads.pop(number)
                 while wait([read], SLOW_READ_SECONDS).not_done:
                     log.warning("still waiting for %s", span[0].saved.file.path)
-                tensors, span_hash = read.result()
+                span_contents, span_hash = read.result()
                 hash_sum += span_hash
-                for chunk, values in zip(span, tensors, strict=True):
+                for chunk, contents in zip(span, span_contents, strict=True):
                     if chunk in wanted:
-                        use(chunk, values)
+                        use(chunk, contents)
             start_reading(number + SPANS_AHEAD)  # It takes over this span's buffer.
             if number % SPANS_PER_BARRIER == 0:
                 group.barrier(device)
@@ -103,14 +103,19 @@ def _bytes_of(chunks: Iterable[Chunk]) -> int:
     return sum(chunk.nbytes for chunk in chunks)
 
 
-def _read_span(span: Span, buffer: Tensor, should_hash: bool) -> tuple[list[Tensor], int]:
-    """Returns each chunk's values, and the sum of their hashes or else 0."""
+def _read_span(span: Span, buffer: Tensor, should_hash: bool) -> tuple[list[Contents], int]:
+    """Returns each chunk's contents, and the sum of their hashes or else 0."""
     sizes = [chunk.nbytes for chunk in span]
     filled = buffer[: sum(sizes)]
     span[0].saved.file.read_into(filled, span[0].offset)
     parts = filled.split_with_sizes(sizes)
-    tensors = [chunk.saved.as_rows(part) for chunk, part in zip(span, parts, strict=True)]
-    return tensors, sum(map(hash_chunk, span, tensors)) if should_hash else 0
+    contents = []
+    for chunk, part in zip(span, parts, strict=True):
+        # Scales lie elsewhere in the files. Reading them here keeps only those of the spans ahead
+        # in memory, and their small reads overlap with the other threads'.
+        scales = chunk.scales.read(chunk.rows) if chunk.scales else None
+        contents.append(Contents(chunk.saved.as_rows(part), scales))
+    return contents, sum(map(hash_chunk, span, contents)) if should_hash else 0
 
 
 def _add_up(hash_sum: int, group: Group, device: torch.device) -> str:

@@ -4,7 +4,7 @@ import logging
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor
 from demask_common.errors import StartupError
 from demask_shard.models.loading.checkpoint import INDEX, MERGE_ADVICE, Checkpoint
 from demask_shard.models.loading.chunks import Chunk, chunks_of
-from demask_shard.models.loading.files import FLOATS, SavedTensor, WeightsFile
-from demask_shard.models.loading.layout import Layout, Stored
+from demask_shard.models.loading.files import E4M3, FLOATS, SavedTensor, WeightsFile
+from demask_shard.models.loading.layout import Layout, MoeLayout, Stored
+from demask_shard.models.loading.quantization import MODELOPT_FILE, Fp8Scheme
 from demask_shard.models.loading.read_ahead import read_chunks
+from demask_shard.models.loading.scales import ACTIVATION_SCALE, SCALE_SUFFIXES, Scales, find_scales
 
 log = logging.getLogger(__name__)
 
@@ -44,25 +46,73 @@ class SafetensorsSource:
             self._drop_if_copy("lm_head.weight", original=self.layout.head.name)
         # Whether it reads a tensor that the files hold under another name.
         self.renames_tensors = not self._tensors.keys() <= saved.keys()
+        self._check_tensors(checkpoint.is_fp8)
+        self._scales: dict[str, Scales] = {}  # by the name of the FP8 tensor
+        if checkpoint.fp8_scheme:
+            self._take_scales(checkpoint.fp8_scheme)
         check_names(self.layout, self._tensors)
-        for name, expected in self.layout.shapes().items():
-            shape = list(self._tensors[name].shape)
-            dtype = self._tensors[name].dtype
-            if tuple(shape) != expected:
-                raise StartupError(
-                    f"tensor {name} has shape {shape}, but config.json implies {list(expected)}"
-                )
-            if dtype not in FLOATS:
-                raise StartupError(
-                    f"tensor {name} is stored as {dtype}; quantized checkpoints are not supported"
-                )
+        if checkpoint.is_fp8 and not self._scales:
+            raise StartupError(
+                f"the config of {checkpoint.name} declares FP8 weights, but no weight is stored "
+                f"as FP8; if they were expanded, remove quantization_config and {MODELOPT_FILE}"
+            )
 
     def chunks(self) -> list[Chunk]:
         """Every value of the model, labelled by its place in the layout and not by any name."""
         chunks = []
         for number, weight in enumerate(self.layout.weights()):
-            chunks += chunks_of(weight, self._tensors[weight.name], label=f"weight {number}")
+            saved = self._tensors[weight.name]
+            chunks += chunks_of(weight, saved, f"weight {number}", self._scales.get(weight.name))
         return chunks
+
+    def expert_without_row_scales(self) -> str | None:
+        """Names an experts' tensor that `WeightFormat.FP8_ROWS` cannot hold exactly, if any."""
+        for weight in _expert_weights(self.layout):
+            scales = self._scales.get(weight.name)
+            if scales is None or scales.tile_columns is not None:
+                return weight.name
+        return None
+
+    def _check_tensors(self, is_fp8: bool) -> None:
+        """Checks types and shapes. A missing tensor is left to `check_names`."""
+        for name, expected in self.layout.shapes().items():
+            saved = self._tensors.get(name)
+            if saved is None:
+                continue
+            if saved.dtype == E4M3 and not is_fp8:
+                raise StartupError(
+                    f"tensor {name} is stored as {E4M3}, but the checkpoint has neither a "
+                    f"quantization_config in config.json nor {MODELOPT_FILE}"
+                )
+            if saved.dtype != E4M3 and saved.dtype not in FLOATS:
+                raise StartupError(
+                    f"tensor {name} is stored as {saved.dtype}; "
+                    f"the only quantized type that is supported is {E4M3}"
+                )
+            if saved.shape != expected:
+                raise StartupError(
+                    f"tensor {name} has shape {list(saved.shape)}, "
+                    f"but config.json implies {list(expected)}"
+                )
+
+    def _take_scales(self, scheme: Fp8Scheme) -> None:
+        """Removes the scales that are accounted for, so that `check_names` refuses any others."""
+        for name in self.layout.shapes():
+            if name in self._tensors and self._tensors[name].dtype == E4M3:
+                scales = find_scales(name, self._tensors, scheme)
+                self._scales[name] = scales
+                del self._tensors[scales.name]
+
+        unused = [name for name in self._tensors if ACTIVATION_SCALE.search(name)]
+        for name in unused:
+            del self._tensors[name]
+        if unused:
+            log.info(
+                "%d scale(s) of activations or of the KV cache, such as %s, are not used: "
+                "both keep the model's dtype",
+                len(unused),
+                min(unused),
+            )
 
     def _settle_tied_head(self, checkpoint: Checkpoint) -> None:
         """Trainers may untie the head, and leave the config as it was."""
@@ -72,6 +122,9 @@ class SafetensorsSource:
         if head in self._tensors and embedding not in self._tensors:
             # A tied pair may be saved under either of its names.
             self._tensors[embedding] = self._tensors.pop(head)
+            for suffix in SCALE_SUFFIXES:
+                if head + suffix in self._tensors:
+                    self._tensors[embedding + suffix] = self._tensors.pop(head + suffix)
         self._drop_if_copy(head, original=embedding)
         if head in self._tensors:
             log.warning(
@@ -95,6 +148,17 @@ class SafetensorsSource:
             if not torch.equal(first.read(rows).float(), second.read(rows).float()):
                 return
         del self._tensors[name]
+
+
+def _expert_weights(layout: Layout) -> Iterator[Stored]:
+    """The matrices of all experts, shared ones included."""
+    for layer in layout.layers:
+        moe = layer.gemma.experts if layer.gemma else layer.mlp
+        if isinstance(moe, MoeLayout):
+            for expert in moe.experts:
+                yield from expert
+            if moe.shared:
+                yield from moe.shared
 
 
 def _without_wrappers(saved: dict[str, SavedTensor]) -> dict[str, SavedTensor]:

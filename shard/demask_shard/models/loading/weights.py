@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
 from demask_shard.kernels.weights import Weight
-from demask_shard.models.loading.chunks import Chunk
+from demask_shard.models.loading.chunks import Chunk, Contents
 from demask_shard.models.loading.layout import Stored
 from demask_shard.models.loading.read_ahead import read_chunks
+from demask_shard.models.loading.scales import expand
 from demask_shard.models.loading.sources import RandomSource, WeightSource
 from demask_shard.parallel.group import ALONE, Group
 
@@ -44,12 +43,34 @@ def load_weights(copies: Sequence[WeightCopy], source: WeightSource, group: Grou
     chunks = source.chunks()
     copies_by_chunk = _cut_at_chunks(copies, chunks)
 
-    def write(chunk: Chunk, values: Tensor) -> None:
-        for destination, stored in copies_by_chunk[chunk]:
-            destination.write(chunk.select(values, stored))
+    def write(chunk: Chunk, contents: Contents) -> None:
+        for copy in copies_by_chunk[chunk]:
+            _write_copy(copy, chunk, contents)
 
     device = copies[0].destination.values.device
     return read_chunks(chunks, wanted=copies_by_chunk, use=write, group=group, device=device)
+
+
+def _write_copy(copy: WeightCopy, chunk: Chunk, contents: Contents) -> None:
+    """The copy must lie within the chunk."""
+    destination, stored = copy
+    rows = chunk.rows_of(stored)
+    columns = stored.slices[-1]
+    assert isinstance(columns, slice)
+    values = contents.values[rows, columns]
+    if chunk.scales is None or contents.scales is None:
+        destination.write(values.view(stored.shape))
+        return
+
+    scales = contents.scales[rows]
+    tile_columns = chunk.scales.tile_columns
+    if destination.scales is not None and tile_columns is None:
+        destination.write_fp8(values, scales[:, 0])
+        return
+    # The values travel to a GPU as 8 bits, and it expands them faster than the host would.
+    device = destination.values.device
+    matrix = expand(values.to(device), scales.to(device), tile_columns, columns.start)
+    destination.write(matrix.view(stored.shape))
 
 
 def _cut_at_chunks(
