@@ -56,8 +56,10 @@ async def measure(
     """Tokens/s is the median over runs; the rest pools the requests of all runs."""
     model = await client.model_info(model=model_name)
     options = settings | {"model": model_name}
-    mask_id = model.mask_id if model.HasField("mask_id") else None
-    token_ids = [token_id for token_id in range(model.vocab_size) if token_id != mask_id]
+    refused_ids = set(model.reserved_token_ids)
+    if model.HasField("mask_id"):
+        refused_ids.add(model.mask_id)
+    token_ids = [token_id for token_id in range(model.vocab_size) if token_id not in refused_ids]
     slots = asyncio.Semaphore(workload.concurrency or workload.requests)
     prompts = random.Random(seed)  # Without a seed the prompts never repeat, so no cache can help.
 

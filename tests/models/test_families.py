@@ -20,7 +20,9 @@ YARN = json.loads((DATA / "nemotron" / "config.json").read_text())["rope_paramet
 def description_of(folder, defaults=None, **options):
     checkpoint = Checkpoint(str(folder))
     options = ShardOptions(mask_id=checkpoint.family.mask and MASK, stop_id=(1,), **options)
-    return describe(checkpoint, Vocabulary(checkpoint), ShardConfig(options, defaults=defaults or {}))
+    return describe(
+        checkpoint, Vocabulary(checkpoint), ShardConfig(options, defaults=defaults or {})
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,6 +52,12 @@ def test_llada2_2_without_its_edit_tokens_has_no_indel_rule(tmp_path):
     model = description_of(folder)
     assert "indel" not in [rule.name for rule in model.rules]
     assert model.defaults.rule == "joint"
+
+
+def test_an_fp8_checkpoint_is_described_as_such(tmp_path):
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    folder = copy_checkpoint("sdar_moe", tmp_path, quantization_config=quantization)
+    assert description_of(folder).quantization == "fp8"
 
 
 def test_gemmas_defaults_come_from_its_generation_config(tmp_path):

@@ -70,8 +70,9 @@ def test_under_random_traffic_every_answer_is_that_of_a_lone_request_and_no_page
         engine.engine.step(engine.front)
         updates += engine.front.take_updates()
         assert_sound(engine.engine.scheduler, max_running)
-        segments = engine.engine.runner.segments
-        assert len(segments) <= 1 or sum(each.length for each in segments) <= budget
+        if ended := engine.engine._unreported:
+            is_alone = len(ended.schedule.decoding) + len(ended.schedule.chunks) == 1
+            assert is_alone or sum(each.length for each in engine.engine.runner.segments) <= budget
     assert engine.idle
     assert engine.load.free_pages == PAGES
 

@@ -1,10 +1,12 @@
 """What callers of the families with loops and rules of their own may ask for."""
 
+import asyncio
 from contextlib import ExitStack
 
 import pytest
 
-from demask import DemaskError, Hole
+from demask import AsyncClient, DemaskError, Hole
+from demask_launcher.load import Workload, measure
 from tests.support.checkpoints import MASK, random_prompt, reference_flags
 from tests.support.servers import Stack
 from tests.support.traces import OWN_FAMILIES, assert_traces_hold, load_traces
@@ -80,6 +82,19 @@ def test_self_speculation_drafts_in_one_forward_unless_a_threshold_is_given(stac
     )
     assert usual.stats.forwards == 1 + 2 * usual.stats.steps
     assert careful.stats.forwards > 1 + 2 * careful.stats.steps
+
+
+@pytest.mark.parametrize("family", ["llada2_2", "gemma"])
+def test_the_load_generator_sends_no_reserved_id(stack_of, family):
+    async def run():
+        workload = Workload(requests=8, prompt_tokens=150, max_tokens=1, runs=1, warmup_runs=0)
+        settings = (
+            {"max_denoising_steps": 1} if family == "gemma" else {"rule": "fixed", "steps": 1}
+        )
+        async with AsyncClient(stack_of(family).address) as client:
+            return await measure(client, workload, settings, seed="0")
+
+    assert asyncio.run(run())["tokens_per_step"] == 1
 
 
 def test_gemma_at_temperature_0_samples_with_seed_0_unless_one_is_given(stack_of):

@@ -200,7 +200,7 @@ def _experts(prefix: str, config: ModelConfig, names: Container[str]) -> MoeLayo
     assert config.moe
     count, width = config.moe.num_experts, config.moe.expert_size
     hidden_size = config.hidden_size
-    if f"{prefix}.experts.0.gate_proj.weight" in names:  # unmerged, as in the FP8 release
+    if f"{prefix}.experts.gate_up_proj" not in names:  # unmerged, as in the FP8 release
         experts = [
             FfnLayout.under(f"{prefix}.experts.{e}", hidden_size, width) for e in range(count)
         ]

@@ -1,0 +1,50 @@
+"""Triton's compiler needs no GPU, and it is stricter than its interpreter."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.gpu.shapes import SHAPES, shortened
+from tests.support.checkpoints import ROOT
+
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # of the A100 and the H100
+
+
+def two_layers_of(shape, folder):
+    if shape != "diffusiongemma":
+        return shortened(shape, folder, layers=2)
+    config = json.loads((SHAPES / shape / "config.json").read_text())
+    kinds = ["sliding_attention", "full_attention"]
+    config["text_config"] |= {
+        "num_hidden_layers": 2,
+        "layer_types": kinds,
+        "max_position_embeddings": 256,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "dtype", "capability", "own_kernel"),
+    [
+        ("diffusiongemma", "bfloat16", 90, "_row_entropy"),
+        ("diffusiongemma", "bfloat16", 80, "_row_entropy"),
+        ("llada2.2-mini", "bfloat16", 90, "_choose_pool"),
+    ],
+)
+def test_the_layers_compile_within_shared_memory(shape, dtype, capability, own_kernel, tmp_path):
+    folder = two_layers_of(shape, tmp_path)
+    command = [sys.executable, "-m", "tests.kernels.compile_shape", folder, dtype, str(capability)]
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "TRITON_CACHE_DIR": str(tmp_path / "cache"),
+    }
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    kernels = json.loads(result.stdout)
+    assert {"_attend", "_expert_product", own_kernel} <= {name for name, _ in kernels}
+    assert [name for name, shared in kernels if shared > SHARED_BYTES[capability]] == []
