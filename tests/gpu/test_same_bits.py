@@ -15,6 +15,7 @@ from demask import AsyncClient
 from demask_common.settings import Settings
 from demask_shard.decoding.rules import RULES
 from demask_shard.engine.engine import Engine
+from demask_shard.models.loading.checkpoint import Checkpoint
 from tests.gpu.shapes import MASK_IDS, SHAPES, require_free_memory, shortened
 from tests.support.checkpoints import DATA, MASK
 from tests.support.engines import Driver, answers, join_updates, make_engine, request
@@ -92,7 +93,9 @@ def preempted(driver, requests):
         steps += 1
         if steps in (2, 5, 11, 17, 30, 47):
             places = driver.engine.limits.max_running
-            driver.add(*(request([1], 1, block_length=2, priority=-1) for _ in range(places)))
+            # Some families take only one block length.
+            settings = asdict(requests[0].settings)
+            driver.add(*(request([1], 1, priority=-1, **settings) for _ in range(places)))
         updates += driver.step()
     joined = join_updates(updates)
     return [joined[each.key] for each in requests]
@@ -154,6 +157,29 @@ def assert_same_bits_every_way(driver, requests):
         assert_same(
             f"preempted, prefix cache {prefix_cache}", list(map(bits, interrupted)), expected
         )
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ("llada2.2-mini", {"rule": "indel", "steps": 5, "max_post_edit_steps": 2}),
+        ("nemotron-14b", {"loop": "seeded", "rule": "fixed", "steps": 5}),
+        ("nemotron-14b", {"loop": "speculative", "threshold": 0.0}),
+        ("sdar-30b-a3b", {"rule": "fixed", "steps": 5}),
+        ("dream-7b", {"rule": "scheduled", "steps": 5}),
+        ("fast-dllm-7b", {"threshold": 0.0}),
+        ("diffusiongemma", {"max_denoising_steps": 4}),
+    ],
+)
+def test_each_familys_own_loop_or_rule(shape, settings, tmp_path):
+    require_free_memory(24)
+    folder = shortened(shape, tmp_path, layers=3)
+    driver = make_engine(folder, 100_000, kv_tokens=65536, context_length=4096, **RANDOM)
+    block_length = Checkpoint(str(folder)).block_length or 32
+    requests = []
+    for each in varied_requests(12, 3000, lambda _: settings, max_tokens=block_length + 24):
+        requests.append(replace(each, settings=replace(each.settings, block_length=block_length)))
+    assert_same_bits_every_way(driver, requests)
 
 
 def test_at_the_full_shape_of_llada2_mini():

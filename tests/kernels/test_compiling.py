@@ -7,24 +7,10 @@ import sys
 
 import pytest
 
-from tests.gpu.shapes import SHAPES, shortened
+from tests.gpu.shapes import shortened
 from tests.support.checkpoints import ROOT
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # of the A100 and the H100
-
-
-def two_layers_of(shape, folder):
-    if shape != "diffusiongemma":
-        return shortened(shape, folder, layers=2)
-    config = json.loads((SHAPES / shape / "config.json").read_text())
-    kinds = ["sliding_attention", "full_attention"]
-    config["text_config"] |= {
-        "num_hidden_layers": 2,
-        "layer_types": kinds,
-        "max_position_embeddings": 256,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 @pytest.mark.slow
@@ -37,7 +23,7 @@ def two_layers_of(shape, folder):
     ],
 )
 def test_the_layers_compile_within_shared_memory(shape, dtype, capability, own_kernel, tmp_path):
-    folder = two_layers_of(shape, tmp_path)
+    folder = shortened(shape, tmp_path, layers=2)
     command = [sys.executable, "-m", "tests.kernels.compile_shape", folder, dtype, str(capability)]
     environment = os.environ | {
         "TRITON_INTERPRET": "0",
