@@ -115,7 +115,8 @@ class Settings:
         high=1,
     )
     max_post_edit_steps: int = setting(
-        "Joint and indel rules: the most steps that a block takes after its last mask.",
+        "Joint and indel rules: the most steps that a block takes after its last mask. Masks "
+        "that indel adds do not count.",
         number=10,
         default=16,
         low=0,
@@ -250,7 +251,8 @@ class Settings:
         default=True,
     )
     max_denoising_steps: int = setting(
-        "Canvas loop: the most steps that a block takes.",
+        "Canvas loop: the most steps that a block takes. A constraint may add one for each "
+        "position.",
         number=29,
         default=48,
         low=1,

@@ -184,3 +184,30 @@ def test_a_shifted_models_window_holds_the_row_before_its_block(cache):
     )
     first, second = answers(engine_of("dream"), [without, least])
     assert first.token_ids == second.token_ids
+
+
+@pytest.mark.parametrize("way", OWN_WAYS)
+def test_a_tokens_alternatives_come_from_the_row_that_gave_it_and_are_all_text(way):
+    family, settings = OWN_WAYS[way]
+    requests = [
+        request(random_prompt(9, seed), 40, logprobs=True, top_logprobs=20, **settings)
+        for seed in range(3)
+    ]
+    for answer in answers(engine_of(family), requests):
+        for token_id, logprob, top in zip(
+            answer.token_ids, answer.logprobs, answer.top_logprobs, strict=True
+        ):
+            assert len(top) == 20
+            assert top[token_id] == pytest.approx(logprob, abs=1e-4)
+            assert way != "indel" or not top.keys() & {508, 509}
+
+
+def test_a_deletion_moves_no_stop_id_to_within_min_tokens():
+    settings = {"rule": "indel", "edit_threshold": 0.9, "max_post_edit_steps": 4, "min_tokens": 16}
+    requests = [
+        request(random_prompt(5, seed), 27, [7], logit_bias={7: 30, 508: 12}, steps=8, **settings)
+        for seed in range(12)
+    ]
+    assert (
+        min(answer.token_ids.index(7) for answer in answers(engine_of("llada2_2"), requests)) >= 16
+    )

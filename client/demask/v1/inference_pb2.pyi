@@ -276,7 +276,8 @@ class Decoding(_message.Message):
     Range: 0 to 1.
     """
     max_post_edit_steps: _builtins.int
-    """Joint and indel rules: the most steps that a block takes after its last mask.
+    """Joint and indel rules: the most steps that a block takes after its last mask. Masks that indel
+    adds do not count.
     Range: 0 to 1,024.
     """
     penalty_lambda: _builtins.float
@@ -353,7 +354,7 @@ class Decoding(_message.Message):
     same either way.
     """
     max_denoising_steps: _builtins.int
-    """Canvas loop: the most steps that a block takes.
+    """Canvas loop: the most steps that a block takes. A constraint may add one for each position.
     Range: 1 to 1,024.
     """
     t_max: _builtins.float

@@ -1,7 +1,7 @@
 """How the results of a step reach many requests at once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from demask_shard.decoding.predictions import Floats, Ids
 from demask_shard.decoding.steering import TopLogprobs
 from demask_shard.step.controls import Controls
-from demask_shard.step.rows import Bitmask, HostRows, Summaries, greedy_rows
+from demask_shard.step.rows import Bitmask, HostRows, Summaries, greedy_rows, join_rows
 
 
 class Commit(NamedTuple):
@@ -49,6 +49,42 @@ class Cohort(ABC):
 
     def rehearse(self) -> None:  # noqa: B027
         """Runs the pure part of `advance` on made-up summaries, to warm the CPU's caches."""
+
+
+class Ask(NamedTuple):
+    """What one loop asks of the sampler. Its controls count its rows from 0."""
+
+    rows: HostRows
+    take: Callable[[Summaries], Commit | None]  # It gets those rows' summaries.
+    controls: Sequence[Controls] = ()
+    bitmask: Bitmask | None = None  # for its last row
+
+
+class LoopByLoopCohort(Cohort):
+    """Each loop makes its own rows, and takes their summaries by itself."""
+
+    def __init__(self, asks: Sequence[Ask]) -> None:
+        self.rows = join_rows([ask.rows for ask in asks])
+        self._asks = asks
+        self._spans: list[slice] = []  # each loop's rows
+        bitmasks = {}
+        controls = []
+        first_row = 0
+        for ask in asks:
+            end_row = first_row + len(ask.rows.tokens)
+            self._spans.append(slice(first_row, end_row))
+            controls += [each.shifted(first_row) for each in ask.controls]
+            if ask.bitmask is not None:
+                bitmasks[end_row - 1] = ask.bitmask
+            first_row = end_row
+        self.bitmasks, self.controls = bitmasks, controls
+
+    def advance(self, summaries: Summaries) -> dict[int, Commit]:
+        commits = {}
+        for index, (ask, span) in enumerate(zip(self._asks, self._spans, strict=True)):
+            if commit := ask.take(summaries[span]):
+                commits[index] = commit
+        return commits
 
 
 class PrefillCohort(Cohort):

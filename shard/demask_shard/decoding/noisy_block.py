@@ -20,7 +20,6 @@ from demask_shard.decoding.predictions import Floats, Ids, Predictions
 from demask_shard.decoding.steering import Steering, TopLogprobs
 from demask_shard.step.controls import MEASURED
 from demask_shard.step.rows import Summaries
-from demask_shard.step.segments import NO_MASK
 
 REJECTED = -1  # in place of a token id
 
@@ -44,7 +43,8 @@ class NoisyBlock:
         self.tokens = np.full(length, REJECTED, np.int32)  # the likeliest in the last step
         self._logprobs = np.zeros(length)
         self._fixed_at = np.zeros(length, np.int32)
-        self._top_logprobs: list[TopLogprobs] = [{} for _ in range(length)]
+        # On request, the row that gave each token, for its alternatives. Forced tokens have none.
+        self._summaries: dict[int, NDArray[np.float32]] = {}
         self._stable_steps = 0  # how many steps in a row have changed no token
         self._settings = settings
         self._matcher = matcher
@@ -63,11 +63,10 @@ class NoisyBlock:
         logprobs = summary.greedy_logit - summary.log_norm + predictions.greedy_shift()
         entropies = predictions.detail(MEASURED)[:length]
 
-        changed = self.frontier + np.flatnonzero(
-            (likeliest[:length] != self.tokens)[self.frontier :]
-        )
-        self._write(changed, likeliest[changed], logprobs[changed], summaries[changed])
-        self._stable_steps = 0 if len(changed) else self._stable_steps + 1
+        is_stable = (likeliest[:length] == self.tokens).all()
+        self._stable_steps = self._stable_steps + 1 if is_stable else 0
+        free = np.arange(self.frontier, length)
+        self._write(free, likeliest[free], logprobs[free], summaries[free])
         accepted = np.ones(length, np.bool_)
         accepted[self.frontier :] = _within_bound(
             entropies[self.frontier :], self._settings.entropy_bound
@@ -86,7 +85,10 @@ class NoisyBlock:
     def commit(self, first_step: int) -> Commit:
         commit = Commit(self.tokens.tolist(), self._logprobs, self._fixed_at + first_step)
         if self._steering and self._steering.top_logprobs:
-            return commit._replace(top_logprobs=self._top_logprobs)
+            tops: list[TopLogprobs] = [{} for _ in self.tokens]
+            for column, summary in self._summaries.items():
+                tops[column] = self._steering.top_of(summary)
+            return commit._replace(top_logprobs=tops)
         return commit
 
     def _has_settled(self, entropies: Floats) -> bool:
@@ -135,13 +137,16 @@ class NoisyBlock:
         logprobs: Floats | float,
         summaries: Summaries | None,
     ) -> None:
+        self._fixed_at[columns[self.tokens[columns] != token_ids]] = self.steps
         self.tokens[columns] = token_ids
         self._logprobs[columns] = logprobs
-        self._fixed_at[columns] = self.steps
-        if self._steering and self._steering.top_logprobs:
-            for row, column in enumerate(columns):
-                top = {} if summaries is None else self._steering.top_of(summaries[row], NO_MASK)
-                self._top_logprobs[column] = top
+        if not (self._steering and self._steering.top_logprobs):
+            return
+        for row, column in enumerate(columns.tolist()):
+            if summaries is None:
+                self._summaries.pop(column, None)
+            else:
+                self._summaries[column] = summaries[row]
 
 
 def _within_bound(entropies: Floats, bound: float) -> Mask:

@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 from demask_common.settings import PENALTIES, Settings
 from demask_shard.decoding.penalties import Tally
 from demask_shard.decoding.predictions import Ids
+from demask_shard.decoding.traits import Traits
 from demask_shard.step.controls import (
     ALL_TOKENS,
+    RULED_OUT,
     TOP_IDS,
     TOP_LOGPROBS,
     Controls,
@@ -27,6 +29,7 @@ class Steering:
     def __init__(
         self,
         settings: Settings,
+        traits: Traits,
         *,
         logit_bias: Mapping[int, float],
         stop_ids: Set[int],
@@ -38,8 +41,12 @@ class Steering:
         self._settings = settings
         self._cut_offs = _cut_offs_of(settings)
         self._logprobs = logprobs
-        self._logit_bias = logit_bias
-        self._stop_ids = stop_ids
+        self._hidden_ids = {traits.mask_id, *traits.indel_ids}
+        self._logit_bias = dict(logit_bias)
+        if settings.rule != "indel":  # No other rule carries out these edits.
+            self._logit_bias |= dict.fromkeys(traits.indel_ids, RULED_OUT)
+        # Within min_tokens nothing may be deleted either, since a stop id could move there.
+        self._late_ids = {*stop_ids, *traits.indel_ids[:1]}
 
     @property
     def is_idle(self) -> bool:
@@ -68,18 +75,19 @@ class Steering:
         return Tally(
             self._settings,
             self._logit_bias,
-            self._stop_ids,
+            self._late_ids,
             seen=seen,
             answer=answer,
             upcoming=upcoming,
         )
 
-    def top_of(self, summary: NDArray[np.float32], mask_id: int) -> TopLogprobs:
+    def top_of(self, summary: NDArray[np.float32]) -> TopLogprobs:
         """The likeliest tokens in one row's details. In a tie, the lower id comes first."""
         details = summary[SUMMARY_WIDTH:]
         pairs = zip(map(int, details[TOP_IDS]), details[TOP_LOGPROBS].tolist(), strict=True)
         ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
-        return dict([pair for pair in ranked if pair[0] != mask_id][: self.top_logprobs])
+        shown = [pair for pair in ranked if pair[0] not in self._hidden_ids]
+        return dict(shown[: self.top_logprobs])
 
 
 def _cut_offs_of(settings: Settings) -> CutOffs | None:

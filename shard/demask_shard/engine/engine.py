@@ -22,7 +22,6 @@ from demask_shard.scheduling.limits import Limits
 from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Update
 from demask_shard.scheduling.progress import StepStats
 from demask_shard.scheduling.scheduler import Scheduler
-from demask_shard.step.controls import RULED_OUT
 
 
 class Front(Protocol):
@@ -160,12 +159,10 @@ class Engine:
             loop.constrain(matcher)
         if request.infill_ids:
             loop.give(request.infill_ids)
-        logit_bias = dict(request.logit_bias)
-        if settings.rule != "indel":  # No other rule carries out these edits.
-            logit_bias |= dict.fromkeys(self._traits.indel_ids, RULED_OUT)
         steering = Steering(
             settings,
-            logit_bias=logit_bias,
+            self._traits,
+            logit_bias=request.logit_bias,
             stop_ids=request.stop_ids,
             logprobs=request.logprobs,
             top_logprobs=request.top_logprobs,

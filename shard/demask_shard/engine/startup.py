@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 DEFAULT_TOKEN_BUDGETS = {"cuda": 8192, "cpu": 1024}
 # Graphs have room for this many, on average. A step with more runs without a graph.
 SEGMENTS_PER_REQUEST = 2
-WINDOW_SHARE = 0.5  # the most of the cache's memory that sliding layers get
+WINDOW_SHARE = 0.5  # of the cache's memory. Sliding layers get more only if one request needs it.
 
 
 def build_engine(

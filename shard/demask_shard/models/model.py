@@ -82,7 +82,7 @@ class Model(ABC):
         return Cache(kv, kept, has_window_pool=window_slots > 0)
 
     def cache_bytes_per_slot(self, keeps_embeddings: bool) -> int:
-        """This leaves out sliding layers."""
+        """For a slot of the main pool, which holds no sliding layer's KV."""
         kept_bytes = (
             self.config.hidden_size * self.backend.dtype.itemsize if keeps_embeddings else 0
         )

@@ -16,7 +16,7 @@ from demask_shard.step.pages import NO_SLOT
 from demask_shard.step.rows import NO_BIAS, HeadInputs, HostRows, Rows, Summaries
 from demask_shard.step.segments import Array
 
-MOST_LOGITS = 60 << 20  # stored at once: 384 rows of LLaDA2's vocabulary
+MOST_LOGITS = 64 << 20  # stored at once: 384 rows of LLaDA2's, or one block of DiffusionGemma's
 ROW_TILE = 128  # A chunk costs as much as if its rows were rounded up to a multiple of this.
 NO_ADJUSTMENTS: HostAdjustments = Adjustments(np.zeros(0, np.int32), *np.zeros((3, 0), np.float32))
 

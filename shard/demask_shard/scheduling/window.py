@@ -11,7 +11,8 @@ from demask_shard.scheduling.page_pool import PagePool
 from demask_shard.scheduling.prefixes import PageKey
 from demask_shard.step.pages import PAGE_SIZE, PageTable, pages_for
 
-GIVEN_BACK = 0  # Any page will do in such an entry, since no position sees it.
+# What an entry holds once its page is given back. It is a real page's number, but is never read.
+UNREAD_PAGE = 0
 
 
 def window_pages_per_request(window: int, block_length: int) -> int:
@@ -43,7 +44,7 @@ class Window:
         """Gives back the pages that no position from `cached` on can see."""
         for entry in range(self._first_held, self._first_seen(cached)):
             self._pool.release([self._pages[entry]])
-            self._pages[entry] = GIVEN_BACK
+            self._pages[entry] = UNREAD_PAGE
             self._first_held = entry + 1
 
     def release(self) -> None:
@@ -61,7 +62,7 @@ class Window:
         entry = end - 1
         while entry >= self._first_seen(end * PAGE_SIZE):
             if self._pool.find(keys[entry]) is None:
-                end = entry
+                end = entry  # The prefix must end before the gap, so its window moves back too.
             entry -= 1
         return end
 
@@ -71,7 +72,7 @@ class Window:
         shared = [page for key in keys[first:end] if (page := self._pool.find(key)) is not None]
         self._pool.add_holder(shared)
         self.release()
-        self._pages.extend([GIVEN_BACK] * first + shared)
+        self._pages.extend([UNREAD_PAGE] * first + shared)
         self._first_held = first
 
     def _first_seen(self, position: int) -> int:

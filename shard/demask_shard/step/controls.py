@@ -60,7 +60,7 @@ class Controls(NamedTuple):
 
 # The *details* of a row are further columns after its summary. They tell of the model's own logits,
 # before any adjustment. In a wave that has details, the rows that want none have zeros.
-RANKED = MAX_TOP_LOGPROBS + 1  # The mask may be among the likeliest tokens.
+RANKED = MAX_TOP_LOGPROBS + 3  # The mask, "delete" and "insert" may be among the likeliest.
 # These two are added to a log-probability from the summary, to make it the model's own.
 GREEDY_SHIFT = 0
 CANDIDATE_SHIFT = 1

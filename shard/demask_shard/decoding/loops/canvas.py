@@ -1,13 +1,16 @@
-"""DiffusionGemma's loop. Its authors call the open block a canvas."""
+"""DiffusionGemma's loop.
+
+It has its name from the model's authors, who call the open block a canvas. In the code below, as in
+every loop, `canvas` holds all of a request's positions.
+"""
 
 from collections.abc import Hashable, Sequence
-from itertools import accumulate
 from typing import Self
 
 import numpy as np
 
 from demask_common.settings import Settings
-from demask_shard.decoding.cohort import Cohort, Commit
+from demask_shard.decoding.cohort import Ask, Cohort, Commit, LoopByLoopCohort
 from demask_shard.decoding.loops.loop import Loop
 from demask_shard.decoding.noisy_block import REJECTED, NoisyBlock
 from demask_shard.decoding.traits import Traits
@@ -64,7 +67,8 @@ class Canvas(Loop):
 
     @classmethod
     def form_cohort(cls, loops: Sequence[Self], first_tokens: Sequence[int]) -> Cohort:
-        return CanvasCohort(loops, first_tokens)
+        pairs = zip(loops, first_tokens, strict=True)
+        return LoopByLoopCohort([loop._ask(first_token) for loop, first_token in pairs])
 
     @property
     def finished(self) -> bool:
@@ -75,13 +79,23 @@ class Canvas(Loop):
         return token_ids
 
     def restart_prefill(self) -> None:
-        """It also starts the open block again, with any grammar and steering that it now has."""
+        """The kept embeddings went with the pages, so the open block starts again.
+
+        This is also called before the first step, once any grammar and steering are set.
+        """
         self.steps -= self.block.steps
         self.matcher = self.block.matcher_at_start or self.matcher
         self._open_block(self._block_start)
         super().restart_prefill()
 
-    def rows(self, first_token: int) -> HostRows:
+    def _ask(self, first_token: int) -> Ask:
+        bitmask = self.matcher.bitmask() if self.matcher and self.block.is_under_repair else None
+        ask = Ask(self._rows(first_token), self._advance, self._controls(), bitmask)
+        self.mark_cached(self._block_start)
+        self.steps += 1
+        return ask
+
+    def _rows(self, first_token: int) -> HostRows:
         """A row for each position, and during a repair one more, for the best allowed token."""
         end_token = first_token + self.offer.tokens
         places = np.arange(end_token - self.settings.block_length, end_token)
@@ -94,11 +108,9 @@ class Canvas(Loop):
             return rows
         return join_rows([rows, greedy_rows([places[self.block.frontier]])])
 
-    def controls(self, first_row: int) -> list[Controls]:
+    def _controls(self) -> list[Controls]:
         length = self.settings.block_length
-        controls = [
-            Controls(slice(first_row, first_row + length), measure=Measure.TEMPERED_ENTROPY)
-        ]
+        controls = [Controls(slice(0, length), measure=Measure.TEMPERED_ENTROPY)]
         if self.steering is None:
             return controls
         tally = self._tally(self.canvas[: self._block_start], self._block_start)
@@ -106,14 +118,10 @@ class Canvas(Loop):
         # goes with a grammar.
         columns = np.arange(length + self.block.is_under_repair)
         tokens_so_far = self._block_start - self.answer_start
-        return controls + self.steering.block_controls(tally, first_row, tokens_so_far + columns)
+        return controls + self.steering.block_controls(tally, 0, tokens_so_far + columns)
 
-    def on_launch(self) -> None:
-        self.mark_cached(self._block_start)
-        self.steps += 1
-
-    def advance(self, summaries: Summaries) -> Commit | None:
-        """Takes the summaries of `rows`. Returns the block if it is finished."""
+    def _advance(self, summaries: Summaries) -> Commit | None:
+        """Returns the block if it is finished."""
         block = self.block
         kept_inputs = block.step(summaries)
         if not block.is_finished:
@@ -160,28 +168,3 @@ class Canvas(Loop):
 
     def _final_length(self) -> int:
         return self._block_start
-
-
-class CanvasCohort(Cohort):
-    """A block is so long that its own arrays are large enough, so each is advanced alone."""
-
-    def __init__(self, loops: Sequence[Canvas], first_tokens: Sequence[int]) -> None:
-        self._loops = loops
-        groups = [loop.rows(first) for loop, first in zip(loops, first_tokens, strict=True)]
-        self._bounds = [0, *accumulate(len(rows.tokens) for rows in groups)]
-        self.rows = join_rows(groups)
-        bitmasks = {}
-        controls = []
-        for loop, first_row, end_row in zip(loops, self._bounds, self._bounds[1:], strict=False):
-            if loop.matcher and loop.block.is_under_repair:
-                bitmasks[end_row - 1] = loop.matcher.bitmask()
-            controls += loop.controls(first_row)
-            loop.on_launch()
-        self.bitmasks, self.controls = bitmasks, controls
-
-    def advance(self, summaries: Summaries) -> dict[int, Commit]:
-        commits = {}
-        for index, loop in enumerate(self._loops):
-            if commit := loop.advance(summaries[self._bounds[index] : self._bounds[index + 1]]):
-                commits[index] = commit
-        return commits

@@ -1,18 +1,17 @@
 from collections.abc import Hashable, Sequence
-from itertools import accumulate
 from typing import ClassVar, Self
 
 import numpy as np
 
 from demask_common.settings import Settings
-from demask_shard.decoding.cohort import Cohort, Commit
+from demask_shard.decoding.cohort import Ask, Cohort, Commit, LoopByLoopCohort
 from demask_shard.decoding.loops.loop import Loop
 from demask_shard.decoding.matcher import Matcher
-from demask_shard.decoding.predictions import Floats, Predictions
+from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.traits import Traits
 from demask_shard.step.controls import Controls
 from demask_shard.step.noise import noise_keys
-from demask_shard.step.rows import Bitmask, HostRows, Summaries, greedy_rows, join_rows
+from demask_shard.step.rows import Bitmask, HostRows, Summaries, greedy_rows
 from demask_shard.step.segments import Segment, Visibility
 
 
@@ -54,7 +53,8 @@ class Jacobi(Loop):
 
     @classmethod
     def form_cohort(cls, loops: Sequence[Self], first_tokens: Sequence[int]) -> Cohort:
-        return JacobiCohort(loops, first_tokens)
+        pairs = zip(loops, first_tokens, strict=True)
+        return LoopByLoopCohort([loop.ask(first_token) for loop, first_token in pairs])
 
     @property
     def finished(self) -> bool:
@@ -63,8 +63,11 @@ class Jacobi(Loop):
     def draft(self) -> list[int]:
         return self._guesses
 
-    def rows(self, first_token: int) -> HostRows:
-        """The last accepted token and every guess, and then any row for `bitmask`."""
+    def ask(self, first_token: int) -> Ask:
+        return Ask(self._rows(first_token), self.accept, self._controls(), self._bitmask())
+
+    def _rows(self, first_token: int) -> HostRows:
+        """The last accepted token and every guess, and then any row for `_bitmask`."""
         positions = np.arange(self._final_length(), self.positions_needed)
         if self._is_strict:
             positions = np.append(positions, positions[0])
@@ -73,7 +76,7 @@ class Jacobi(Loop):
             noise_keys=noise_keys(self.settings.seed, positions, 0),
         )
 
-    def controls(self, first_row: int) -> list[Controls]:
+    def _controls(self) -> list[Controls]:
         """Each row counts the guesses before it, since it is only taken if they were right."""
         if self.steering is None:
             return []
@@ -87,15 +90,16 @@ class Jacobi(Loop):
         if self._is_strict:
             tables.append(tables[0])
         return [
-            self.steering.controls(slice(row, row + 1), table)
-            for row, table in enumerate(tables, first_row)
+            self.steering.controls(slice(row, row + 1), table) for row, table in enumerate(tables)
         ]
 
-    def bitmask(self) -> Bitmask | None:
+    def _bitmask(self) -> Bitmask | None:
         """The bitmask for its extra last row, once the grammar has rejected a token."""
         return self.matcher.bitmask() if self.matcher and self._is_strict else None
 
-    def accept(self, candidates: list[int], logprobs: Floats, summaries: Summaries) -> Commit:
+    def accept(self, summaries: Summaries) -> Commit:
+        predictions = Predictions.gather(summaries, np.arange(len(summaries)))
+        candidates, logprobs = predictions.candidate.tolist(), predictions.logprob
         count = 1
         while count <= len(self._guesses) and self._guesses[count - 1] == candidates[count - 1]:
             count += 1
@@ -106,7 +110,7 @@ class Jacobi(Loop):
         count = len(token_ids)
         commit = Commit(token_ids, logprobs[rows], fixed_at=np.full(count, self.steps, np.int32))
         if self.steering and self.steering.top_logprobs:
-            tops = [self.steering.top_of(summary, self.mask_id) for summary in summaries[rows]]
+            tops = [self.steering.top_of(summary) for summary in summaries[rows]]
             commit = commit._replace(top_logprobs=tops)
         self.steps += 1
 
@@ -155,32 +159,3 @@ class Jacobi(Loop):
         self._guesses = [pattern[index % len(pattern)] for index in range(count)]
         self.positions_needed = end + count
         self.canvas[end : end + count] = self._guesses
-
-
-class JacobiCohort(Cohort):
-    def __init__(self, loops: Sequence[Jacobi], first_tokens: Sequence[int]) -> None:
-        self._loops = loops
-        groups = [
-            loop.rows(first_token) for loop, first_token in zip(loops, first_tokens, strict=True)
-        ]
-        self._bounds = [0, *accumulate(len(rows.tokens) for rows in groups)]
-        self.rows = join_rows(groups)
-        self.bitmasks = {
-            end_row - 1: bitmask
-            for loop, end_row in zip(loops, self._bounds[1:], strict=True)
-            if (bitmask := loop.bitmask()) is not None
-        }
-        self.controls = [
-            controls
-            for loop, first_row in zip(loops, self._bounds, strict=False)
-            for controls in loop.controls(first_row)
-        ]
-
-    def advance(self, summaries: Summaries) -> dict[int, Commit]:
-        predictions = Predictions.gather(summaries, np.arange(len(summaries)))
-        candidates = predictions.candidate.tolist()
-        commits = {}
-        for index, loop in enumerate(self._loops):
-            own = slice(self._bounds[index], self._bounds[index + 1])
-            commits[index] = loop.accept(candidates[own], predictions.logprob[own], summaries[own])
-        return commits

@@ -35,7 +35,7 @@ class Loop(ABC):
     default_max_tokens: ClassVar[int]
     # Whether the canvas is rounded up to a multiple of the block length.
     whole_blocks: ClassVar[bool] = False
-    # Whether the answer is, in which case blocks begin where the prompt ends.
+    # Whether blocks begin where the prompt ends, and the answer is rounded up to whole ones.
     whole_answer_blocks: ClassVar[bool] = False
     # The defaults that replace the model's when a request changes to this loop.
     own_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()

@@ -17,7 +17,7 @@ from demask_shard.decoding.matcher import Matcher
 from demask_shard.decoding.penalties import Tally
 from demask_shard.decoding.predictions import Ids, Predictions
 from demask_shard.decoding.rules import ALL_RULES
-from demask_shard.decoding.rules.rule import Blend
+from demask_shard.decoding.rules.rule import Blend, Rule
 from demask_shard.decoding.steering import TopLogprobs
 from demask_shard.decoding.traits import Traits
 from demask_shard.step.controls import DETAILS_WIDTH, Controls
@@ -44,7 +44,7 @@ class MaskedLoop(Loop):
         self, prompt: list[int], max_tokens: int, settings: Settings, traits: Traits
     ) -> None:
         super().__init__(prompt, max_tokens, settings, traits)
-        self.rule = ALL_RULES[settings.rule].for_model(traits)
+        self.rule = self._choose_rule()
         self.measure = self.rule.measure(settings)
         # It holds a share for each position, once the rule has blended an input.
         self._blend: NDArray[np.float32] | None = None
@@ -143,6 +143,9 @@ class MaskedLoop(Loop):
         self._renew_offer()
         return commit
 
+    def _choose_rule(self) -> Rule:
+        return ALL_RULES[self.settings.rule].for_model(self.traits)
+
     def _start_of_next_hole(self) -> int:
         """Where the next block with a mask begins, or else the end of the canvas."""
         masks = np.flatnonzero(self.canvas[self.block_end : self.answer_end] == self.mask_id)
@@ -228,10 +231,10 @@ class DenoisingCohort(Cohort):
                 frontier.review(blocks, index, predictions)
         for index in self._stopping:
             blocks.finished[index] |= self._loops[index].has_stopped(blocks.tokens[index])
-        self._blocks = blocks
+        before, self._blocks = self._blocks, blocks
         for index, steering in self._steered.items():
             if steering.top_logprobs:
-                self._note_top_logprobs(index, summaries)
+                self._note_top_logprobs(index, before, summaries)
 
         blend = self._rule.blend(blocks)
         if blend is None:
@@ -263,18 +266,29 @@ class DenoisingCohort(Cohort):
         rows = self._rows_of(index)
         return self._loops[index].controls(rows.start, self._columns[rows])
 
-    def _note_top_logprobs(self, index: int, summaries: Summaries) -> None:
+    def _note_top_logprobs(self, index: int, before: Blocks, summaries: Summaries) -> None:
         """Records the likeliest tokens at each position that this step wrote.
 
-        A position that a grammar wrote may have had no row.
+        A token that has only moved keeps its own. One that a grammar wrote may have had no row.
         """
         loop, blocks = self._loops[index], self._blocks
-        is_new = ~blocks.masked[index] & (blocks.fixed_at[index] == blocks.step[index] - 1)
-        for column in is_new.nonzero()[0].tolist():
-            loop.top_logprobs[column] = {}
-            if self._has_row[index, column]:
-                summary = summaries[self._row_of_position[index, column]]
-                loop.top_logprobs[column] = self._steered[index].top_of(summary, loop.mask_id)
+        sources = self._rule.sources(blocks)
+        earlier = dict(loop.top_logprobs)
+        for column in np.flatnonzero(before.writable[index] & ~blocks.masked[index]).tolist():
+            if sources is None:
+                source = column
+                is_new = blocks.fixed_at[index, column] == before.step[index, 0]
+            else:
+                source = int(sources[index, column])
+                is_new = blocks.tokens[index, column] != before.tokens[index, source]
+
+            if not is_new:
+                loop.top_logprobs[column] = earlier.get(source, {})
+            elif self._has_row[index, source]:
+                summary = summaries[self._row_of_position[index, source]]
+                loop.top_logprobs[column] = self._steered[index].top_of(summary)
+            else:
+                loop.top_logprobs[column] = {}
 
     def _make_rows(self, first_tokens: Sequence[int]) -> HostRows:
         loops, members, columns = self._loops, self._members, self._columns

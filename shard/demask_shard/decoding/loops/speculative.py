@@ -1,16 +1,12 @@
-from collections.abc import Hashable, Sequence
-from itertools import accumulate
-from typing import Self
-
 import numpy as np
 from numpy.typing import NDArray
 
-from demask_shard.decoding.cohort import Cohort, Commit
-from demask_shard.decoding.loops.jacobi import Jacobi, JacobiCohort
-from demask_shard.decoding.predictions import Floats, Predictions
+from demask_shard.decoding.cohort import Ask, Commit
+from demask_shard.decoding.loops.jacobi import Jacobi
+from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.rules.threshold import confident_enough
 from demask_shard.step.noise import noise_keys
-from demask_shard.step.rows import HostRows, Summaries, greedy_rows, join_rows
+from demask_shard.step.rows import Summaries, greedy_rows
 from demask_shard.step.segments import Pass, Segment, Visibility
 
 
@@ -32,32 +28,22 @@ class Speculative(Jacobi):
     def is_drafting(self) -> bool:
         return bool(len(self._masks))
 
-    @property
-    def cohort_key(self) -> Hashable:
-        return self.is_drafting
-
-    @classmethod
-    def form_cohort(cls, loops: Sequence[Self], first_tokens: Sequence[int]) -> Cohort:
-        kind = DraftCohort if loops[0].is_drafting else JacobiCohort
-        return kind(loops, first_tokens)
-
     def draft(self) -> list[int]:
         token_ids: list[int] = self.canvas[len(self._text) : self._draft_end].tolist()
         return token_ids
 
-    def launch_draft(self, first_token: int) -> HostRows:
-        """Returns the rows of its masks.
-
-        They get the noise of the rows that will verify them, so that sampled guesses can be right.
-        """
+    def ask(self, first_token: int) -> Ask:
+        if not self.is_drafting:
+            return super().ask(first_token)
+        # Masks get the noise of the rows that will verify them, so sampled guesses can be right.
         rows = greedy_rows(self._masks - self.cached + first_token)._replace(
             temperatures=np.full(len(self._masks), self.settings.temperature, np.float32),
             noise_keys=noise_keys(self.settings.seed, self._masks - 1, 0),
         )
         self.mark_cached(self._final_length())
-        return rows
+        return Ask(rows, self._fill_draft)
 
-    def fill_draft(self, summaries: Summaries) -> None:
+    def _fill_draft(self, summaries: Summaries) -> None:
         predictions = Predictions.gather(summaries, np.arange(len(summaries)))
         selected = confident_enough(predictions.confidence, self.settings.threshold)
         self.canvas[self._masks[selected]] = predictions.candidate[selected]
@@ -67,9 +53,9 @@ class Speculative(Jacobi):
             self.positions_needed = len(self._text) + len(self._guesses)
         self._drop_offer()
 
-    def accept(self, candidates: list[int], logprobs: Floats, summaries: Summaries) -> Commit:
+    def accept(self, summaries: Summaries) -> Commit:
         is_seed = len(self._text) == self.prompt_length
-        commit = super().accept(candidates, logprobs, summaries)
+        commit = super().accept(summaries)
         if is_seed:  # The first token comes from the prefill, which is no step.
             self.steps -= 1
         return commit
@@ -93,16 +79,3 @@ class Speculative(Jacobi):
         draft.visibility = Visibility(self._draft_end - start, origin=start)
         draft.kind = Pass.ADAPTED if self.settings.draft_adapter else Pass.PLAIN
         return [self._segment(self.cached, start), draft] if self.cached < start else [draft]
-
-
-class DraftCohort(Cohort):
-    def __init__(self, loops: Sequence[Speculative], first_tokens: Sequence[int]) -> None:
-        self._loops = loops
-        groups = [loop.launch_draft(first) for loop, first in zip(loops, first_tokens, strict=True)]
-        self._bounds = [0, *accumulate(len(rows.tokens) for rows in groups)]
-        self.rows = join_rows(groups)
-
-    def advance(self, summaries: Summaries) -> dict[int, Commit]:
-        for index, loop in enumerate(self._loops):
-            loop.fill_draft(summaries[self._bounds[index] : self._bounds[index + 1]])
-        return {}

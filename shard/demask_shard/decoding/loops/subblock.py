@@ -1,5 +1,8 @@
+from collections.abc import Hashable
+
 from demask_common.settings import Settings
 from demask_shard.decoding.loops.seeding import SeedingLoop
+from demask_shard.decoding.rules.rule import Rule
 from demask_shard.decoding.rules.sub_blocks import SubBlockThreshold
 from demask_shard.decoding.traits import Traits
 from demask_shard.step.segments import Segment, Visibility
@@ -29,11 +32,17 @@ class SubBlock(SeedingLoop):
     ) -> None:
         super().__init__(prompt, max_tokens, settings, traits)
         self.visibility = Visibility(settings.block_length)
-        self.rule = SubBlockThreshold(settings.sub_block_length)
 
     @staticmethod
     def largest_offer(context_length: int, max_block_length: int) -> int:
         return min(context_length, 2 * max_block_length)
+
+    @property
+    def cohort_key(self) -> Hashable:
+        return super().cohort_key, self.settings.sub_block_length
+
+    def _choose_rule(self) -> Rule:
+        return SubBlockThreshold(self.settings.sub_block_length)
 
     def _next_segments(self) -> list[Segment]:
         if self.needs_seed:

@@ -66,12 +66,16 @@ class Indel(Rule):
 
     def new_memory(self, block_length: int) -> Memory:
         return {
+            "sources": np.zeros((1, block_length), np.int32),
             "original": np.ones((1, block_length), np.bool_),
             "first_masks": np.zeros((1, 1), np.intp),  # how many the block began with
             "post_edit_steps": np.zeros((1, 1), np.intp),  # those without an original mask
             # Each step's proposal, plus 1, so that the zeros of padding equal none.
             "proposals": np.zeros((1, block_length, 0), np.int32),
         }
+
+    def sources(self, blocks: Blocks) -> Ids:
+        return blocks.memory["sources"]
 
     def step(self, blocks: Blocks, predictions: Predictions, settings: SettingColumns) -> Blocks:
         memory = blocks.memory
@@ -95,12 +99,12 @@ class Indel(Rule):
         for index in np.flatnonzero(may_escape & _is_repeat(proposal.tokens, memory["proposals"])):
             _escape(int(index), proposal, blocks, ranking)
 
-        after, original = self._rebuild(blocks, proposal)
+        after, moved = self._rebuild(blocks, proposal)
         is_settled = ~after.masked.any(axis=1) & (after.tokens == blocks.tokens).all(axis=1)
         return after._replace(
             finished=final[:, 0] | is_settled,
             memory={
-                "original": original,
+                **moved,
                 "first_masks": first_masks,
                 "post_edit_steps": post_edit_steps,
                 "proposals": _with_proposal(blocks, proposal),
@@ -117,8 +121,8 @@ class Indel(Rule):
             np.where(changed, tokens, blocks.tokens), np.where(changed, logprobs, blocks.logprobs)
         )
 
-    def _rebuild(self, blocks: Blocks, proposal: Proposal) -> tuple[Blocks, Mask]:
-        """Returns the blocks after the proposal's deletions and insertions, and what is original.
+    def _rebuild(self, blocks: Blocks, proposal: Proposal) -> tuple[Blocks, Memory]:
+        """Returns the blocks after the proposal's deletions and insertions, and what moves too.
 
         An insertion puts a mask before what its position held. What passes the end is lost.
         """
@@ -141,7 +145,9 @@ class Indel(Rule):
             fixed_at=np.where(tokens != blocks.tokens, blocks.step, blocks.fixed_at),
             step=blocks.step + 1,
         )
-        return after, moved(blocks.memory["original"], False)
+        columns = np.indices(tokens.shape, np.int32)[1]
+        original = moved(blocks.memory["original"], False)
+        return after, {"original": original, "sources": moved(columns, 0)}
 
 
 def _masks_to_fill(

@@ -72,6 +72,10 @@ class Rule(ABC):
         """The biases for the next step."""
         return None
 
+    def sources(self, blocks: Blocks) -> Ids | None:
+        """If it moves tokens: the column that each position's token came from in the last step."""
+        return None
+
     def blend(self, blocks: Blocks) -> Blend | None:
         """What the model sees in the next step, if not simply the tokens."""
         return None

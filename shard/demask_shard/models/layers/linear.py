@@ -31,4 +31,4 @@ class Linear:
         if self.adapter is None:
             return product
         addition = linear(linear(x, self.adapter.down), self.adapter.up)
-        return product + addition * (batch.kinds == Pass.ADAPTED)[:, None]
+        return (product + addition).where((batch.kinds == Pass.ADAPTED)[:, None], product)
