@@ -207,7 +207,7 @@ def _check_infill(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) 
     if request.decoding.rule == "indel":
         raise unsupported("rule indel moves tokens, so it fills no holes: choose another", "rule")
     if model.shifted and not request.prompt_ids:
-        raise unsupported(f"{model.name} needs at least 1 token before the first hole", "parts")
+        raise unsupported(f"{model.name} needs at least 1 token before the first hole", "prompt")
     _refuse_reserved_ids("infill_ids", request.infill_ids, model)
 
 
@@ -273,6 +273,11 @@ def check_fit(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> N
     rounding = ""
     if usable < model.context_length:
         rounding = f" ({usable} positions fit in whole blocks of block_length {block_length})"
+    left = model.context_length - prompt_length
+    if room < 1 <= left and not model.whole_blocks:
+        cause = f"an answer needs a whole block of block_length {block_length}"
+        cause += f", and the prompt leaves {left} positions"
+        raise context_overflow(model, cause, "prompt")
     if room < 1:
         cause = f"prompt is too long: its {prompt_length} tokens leave no room for an answer"
         raise context_overflow(model, cause + rounding, "prompt")

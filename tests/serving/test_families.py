@@ -42,6 +42,12 @@ def test_traces_come_back_token_for_token(stack_of, family):
         ("nemotron", {"draft_adapter": False}, "draft_adapter", "to the seeded loop"),
         ("nemotron", {"rule": "soft"}, "rule", "in the seeded loop"),
         ("nemotron", {"max_tokens": 161}, "max_tokens", "from 1 to 160.*whole blocks"),
+        (
+            "nemotron",
+            {"block_length": 192},
+            "prompt",
+            "whole block of block_length 192.*leaves 191",
+        ),
         ("dream", {"loop": "seeded"}, "loop", "must be full_attention"),
         ("dream", {"threshold": 0.5}, "threshold", "does not apply to rule 'scheduled'"),
         ("dream", {"rank_by": "origin"}, "rank_by", "entropy"),

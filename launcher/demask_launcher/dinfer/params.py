@@ -9,7 +9,7 @@ from demask_common.settings import CACHE_SETTINGS, NO_CACHE
 
 log = logging.getLogger(__name__)
 
-RULES = ("threshold", "hierarchy", "fixed", "soft", "joint", "credit")
+RULES = ("threshold", "hierarchy", "fixed", "soft", "joint", "credit", "indel", "scheduled")
 NUMBERS: dict[Any, Any] = {int: Integral, float: Real}  # numpy's scalars are these too
 BATCHING_HINTS = ("prefilling_limit", "mini_batch_size", "batch_size", "use_naive_batching")
 

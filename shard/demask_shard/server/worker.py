@@ -99,9 +99,10 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
     info.context_length = engine.limits.context_length
     info.dtype = str(loaded.model.backend.dtype).removeprefix("torch.")
     block_length = info.defaults.block_length
-    if room_for_answer(0, info.defaults, info) < 1:
+    if room_for_answer(1, info.defaults, info) < 1:
         raise StartupError(
-            f"the context length of {info.context_length} holds no block of {block_length}"
+            f"the context length of {info.context_length} holds no block of {block_length} "
+            "with a prompt"
         )
     log_description(info)
     identity = fingerprint(checkpoint, loaded.digest, info, files)
