@@ -45,6 +45,7 @@ def assert_undisturbed(way, actual):
         assert list(map(list, answer.top_logprobs)) == list(map(list, expected.top_logprobs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", EXACT)
 def test_small_chunks_the_prefix_cache_and_preemption_at_any_stage_change_nothing(way):
     family, _ = OWN_WAYS[way]

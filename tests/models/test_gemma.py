@@ -58,6 +58,7 @@ def test_logits_match_the_stored_ones_with_and_without_self_conditioning(device)
         assert (logits - stored[f"logits.{prompt}.{canvas}.{step}"]).abs().max() < 2e-3
 
 
+@pytest.mark.slow
 def test_a_model_of_other_sizes_that_transformers_saves_gives_its_logits(tmp_path):
     from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 

@@ -112,6 +112,7 @@ def test_llada2s_spellings_are_looked_up_in_whatever_tokenizer_comes_with_it(nam
     assert vocabulary.control_ids(None, ()) == (1, [0, 2])
 
 
+@pytest.mark.slow
 def test_sdars_tokenizer_reaches_a_router_and_works_there(tmp_path):
     folder = shutil.copytree(
         PUBLISHED / "SDAR-1.7B-Chat", tmp_path / "sdar", copy_function=shutil.copyfile

@@ -11,6 +11,9 @@ from tests.support.checkpoints import MASK, random_prompt, reference_flags
 from tests.support.servers import Stack
 from tests.support.traces import OWN_FAMILIES, assert_traces_hold, load_traces
 
+# Each family needs servers of its own. tests/engine/test_own_loops.py is the quick check.
+pytestmark = pytest.mark.slow
+
 PROMPT = random_prompt(9)
 CONTEXT = 200
 

@@ -145,6 +145,7 @@ def test_a_grammar_that_allows_the_free_answer_changes_nothing_in_a_familys_own_
     assert (answer.token_ids, answer.fixed_at) == (expected.token_ids, expected.fixed_at)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [way for way in OWN_WAYS if way != "scheduled"])
 def test_preemption_changes_no_constrained_token_in_a_familys_own_way(models, way):
     model = models[way]
