@@ -7,12 +7,14 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from demask_common.errors import StartupError
+from demask_shard.decoding.presets import PRESETS
 from demask_shard.models.loading.checkpoint import Checkpoint
 from demask_shard.models.loading.vocabulary import Vocabulary
 from demask_shard.server.description import describe
 from demask_shard.server.options import ShardConfig, ShardOptions
-from tests.support.checkpoints import DATA, MASK, copy_checkpoint
-from tests.support.engines import make_engine
+from tests.support.checkpoints import DATA, MASK, copy_checkpoint, random_prompt
+from tests.support.engines import make_engine, request, run
+from tests.support.traces import OWN_FAMILIES
 
 YARN = json.loads((DATA / "nemotron" / "config.json").read_text())["rope_parameters"]
 
@@ -78,6 +80,16 @@ def test_a_preset_or_a_flag_makes_another_loop_the_default(choice):
     model = description_of(DATA / "nemotron", **choice)
     assert (model.loop, model.defaults.threshold, list(model.rules)) == ("speculative", 0, [])
     assert "draft_adapter" in model.settings
+
+
+@pytest.mark.parametrize(
+    "preset", [each for each in PRESETS if each.family in OWN_FAMILIES], ids=lambda each: each.name
+)
+def test_each_preset_gives_an_answer(preset):
+    defaults = description_of(DATA / preset.family, preset=preset.name).defaults
+    settings = {field.name: value for field, value in defaults.ListFields()}
+    [token_ids] = run(make_engine(preset.family), [request(random_prompt(28), 4, **settings)])
+    assert len(token_ids) == 4
 
 
 def test_the_draft_adapter_may_be_absent_but_not_damaged(tmp_path):

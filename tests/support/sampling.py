@@ -11,8 +11,8 @@ from demask_shard.models.model import Cache
 from demask_shard.running.runner import Runner
 
 
-def summaries_of(logits, head_inputs, mask_id, kept=None):
-    """The head and the embedding are identities, so a token's state is its logits."""
+def summaries_of(logits, head_inputs, mask_id):
+    """The head is the identity, so a token's state is its logits."""
     size = logits.shape[1]
     device = torch.device("cpu")
     tables = SimpleNamespace(
@@ -20,10 +20,9 @@ def summaries_of(logits, head_inputs, mask_id, kept=None):
         mask_id=mask_id,
         logit_cap=None,
         head=Weight(torch.eye(size)),
-        embedding=torch.eye(size),
     )
     backend = Backend(device=device, dtype=torch.float32, kernels=kernels_for(device))
-    runner = Runner(SimpleNamespace(tables=tables, backend=backend), Cache([], kept))
+    runner = Runner(SimpleNamespace(tables=tables, backend=backend), Cache([], kept=None))
     runner.launch_head([head_inputs])
     [wave] = runner._waves
     return wave.in_row_order(runner._run_head(logits, wave).numpy())
