@@ -7,7 +7,7 @@ import numpy as np
 
 from demask_shard.running.packing import pack
 from demask_shard.running.runner import Runner
-from demask_shard.step.controls import Controls, Measure
+from demask_shard.step.controls import Adjustments, Controls, CutOffs, Measure
 from demask_shard.step.pages import PAGE_SIZE, PageTable, pages_for
 from demask_shard.step.rows import greedy_rows
 from demask_shard.step.segments import Segment, Visibility
@@ -30,5 +30,9 @@ def warm_up(runner: Runner, tokens: int, measures: Sequence[Measure]) -> None:
     if runner.cache.kept is not None:
         sampled = sampled._replace(keep_slots=np.zeros_like(greedy.keep_slots))
     runner.run(inputs, sampled)
+    all_rows = slice(len(sampled.tokens))
     for measure in measures:
-        runner.run(inputs, sampled, [Controls(slice(len(sampled.tokens)), measure=measure)])
+        runner.run(inputs, sampled, [Controls(all_rows, measure=measure)])
+    one_adjustment = Adjustments(np.zeros(1, np.int32), *np.ones((3, 1), np.float32))
+    steering = Controls(all_rows, CutOffs(top_p=0.9), one_adjustment, wants_details=True)
+    runner.run(inputs, sampled, [steering])

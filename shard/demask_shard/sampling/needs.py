@@ -17,6 +17,7 @@ from demask_shard.step.rows import NO_BIAS, HeadInputs, HostRows, Rows, Summarie
 from demask_shard.step.segments import Array
 
 MOST_LOGITS = 64 << 20  # stored at once: 384 rows of LLaDA2's, or one block of DiffusionGemma's
+MOST_ROWS = 32_768  # in a chunk, because a CUDA grid's second axis ends at 65,535
 ROW_TILE = 128  # A chunk costs as much as if its rows were rounded up to a multiple of this.
 NO_ADJUSTMENTS: HostAdjustments = Adjustments(np.zeros(0, np.int32), *np.zeros((3, 0), np.float32))
 
@@ -152,11 +153,12 @@ def _stored_slices(need: Need, ranks: int) -> int:
 
 
 def _chunk_size(rows: int, vocab_size: int) -> int:
-    """Makes as few chunks as MOST_LOGITS allows, of about one size.
+    """Makes as few chunks as MOST_LOGITS and MOST_ROWS allow, of about one size.
 
     The reason is that every chunk reads the whole head.
     """
     tiles = math.ceil(rows / ROW_TILE)
-    most_tiles = max(1, MOST_LOGITS // vocab_size // ROW_TILE)
+    most_rows = min(MOST_LOGITS // vocab_size, MOST_ROWS)
+    most_tiles = max(1, most_rows // ROW_TILE)
     chunks = max(1, math.ceil(tiles / most_tiles))
     return math.ceil(tiles / chunks) * ROW_TILE
