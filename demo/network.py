@@ -7,11 +7,11 @@ import json
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-VOCAB_SIZE = 768
+VOCAB_SIZE = 1024
 HIDDEN_SIZE = 192
 LAYERS = 6
 DENSE_LAYERS = 1
@@ -180,6 +180,14 @@ class Network(nn.Module):
                 f"model.layers.{index}.{name}": tensor for name, tensor in layer.published().items()
             }
         return tensors
+
+
+@torch.no_grad()
+def load_network(network: Network, directory: Path) -> None:
+    """Copy a checkpoint's weights in. If it has a smaller vocabulary, the other rows stay."""
+    stored = load_file(directory / "model.safetensors")
+    for name, tensor in network.published().items():
+        tensor[: len(stored[name])] = stored[name]
 
 
 def save_network(network: Network, directory: Path, pad_token_id: int) -> None:

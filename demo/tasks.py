@@ -1,4 +1,4 @@
-"""Generated tasks that have exactly one right answer, split into training and held-out prompts."""
+"""Three tasks that have exactly one right answer, split into training and held-out prompts."""
 
 import hashlib
 import itertools
@@ -6,6 +6,9 @@ import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
+
+Person = dict[str, Any]  # with the keys name, age, city and job
 
 NUMBERS = range(100)
 OPERANDS = range(1, 21)
@@ -87,17 +90,30 @@ def held_out(count: int, seed: int = 0) -> list[Example]:
     return list(examples.values())
 
 
-def _people_to_json(rng: random.Random) -> Example:
-    sentences, rows = [], []
-    for name in rng.sample(NAMES, _size(rng, short=range(1, 3), long=range(3, 5))):
+def random_people(rng: random.Random, count: int) -> tuple[list[Person], str]:
+    """That many people, and a sentence about each."""
+    people, sentences = [], []
+    for name in rng.sample(NAMES, count):
         job = rng.choice(JOBS)
         person = {"name": name, "age": rng.choice(AGES), "city": rng.choice(CITIES), "job": job}
-        article = "an" if job[0] in "aeiou" else "a"
-        sentences.append(rng.choice(SENTENCES).format(**person, a_job=f"{article} {job}"))
-        rows.append(f"  {json.dumps(person)}")
-    return Example(
-        "json", _phrase(rng, JSON_PROMPTS, " ".join(sentences)), "[\n" + ",\n".join(rows) + "\n]"
-    )
+        people.append(person)
+        sentences.append(sentence_about(person, rng.choice(SENTENCES)))
+    return people, " ".join(sentences)
+
+
+def sentence_about(person: Person, template: str) -> str:
+    article = "an" if person["job"][0] in "aeiou" else "a"
+    return template.format(**person, a_job=f"{article} {person['job']}")
+
+
+def json_in_rows(people: list[Person]) -> str:
+    rows = [f"  {json.dumps(person)}" for person in people]
+    return "[\n" + ",\n".join(rows) + "\n]"
+
+
+def _people_to_json(rng: random.Random) -> Example:
+    people, sentences = random_people(rng, _size(rng, short=range(1, 3), long=range(3, 5)))
+    return Example("json", phrase(rng, JSON_PROMPTS, sentences), json_in_rows(people))
 
 
 def _sort_numbers(rng: random.Random) -> Example:
@@ -109,7 +125,7 @@ def _sort_numbers(rng: random.Random) -> Example:
         else rng.sample(NUMBERS, size)
     )
     separator = rng.choice((", ", ", ", ", ", ",", " "))
-    prompt = _phrase(rng, SORT_PROMPTS, separator.join(map(str, numbers)))
+    prompt = phrase(rng, SORT_PROMPTS, separator.join(map(str, numbers)))
     return Example("sort", prompt, ", ".join(map(str, sorted(numbers))))
 
 
@@ -128,7 +144,7 @@ def _add_and_subtract(rng: random.Random) -> Example:
     if rng.random() < 0.2:
         expression = expression.replace(" ", "")
     lines.append(f"The answer is {total}.")
-    return Example("arithmetic", _phrase(rng, ARITHMETIC_PROMPTS, expression), "\n".join(lines))
+    return Example("arithmetic", phrase(rng, ARITHMETIC_PROMPTS, expression), "\n".join(lines))
 
 
 def _size(rng: random.Random, short: range, long: range) -> int:
@@ -136,7 +152,7 @@ def _size(rng: random.Random, short: range, long: range) -> int:
     return rng.choice(long if rng.random() < 0.75 else short)
 
 
-def _phrase(rng: random.Random, templates: tuple[str, ...], subject: str) -> str:
+def phrase(rng: random.Random, templates: tuple[str, ...], subject: str) -> str:
     """A prompt about `subject`.
 
     Its opening capital and closing punctuation vary as a typist's do.

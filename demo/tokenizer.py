@@ -1,12 +1,16 @@
-"""The demo model's byte-level BPE tokenizer and chat template."""
+"""The demo model's byte-level BPE tokenizer."""
 
 import itertools
 import json
+import re
+from collections import Counter
 from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from demo import tasks
+from demo.lessons import lessons
+from demo.template import CALL_MARKERS, CHAT_TEMPLATE, render_prompt
 
 END_OF_TEXT = "<|endoftext|>"
 END_OF_TURN = "<|role_end|>"
@@ -14,14 +18,7 @@ MASK = "<|mask|>"
 SPECIAL_TOKENS = (END_OF_TEXT, MASK, END_OF_TURN, "<role>", "</role>")  # These take the first ids.
 END_OF_TEXT_ID = SPECIAL_TOKENS.index(END_OF_TEXT)
 MASK_ID = SPECIAL_TOKENS.index(MASK)
-
-CHAT_TEMPLATE = (
-    "{% for message in messages %}"
-    "<role>{{ 'HUMAN' if message['role'] == 'user' else message['role'] | upper }}</role>"
-    "{{ message['content'] }}<|role_end|>"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}<role>ASSISTANT</role>{% endif %}"
-)
+_MARKER = re.compile("|".join(map(re.escape, (*SPECIAL_TOKENS, *CALL_MARKERS))))
 
 # Text is cut into these pieces, and BPE runs until each piece of the tasks is one token. Names and
 # numbers take no leading space, so they are the same token in a prompt and in its answer.
@@ -35,13 +32,8 @@ _PIECES = (
 )
 
 
-def chat_prompt(message: str) -> str:
-    """What `CHAT_TEMPLATE` renders for one user message."""
-    return f"<role>HUMAN</role>{message}{END_OF_TURN}<role>ASSISTANT</role>"
-
-
 def build_tokenizer(vocab_size: int) -> Tokenizer:
-    """A tokenizer of at most `vocab_size` tokens, fitted to the training examples."""
+    """A tokenizer of at most `vocab_size` tokens, fitted to the three tasks."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -61,6 +53,32 @@ def build_tokenizer(vocab_size: int) -> Tokenizer:
     )
     tokenizer.train_from_iterator(texts, trainer)
     return tokenizer
+
+
+def with_lesson_words(tokenizer: Tokenizer, vocab_size: int) -> Tokenizer:
+    """Adds the markers of a call, and the commonest pieces of all lessons as whole tokens.
+
+    They come after the tasks' tokens, whose ids callers may have stored.
+    """
+    description = json.loads(tokenizer.to_str())
+    vocabulary = description["model"]["vocab"]
+    for marker in CALL_MARKERS:
+        vocabulary[marker] = len(vocabulary)
+
+    counts = Counter[str]()
+    for lesson in itertools.islice(lessons(seed=0), 20_000):
+        text = render_prompt(lesson.messages, lesson.tools) + lesson.reply
+        for between in _MARKER.split(text):
+            counts.update(piece for piece, _ in tokenizer.pre_tokenizer.pre_tokenize_str(between))
+    new_pieces = [piece for piece, _ in counts.most_common() if piece not in vocabulary]
+    for piece in new_pieces[: vocab_size - len(vocabulary)]:
+        vocabulary[piece] = len(vocabulary)
+
+    # With this, a piece that is in the vocabulary needs no merges that lead to it.
+    description["model"]["ignore_merges"] = True
+    extended = Tokenizer.from_str(json.dumps(description))
+    extended.add_tokens(list(CALL_MARKERS))
+    return extended
 
 
 def save_tokenizer(tokenizer: Tokenizer, directory: Path) -> None:

@@ -14,19 +14,22 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
 from demo import tasks
-from demo.network import VOCAB_SIZE, Network, save_network
+from demo.lessons import Lesson, lessons
+from demo.network import VOCAB_SIZE, Network, load_network, save_network
+from demo.template import render_prompt
 from demo.tokenizer import (
     END_OF_TEXT_ID,
     END_OF_TURN,
     MASK_ID,
     build_tokenizer,
-    chat_prompt,
     save_tokenizer,
+    with_lesson_words,
 )
 
 BLOCK = 32
-BLOCKS = 7  # Room for the longest prompt with its answer.
+BLOCKS = 8  # The few lessons that need more are left out.
 CANVAS = BLOCKS * BLOCK
+SPARE_IDS = 16  # Like published models, it has more ids than its tokenizer.
 
 Batch = tuple[Tensor, Tensor, Tensor]
 """Clean ids, the same ids with masks, and each position's share of the loss.
@@ -45,18 +48,28 @@ class Batches(Dataset[Batch]):
     def __getitem__(self, step: int) -> Batch:
         clean = torch.full((self.size, CANVAS), END_OF_TEXT_ID)
         generated = torch.zeros(self.size, CANVAS, dtype=torch.bool)
-        for row, example in enumerate(itertools.islice(tasks.training(seed=step), self.size)):
-            prompt = self.tokenizer.encode(chat_prompt(example.prompt)).ids
-            ids = prompt + self.tokenizer.encode(example.answer + END_OF_TURN).ids
+        encoded = (self._encode(lesson) for lesson in lessons(seed=step))
+        fitting = ((ids, given) for ids, given in encoded if given < len(ids) <= CANVAS)
+        for row, (ids, given) in enumerate(itertools.islice(fitting, self.size)):
             clean[row, : len(ids)] = torch.tensor(ids)
-            # A decoder fills whole blocks, so the padding of the answer's last block is learned
-            # too.
-            generated[row, len(prompt) : len(ids) + -len(ids) % BLOCK] = True
+            # A decoder fills whole blocks, so the padding of the reply's last block is learned too.
+            generated[row, given : len(ids) + -len(ids) % BLOCK] = True
         masked = generated & draw_masks(self.size)
         # Averaging within each block stands for the objective's 1 / (mask rate) weight.
         by_block = masked.view(self.size, BLOCKS, BLOCK)
         weights = (by_block / by_block.sum(-1, keepdim=True).clamp(min=1)).flatten(1)
         return clean, clean.masked_fill(masked, MASK_ID), weights / weights.sum()
+
+    def _encode(self, lesson: Lesson) -> tuple[list[int], int]:
+        """The ids of the prompt and the reply, and how many of them are given and not learned."""
+        prompt = self.tokenizer.encode(render_prompt(lesson.messages, lesson.tools)).ids
+        reply = self.tokenizer.encode(lesson.reply + END_OF_TURN).ids
+        given = len(prompt)
+        if lesson.usual_reply not in (None, lesson.reply):
+            usual = self.tokenizer.encode(lesson.usual_reply).ids
+            differs = [own != other for own, other in zip(reply, usual, strict=False)]
+            given += differs.index(True) + 1
+        return prompt + reply, given
 
 
 def draw_masks(rows: int) -> Tensor:
@@ -148,17 +161,20 @@ def main() -> None:
         "--output", type=Path, required=True, help="folder to write the checkpoint to"
     )
     parser.add_argument(
-        "--seconds", type=float, default=170, help="training time; the default suits an H100"
+        "--seconds", type=float, default=300, help="training time; the default suits an H100"
     )
+    parser.add_argument("--start-from", type=Path, help="a checkpoint whose training to go on with")
     parser.add_argument("--batch-size", type=int, default=144, help="examples per step")
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
 
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    tokenizer = build_tokenizer(VOCAB_SIZE)
+    tokenizer = with_lesson_words(build_tokenizer(VOCAB_SIZE), VOCAB_SIZE - SPARE_IDS)
     network = Network()
     embed_numbers(network, tokenizer)
+    if arguments.start_from:
+        load_network(network, arguments.start_from)
     network.to(device)
     if device.type == "cuda":
         # Layers of one kind share their compiled code, which keeps compilation short.

@@ -9,7 +9,8 @@ import pytest
 
 from demask import AsyncClient, DemaskError, Hole
 from demask_common.settings import Settings
-from demo.tokenizer import build_tokenizer, chat_prompt, save_tokenizer
+from demo.template import render_prompt
+from demo.tokenizer import build_tokenizer, save_tokenizer
 from tests.conftest import SHARED_STEP_TIMEOUT
 from tests.support.checkpoints import MASK, copy_checkpoint, random_prompt, reference_flags
 from tests.support.engines import make_engine
@@ -89,7 +90,7 @@ def test_a_gap_that_is_longer_than_a_step_is_read_like_a_prompt():
 
 
 def test_the_demo_model_fills_a_form(demo):
-    prompt = chat_prompt("Convert to JSON: Mia, 27, is a pilot in Tokyo.")
+    prompt = render_prompt(user("Convert to JSON: Mia, 27, is a pilot in Tokyo."), tools=[])
     parts = [prompt + '[\n  {"name": "', Hole(1), '", "age": 27, "city": "', Hole(9)]
 
     async def infill():

@@ -14,10 +14,12 @@ from demask_shard.decoding.rules import RULES
 from demask_shard.models.loading.checkpoint import DEMO_MODEL
 from demask_shard.scheduling.messages import Failure
 from demo import tasks
-from demo.tokenizer import MASK_ID, chat_prompt
+from demo.template import render_prompt
+from demo.tokenizer import MASK_ID
 from tests.support.checkpoints import EOS, MASK, llama_checkpoint, random_prompt
 from tests.support.engines import answers, join_updates, make_engine, request
 from tests.support.grammars import PEOPLE, PERSON, Vocabulary, random_schema, small_vocabulary
+from tests.support.servers import user
 from tests.support.ways import OWN_WAYS
 
 SMOOTHED = {"cache": "dual", "prefix_look": 4, "after_look": 4, "cont_weight": 0.3}
@@ -44,7 +46,7 @@ class Model:
 
     def request(self, prompt, grammar="", max_tokens=96, **settings):
         if isinstance(prompt, str):
-            prompt = self.vocabulary.encode(chat_prompt(prompt))
+            prompt = self.vocabulary.encode(render_prompt(user(prompt), tools=[]))
         stop_ids = self.vocabulary.stop_ids
         return request(prompt, max_tokens, stop_ids, logprobs=True, grammar=grammar, **settings)
 
