@@ -7,6 +7,7 @@ import click
 
 from benchmarks.full_attention import HEADER, report
 from demask_launcher.child import serving
+from demask_launcher.load import Workload
 from demask_shard.models.loading.checkpoint import Checkpoint
 
 SHAPES = Path(__file__).parent / "shapes"
@@ -19,6 +20,17 @@ NAMES = (
     "fast-dllm-7b",
 )
 CONTEXT_LENGTH = 32_000
+LONGEST_BLOCK = 256  # DiffusionGemma's
+
+
+def workloads(context_length: int) -> list[Workload]:
+    """The last has a prompt that all but fills the context."""
+    long_prompt = context_length - LONGEST_BLOCK
+    return [
+        Workload(requests=1, max_tokens=64, runs=2),
+        Workload(requests=16, max_tokens=64, runs=1),
+        Workload(requests=1, prompt_tokens=long_prompt, max_tokens=8, runs=1, warmup_runs=0),
+    ]
 
 
 @click.command(help=__doc__)
@@ -29,7 +41,7 @@ def main(folders: tuple[Path, ...]) -> None:
         checkpoint = Checkpoint(str(folder))
         context_length = min(CONTEXT_LENGTH, checkpoint.config.max_positions)
         with serving(model=folder, load_format="random", context_length=context_length) as address:
-            asyncio.run(report(checkpoint, address, request_counts=(1, 16)))
+            asyncio.run(report(checkpoint, address, workloads(context_length)))
 
 
 if __name__ == "__main__":

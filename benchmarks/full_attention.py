@@ -14,8 +14,9 @@ from demask_launcher.load import Workload, measure
 from demask_shard.models.loading.checkpoint import Checkpoint
 
 BYTES_PER_SECOND = 3.1e12  # what an H100 streams from its memory
+WORKLOADS = [Workload(requests=requests, runs=2) for requests in (1, 8)]
 HEADER = (
-    "| Shape | Requests | ms per step | Weight-read limit, ms | Experts per layer |\n"
+    "| Shape | Requests x prompt | ms per step | Weight-read limit, ms | Experts per layer |\n"
     "|---|---|---|---|---|"
 )
 
@@ -34,15 +35,16 @@ def weight_read_ms(checkpoint: Checkpoint, experts_touched: float, keeps_embeddi
     return 1000 * 2 * weights / BYTES_PER_SECOND
 
 
-async def report(checkpoint: Checkpoint, address: str, request_counts: Sequence[int]) -> None:
+async def report(checkpoint: Checkpoint, address: str, workloads: Sequence[Workload]) -> None:
     async with AsyncClient(address) as client:
         model = await client.model_info()
         keeps_embeddings = model.defaults.cont_weight > 0 or model.loop == "canvas"
-        for requests in request_counts:
-            result = await measure(client, Workload(requests=requests, runs=2), {})
+        for workload in workloads:
+            result = await measure(client, workload, {})
             experts = result["experts_touched"]
             print(
-                f"| {checkpoint.name} | {requests} | {result['ms_per_step']:.1f} "
+                f"| {checkpoint.name} | {workload.requests} x {workload.prompt_tokens:,} "
+                f"| {result['ms_per_step']:.1f} "
                 f"| {weight_read_ms(checkpoint, experts, keeps_embeddings):.1f} | {experts:.0f} |"
             )
 
@@ -52,7 +54,7 @@ def main() -> None:
     for name in ("llada-8b", "llada-moe"):
         folder = Path(__file__).parent / "shapes" / name
         with serving(model=folder, load_format="random", device="cuda") as address:
-            asyncio.run(report(Checkpoint(str(folder)), address, (1, 8)))
+            asyncio.run(report(Checkpoint(str(folder)), address, WORKLOADS))
 
 
 if __name__ == "__main__":
