@@ -52,3 +52,12 @@ def test_every_row_goes_once_through_what_it_needs_and_no_more_and_comes_back_in
             chunk.need is Need.GREEDY
             or (chunk.rows.stop - chunk.rows.start) * VOCABULARY <= MOST_LOGITS
         )
+
+
+@given(rows=st.integers(1, 200_000), vocabulary=st.sampled_from([1, 512, VOCABULARY, 262_144]))
+def test_stored_logits_fit_in_memory_and_in_a_grid_even_for_greedy_rows(rows, vocabulary):
+    inputs = HeadInputs(greedy_rows(np.arange(rows)), bitmasks={})
+    chunks = group_by_need(inputs, vocabulary, fused_head=False).chunks
+    sizes = [chunk.rows.stop - chunk.rows.start for chunk in chunks]
+    assert sum(sizes) == rows
+    assert max(sizes) <= min(MOST_LOGITS // vocabulary, 65_535)

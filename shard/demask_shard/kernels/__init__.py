@@ -42,6 +42,7 @@ class Kernels:
     run_experts: Callable[[Tensor, Weight, Weight, Routing, str], ExpertOutputs]
     sum_experts: Callable[[ExpertOutputs], Tensor]
 
+    fuses_head: Callable[[Weight], bool]
     summarize_greedily: Callable[[Tensor, Weight, int, int], Tensor]
     summarize_logits: Callable[[Tensor, Rows[Tensor], int, int], Tensor]
     merge_summaries: Callable[[Tensor], Tensor]

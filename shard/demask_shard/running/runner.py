@@ -45,7 +45,8 @@ class Runner:
     def launch_head(self, waves: Sequence[HeadInputs]) -> None:
         """Every wave has at least one row."""
         vocab_size, ranks = len(self.model.tables.token_ids), self.model.backend.group.size
-        self._waves = [group_by_need(wave, vocab_size, ranks) for wave in waves]
+        fused_head = self._sampler.has_fused_head
+        self._waves = [group_by_need(wave, vocab_size, ranks, fused_head) for wave in waves]
 
     def collect(self, meanwhile: Callable[[], None] = lambda: None) -> Iterator[Summaries]:
         """Yields each wave's summaries.

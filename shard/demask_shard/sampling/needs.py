@@ -25,7 +25,7 @@ NO_ADJUSTMENTS: HostAdjustments = Adjustments(np.zeros(0, np.int32), *np.zeros((
 class Need(enum.IntFlag):
     """GREEDY and LOGITS stand alone. The other flags combine, and each implies stored logits."""
 
-    GREEDY = 0  # No logits are stored.
+    GREEDY = 0  # A fused head stores no logits for it.
     LOGITS = 1  # The row has a temperature or biases.
     EXPECTED_EMBEDDING = 2  # Its whole distribution is also multiplied with the embedding.
     ADJUSTMENTS = 4
@@ -76,8 +76,10 @@ class GroupedRows(NamedTuple):
         return summaries if self.places is None else summaries.take(self.places, axis=0)
 
 
-def group_by_need(inputs: HeadInputs, vocab_size: int, ranks: int = 1) -> GroupedRows:
-    """`vocab_size` counts one rank's token ids."""
+def group_by_need(
+    inputs: HeadInputs, vocab_size: int, ranks: int = 1, fused_head: bool = True
+) -> GroupedRows:
+    """`vocab_size` counts one rank's token ids. A fused head stores no logits for greedy rows."""
     needs = _needs_of(inputs)
     chunks = []
     first = 0
@@ -86,7 +88,9 @@ def group_by_need(inputs: HeadInputs, vocab_size: int, ranks: int = 1) -> Groupe
             continue
         need = Need(value)
         end = first + count
-        size = _chunk_size(count, vocab_size * _stored_slices(need, ranks)) if need else count
+        size = count
+        if need is not Need.GREEDY or not fused_head:
+            size = _chunk_size(count, vocab_size * _stored_slices(need, ranks))
         for start in range(first, end, size):
             chunks.append(RowChunk(slice(start, min(start + size, end)), need))
         first = end

@@ -35,6 +35,7 @@ class Sampler:
         self._kernels = backend.kernels
         self._group = backend.group
         self._measurer = Measurer(tables.token_ids, backend)
+        self.has_fused_head = backend.kernels.fuses_head(tables.head) and not tables.logit_cap
 
     def summarize(self, states: Tensor, wave: DeviceRows, chunks: list[RowChunk]) -> Tensor:
         """A wave's summaries and any details, from the [T, D] final states of the step."""
@@ -60,7 +61,18 @@ class Sampler:
         summaries = self._summarize_logits(logits, rows)
         if need in (Need.GREEDY, Need.LOGITS):
             return summaries
+        return self._refine(summaries, logits, rows, wave, chunk)
 
+    def _refine(
+        self,
+        summaries: Tensor,
+        logits: Tensor,
+        rows: Rows[Tensor],
+        wave: DeviceRows,
+        chunk: RowChunk,
+    ) -> Tensor:
+        """Takes the summaries of the model's own logits, and meets the chunk's further needs."""
+        need = chunk.need
         log_norm = summaries[:, COLUMN.log_norm, None]
         changed = logits.clone() if need.copies_logits else logits
         if need & (Need.ADJUSTMENTS | Need.BITMASK):
@@ -96,8 +108,8 @@ class Sampler:
 
         if Need.EXPECTED_EMBEDDING in need:
             assert self._kept is not None
-            probabilities = logits.sub_(log_norm).exp_().to(states.dtype)
-            expected = kernels.expected_embeddings(probabilities, tables.embedding)
+            probabilities = logits.sub_(log_norm).exp_().to(self._kept.dtype)
+            expected = self._kernels.expected_embeddings(probabilities, self._tables.embedding)
             self._kept[rows.keep_slots] = self._group.all_reduce(expected)
         return torch.cat([summaries, details], dim=1) if details.shape[1] else summaries
 

@@ -10,7 +10,7 @@ from demask_shard.kernels.cuda.attention_plan import plan_attention
 from demask_shard.kernels.cuda.controls import adjust_logits, cut_candidates
 from demask_shard.kernels.cuda.entropy import entropy
 from demask_shard.kernels.cuda.experts import run_experts
-from demask_shard.kernels.cuda.head import summarize_greedily
+from demask_shard.kernels.cuda.head import fuses_head, summarize_greedily
 from demask_shard.kernels.cuda.placement import place_tokens
 from demask_shard.kernels.cuda.pointwise import add_rms_norm, blend_inputs, gate, sum_experts
 from demask_shard.kernels.cuda.products import (
@@ -33,6 +33,7 @@ __all__ = [
     "entropy",
     "expected_embeddings",
     "fix_cublas_summation_order",
+    "fuses_head",
     "gate",
     "linear",
     "linear_float32",

@@ -24,14 +24,15 @@ LARGE_TILE = Tile(tokens=128, outputs=256, inputs=64, warps=8, stages=4)
 FLOAT32_TILE = Tile(tokens=16, outputs=128, inputs=16, warps=4, stages=1)
 
 
+def fuses_head(head: Weight) -> bool:
+    # Descriptors need TMA, and rows that are aligned to 16 bytes.
+    is_aligned = head.values.shape[1] * head.values.itemsize % 16 == 0
+    return device_info(head.values.device).has_tma and is_aligned and head.scales is None
+
+
 def summarize_greedily(states: Tensor, head: Weight, first_id: int, mask_id: int) -> Tensor:
     rows, width = states.shape
-    # Descriptors need TMA, and rows that are aligned to 16 bytes.
-    if (
-        not device_info(states.device).has_tma
-        or width * states.itemsize % 16
-        or head.scales is not None
-    ):
+    if not fuses_head(head):
         return _summarize_stored_logits(states, head, first_id, mask_id)
 
     tile = _choose_tile(states)

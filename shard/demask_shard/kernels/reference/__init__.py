@@ -17,6 +17,7 @@ from demask_shard.kernels.reference.pointwise import (
 from demask_shard.kernels.reference.products import expected_embeddings, linear, linear_float32
 from demask_shard.kernels.reference.sampling import (
     entropy,
+    fuses_head,
     merge_summaries,
     summarize_greedily,
     summarize_logits,
@@ -30,6 +31,7 @@ __all__ = [
     "cut_candidates",
     "entropy",
     "expected_embeddings",
+    "fuses_head",
     "gate",
     "linear",
     "linear_float32",

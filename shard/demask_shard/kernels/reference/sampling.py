@@ -12,6 +12,11 @@ from demask_shard.step.noise import gumbel
 from demask_shard.step.rows import COLUMN, Rows, Summary
 
 
+def fuses_head(head: Weight) -> bool:
+    """Whether `summarize_greedily` does without storing its rows' logits."""
+    return False
+
+
 def summarize_greedily(states: Tensor, head: Weight, first_id: int, mask_id: int) -> Tensor:
     """Summarises [R, D] states under the [V, D] head, for rows without a temperature or biases."""
     logits = linear_float32(states, head)
