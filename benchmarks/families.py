@@ -5,9 +5,11 @@ from pathlib import Path
 
 import click
 
-from benchmarks.full_attention import HEADER, report
+from benchmarks.full_attention import time_step
+from benchmarks.tables import table
+from demask import AsyncClient
 from demask_launcher.child import serving
-from demask_launcher.load import Workload
+from demask_launcher.load import Workload, measure
 from demask_shard.models.loading.checkpoint import Checkpoint
 
 SHAPES = Path(__file__).parent / "shapes"
@@ -21,27 +23,36 @@ NAMES = (
 )
 CONTEXT_LENGTH = 32_000
 LONGEST_BLOCK = 256  # DiffusionGemma's
+WORKLOADS = [Workload(requests=requests, max_tokens=64, runs=1) for requests in (1, 16)]
 
 
-def workloads(context_length: int) -> list[Workload]:
-    """The last has a prompt that all but fills the context."""
-    long_prompt = context_length - LONGEST_BLOCK
-    return [
-        Workload(requests=1, max_tokens=64, runs=2),
-        Workload(requests=16, max_tokens=64, runs=1),
-        Workload(requests=1, prompt_tokens=long_prompt, max_tokens=8, runs=1, warmup_runs=0),
-    ]
+async def row_of(checkpoint: Checkpoint, address: str, context_length: int) -> dict[str, str]:
+    row = {"Shape": checkpoint.name}
+    async with AsyncClient(address) as client:
+        for workload in WORKLOADS:
+            step = await time_step(checkpoint, client, workload)
+            cell = f"{step.milliseconds:.1f} / {step.limit:.1f} / {step.experts:.0f}"
+            row[f"{workload.requests} x 256: ms per step / limit / experts"] = cell
+        # This prompt all but fills the context.
+        prompt_tokens = context_length - LONGEST_BLOCK
+        long = Workload(
+            requests=1, prompt_tokens=prompt_tokens, max_tokens=1, runs=1, warmup_runs=0
+        )
+        result = await measure(client, long, {})
+    row["Longest prompt: first token, s"] = f"{result['latency_ms']['p50'] / 1000:.1f}"
+    return row
 
 
 @click.command(help=__doc__)
 @click.argument("folders", nargs=-1, type=click.Path(exists=True, path_type=Path))
 def main(folders: tuple[Path, ...]) -> None:
-    print(HEADER)
+    rows = []
     for folder in folders or [SHAPES / name for name in NAMES]:
         checkpoint = Checkpoint(str(folder))
         context_length = min(CONTEXT_LENGTH, checkpoint.config.max_positions)
         with serving(model=folder, load_format="random", context_length=context_length) as address:
-            asyncio.run(report(checkpoint, address, workloads(context_length)))
+            rows.append(asyncio.run(row_of(checkpoint, address, context_length)))
+    print(table(rows))
 
 
 if __name__ == "__main__":

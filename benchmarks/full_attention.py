@@ -5,8 +5,8 @@ The weights are random.
 
 import asyncio
 import math
-from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from demask import AsyncClient
 from demask_launcher.child import serving
@@ -14,11 +14,16 @@ from demask_launcher.load import Workload, measure
 from demask_shard.models.loading.checkpoint import Checkpoint
 
 BYTES_PER_SECOND = 3.1e12  # what an H100 streams from its memory
-WORKLOADS = [Workload(requests=requests, runs=2) for requests in (1, 8)]
 HEADER = (
-    "| Shape | Requests x prompt | ms per step | Weight-read limit, ms | Experts per layer |\n"
+    "| Shape | Requests | ms per step | Weight-read limit, ms | Experts per layer |\n"
     "|---|---|---|---|---|"
 )
+
+
+class Step(NamedTuple):
+    milliseconds: float
+    limit: float  # the milliseconds that reading its weights takes
+    experts: float  # touched per layer
 
 
 def weight_read_ms(checkpoint: Checkpoint, experts_touched: float, keeps_embeddings: bool) -> float:
@@ -35,17 +40,22 @@ def weight_read_ms(checkpoint: Checkpoint, experts_touched: float, keeps_embeddi
     return 1000 * 2 * weights / BYTES_PER_SECOND
 
 
-async def report(checkpoint: Checkpoint, address: str, workloads: Sequence[Workload]) -> None:
+async def time_step(checkpoint: Checkpoint, client: AsyncClient, workload: Workload) -> Step:
+    model = await client.model_info()
+    keeps_embeddings = model.defaults.cont_weight > 0 or model.loop == "canvas"
+    result = await measure(client, workload, {})
+    experts = result["experts_touched"]
+    limit = weight_read_ms(checkpoint, experts, keeps_embeddings)
+    return Step(result["ms_per_step"], limit, experts)
+
+
+async def report(checkpoint: Checkpoint, address: str) -> None:
     async with AsyncClient(address) as client:
-        model = await client.model_info()
-        keeps_embeddings = model.defaults.cont_weight > 0 or model.loop == "canvas"
-        for workload in workloads:
-            result = await measure(client, workload, {})
-            experts = result["experts_touched"]
+        for requests in (1, 8):
+            step = await time_step(checkpoint, client, Workload(requests=requests, runs=2))
             print(
-                f"| {checkpoint.name} | {workload.requests} x {workload.prompt_tokens:,} "
-                f"| {result['ms_per_step']:.1f} "
-                f"| {weight_read_ms(checkpoint, experts, keeps_embeddings):.1f} | {experts:.0f} |"
+                f"| {checkpoint.name} | {requests} | {step.milliseconds:.1f} "
+                f"| {step.limit:.1f} | {step.experts:.0f} |"
             )
 
 
@@ -54,7 +64,7 @@ def main() -> None:
     for name in ("llada-8b", "llada-moe"):
         folder = Path(__file__).parent / "shapes" / name
         with serving(model=folder, load_format="random", device="cuda") as address:
-            asyncio.run(report(Checkpoint(str(folder)), address, WORKLOADS))
+            asyncio.run(report(Checkpoint(str(folder)), address))
 
 
 if __name__ == "__main__":
