@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from demask import DemaskError, Reason
-from tests.support.agent_model import ABOUT_MIA, MIA, RESULT
+from tests.support.agent_model import ABOUT_MIA, MIA, SORT
 from tests.support.batches import jsonl, records_of
 from tests.support.grammars import PEOPLE, PERSON
 from tests.support.servers import Stack, all_gone, frozen, run_demask, user, wait_until
@@ -20,7 +20,7 @@ MIA_IN_ROME = [MIA["people"][0] | {"city": "Rome"}]
 
 def compiler_of(stack):
     """The router's one child, which it has once it has compiled a grammar."""
-    stack.client.generate(user(RESULT), choice=["a"])
+    stack.client.generate(user(SORT), choice=["a"])
     wait_until(lambda: len(stack.router.descendants()) == 1)
     return stack.router.descendants()[0]
 
@@ -60,7 +60,7 @@ def test_any_key_order_lets_the_model_keep_its_own(demo):
     ],
 )
 def test_a_regex_a_choice_and_a_grammar_hold(demo, constraint, pattern):
-    reply = demo.client.generate(user(RESULT), **constraint)
+    reply = demo.client.generate(user(SORT), **constraint)
     assert re.fullmatch(pattern, reply.text)
     assert reply.finish_reason == "stop"
 
@@ -83,12 +83,11 @@ def nested(depth):
         ({"json_schema": {"name": "x", "schema": {}}}, "json_schema", "the schema itself"),
         ({"regex": "a", "choice": ["a"]}, "choice", "one constraint"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos", "stop id"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "no tools"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_name(demo, options, field, words):
     with pytest.raises(DemaskError) as raised:
-        demo.client.generate(user(RESULT), **options)
+        demo.client.generate(user(SORT), **options)
     assert (raised.value.code.name, raised.value.field) == ("INVALID_ARGUMENT", field)
     assert words in raised.value.message
 
@@ -96,9 +95,9 @@ def test_what_cannot_be_enforced_is_refused_by_name(demo, options, field, words)
 def test_other_requests_go_on_while_a_grammar_waits_for_the_compiler(demo):
     with ThreadPoolExecutor() as threads:
         with frozen(compiler_of(demo)):
-            waiting = threads.submit(demo.client.generate, user(RESULT), choice=["new"])
-            assert demo.client.generate(user(RESULT)).finish_reason == "stop"
-            assert demo.client.generate(user(RESULT), choice=["a"]).text == "a"  # It is cached.
+            waiting = threads.submit(demo.client.generate, user(SORT), choice=["new"])
+            assert demo.client.generate(user(SORT)).finish_reason == "stop"
+            assert demo.client.generate(user(SORT), choice=["a"]).text == "a"  # It is cached.
             assert not waiting.done()
         assert waiting.result().text == "new"
 
@@ -107,15 +106,15 @@ def test_a_compiler_that_died_is_replaced(demo):
     compiler = compiler_of(demo)
     compiler.kill()
     wait_until(lambda: all_gone([compiler]))
-    assert demo.client.generate(user(RESULT), choice=["again"]).text == "again"
+    assert demo.client.generate(user(SORT), choice=["again"]).text == "again"
 
 
 def test_a_constraint_past_the_compilers_limits_is_refused_and_harms_no_other(demo):
     with pytest.raises(DemaskError) as raised:
-        demo.client.generate(user(RESULT), regex="((a{1000}){1000}){1000}")
+        demo.client.generate(user(SORT), regex="((a{1000}){1000}){1000}")
     assert (raised.value.reason, raised.value.field) == (Reason.INVALID_VALUE, "regex")
     assert "too complex" in raised.value.message
-    assert demo.client.generate(user(RESULT), choice=["fine"]).text == "fine"
+    assert demo.client.generate(user(SORT), choice=["fine"]).text == "fine"
 
 
 @pytest.mark.slow
@@ -138,3 +137,13 @@ def test_an_answer_under_a_schema_moves_between_shards_of_two_ranks():
         compiler = compiler_of(stack)
         stack.router.process.kill()
         wait_until(lambda: all_gone([compiler]))
+
+
+@pytest.mark.parametrize(
+    "keys", [("job", "city", "age", "name"), ("age", "name"), ("name", "city")]
+)
+def test_the_demo_model_follows_a_schemas_keys_and_their_order(demo, keys):
+    properties = {key: PERSON["properties"][key] for key in keys}
+    schema = PERSON | {"properties": properties, "required": keys}
+    reply = demo.client.generate(user(ABOUT_MIA), json_schema=schema)
+    assert list(json.loads(reply.text).items()) == [(key, MIA["people"][0][key]) for key in keys]

@@ -15,6 +15,8 @@ from tests.support.agent_model import (
     PARAMETERS,
     RESULT,
     SAVE,
+    SORT,
+    SORTED,
     SUM,
     THOUGHT,
 )
@@ -99,40 +101,40 @@ def test_each_dialect_has_reasoning_apart_and_takes_it_back(api, messages_api, s
     extra = {"chat_template_kwargs": {}}
     turn = chat(api, stream, messages=user(SUM), extra_body=extra).message
     assert (turn.reasoning, turn.content) == (THOUGHT, AFTER_THOUGHT)
-    history = [*user(SUM), turn, *user(RESULT)]
-    assert chat(api, stream, messages=history).message.content == AFTER_RESULT
+    history = [*user(SUM), turn, *user(SORT)]
+    assert chat(api, stream, messages=history).message.content == SORTED
 
     response = respond(api, stream, input=SUM)
     assert (response.output[0].content[0].text, response.output_text) == (THOUGHT, AFTER_THOUGHT)
-    history = [*user(SUM), *response.output, *user(RESULT)]
-    assert respond(api, stream, input=history).output_text == AFTER_RESULT
+    history = [*user(SUM), *response.output, *user(SORT)]
+    assert respond(api, stream, input=history).output_text == SORTED
 
     thinking, text = message(messages_api, stream, messages=user(SUM)).content
     assert (thinking.thinking, text.text) == (THOUGHT, AFTER_THOUGHT)
-    history = [*user(SUM), {"role": "assistant", "content": [thinking, text]}, *user(RESULT)]
-    assert message(messages_api, stream, messages=history).content[0].text == AFTER_RESULT
+    history = [*user(SUM), {"role": "assistant", "content": [thinking, text]}, *user(SORT)]
+    assert message(messages_api, stream, messages=history).content[0].text == SORTED
 
 
 def test_each_client_parses_typed_output(api, messages_api):
-    fields = {"model": MODEL, "messages": user(RESULT)}
+    fields = {"model": MODEL, "messages": user(SORT)}
     completion = api.chat.completions.parse(**fields, response_format=Verdict)
-    response = api.responses.parse(model=MODEL, input=RESULT, text_format=Verdict)
+    response = api.responses.parse(model=MODEL, input=SORT, text_format=Verdict)
     reply = messages_api.parse(**fields, max_tokens=1000, output_format=Verdict)
     assert isinstance(response.output_parsed, Verdict)
     assert completion.choices[0].message.parsed == response.output_parsed == reply.parsed_output
 
 
 def test_each_dialect_says_how_its_answer_ended(api, messages_api):
-    response = api.responses.create(model=MODEL, input=RESULT, max_output_tokens=1)
+    response = api.responses.create(model=MODEL, input=SORT, max_output_tokens=1)
     type(response).model_validate(response.to_dict())
     assert (response.output_text, response.status) == ("7", "incomplete")
     assert response.incomplete_details.reason == "max_output_tokens"
 
-    cut = message(messages_api, False, messages=user(RESULT), max_tokens=1)
+    cut = message(messages_api, False, messages=user(SORT), max_tokens=1)
     assert (cut.content[0].text, cut.stop_reason) == ("7", "max_tokens")
-    stopped = message(messages_api, True, messages=user(RESULT), stop_sequences=[", 42"])
+    stopped = message(messages_api, True, messages=user(SORT), stop_sequences=[", 42"])
     assert (stopped.content[0].text, stopped.stop_sequence) == ("7, 15", ", 42")
-    counted = messages_api.count_tokens(model=MODEL, messages=user(RESULT))
+    counted = messages_api.count_tokens(model=MODEL, messages=user(SORT))
     assert counted.input_tokens == response.usage.input_tokens
 
 
@@ -141,10 +143,10 @@ def test_anthropics_client_brings_its_key_in_its_own_header(agent):
     with Server("router", keys, shard=(agent.shard.address,), http_port=0) as router:
         base_url = router.http_url.removesuffix("/v1")
         with anthropic.Anthropic(base_url=base_url, api_key="right") as client:
-            reply = message(client.messages, False, messages=user(RESULT))
-            assert reply.content[0].text == AFTER_RESULT
+            reply = message(client.messages, False, messages=user(SORT))
+            assert reply.content[0].text == SORTED
             with pytest.raises(anthropic.AuthenticationError):
-                message(client.with_options(api_key="wrong").messages, False, messages=user(RESULT))
+                message(client.with_options(api_key="wrong").messages, False, messages=user(SORT))
 
 
 @pytest.mark.parametrize(

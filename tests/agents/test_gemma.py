@@ -13,7 +13,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from demask_shard.models.loading.checkpoint import DEMO_MODEL
 from tests.agents.test_tools import COLOUR, PAINT, calls_of
 from tests.conftest import SHARED_STEP_TIMEOUT
-from tests.support.agent_model import ABOUT_MIA, MIA, RESULT, SAVE, SUM, THOUGHT
+from tests.support.agent_model import ABOUT_MIA, MIA, SAVE, SORT, SUM, THOUGHT
 from tests.support.servers import Stack, user
 
 MARKERS = ["<|channel>", "<channel|>", "<|think|>", "<|tool_call>", "<tool_call|>", '<|"|>']
@@ -82,7 +82,7 @@ def test_a_reply_and_a_stream_set_calls_and_thoughts_apart(gemma, prompt, option
 
 def test_a_forced_call_is_written_with_special_tokens(gemma):
     reply = gemma.client.generate(
-        user(RESULT), tools=[SAVE, PAINT], tool_choice=PAINT, logit_bias=against_white_space()
+        user(SORT), tools=[SAVE, PAINT], tool_choice=PAINT, logit_bias=against_white_space()
     )
     [(name, arguments)] = calls_of(reply)
     assert (name, reply.text, reply.finish_reason) == ("paint", "", "tool_calls")
@@ -96,7 +96,7 @@ def test_a_response_format_holds_after_the_channel(gemma, enable_thinking):
     with openai.OpenAI(base_url=gemma.router.http_url, api_key="unused", max_retries=0) as api:
         completion = api.chat.completions.create(
             model="gemma",
-            messages=user(RESULT),
+            messages=user(SORT),
             response_format={"type": "json_schema", "json_schema": {"name": "c", "schema": COLOUR}},
             logit_bias=against_white_space() | dict.fromkeys(channel_ids, 100),
             extra_body={

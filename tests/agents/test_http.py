@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openapi_spec_validator import validate
 
-from tests.support.agent_model import ABOUT_MIA, PARAMETERS, RESULT, SAVE
+from tests.support.agent_model import ABOUT_MIA, PARAMETERS, SAVE, SORT
 from tests.support.servers import user
 
 MODEL = "agent"
@@ -43,7 +43,7 @@ BODIES = {
         "input": [
             {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm"}]},
             {"type": "function_call", "call_id": "1", "name": "save", "arguments": "{}"},
-            {"type": "function_call_output", "call_id": "1", "output": RESULT},
+            {"type": "function_call_output", "call_id": "1", "output": SORT},
         ],
         "tools": [{"type": "function", "name": "save", "parameters": {"type": "object"}}],
         "text": {"format": {"type": "json_object"}},
@@ -56,14 +56,14 @@ BODIES = {
                 "role": "assistant",
                 "content": [{"type": "tool_use", "id": "1", "name": "save", "input": {}}],
             },
-            *user([{"type": "tool_result", "tool_use_id": "1", "content": RESULT}]),
+            *user([{"type": "tool_result", "tool_use_id": "1", "content": SORT}]),
         ],
         "tools": [{"name": "save", "input_schema": PARAMETERS}],
         "tool_choice": {"type": "any"},
         "max_tokens": 1,
     },
-    "/v1/messages/count_tokens": {"messages": user(RESULT), "thinking": {"type": "disabled"}},
-    "/tokenize": {"messages": user(RESULT), "tools": [SAVE], "return_token_strs": True},
+    "/v1/messages/count_tokens": {"messages": user(SORT), "thinking": {"type": "disabled"}},
+    "/tokenize": {"messages": user(SORT), "tools": [SAVE], "return_token_strs": True},
     "/detokenize": {"tokens": [5, 6]},
 }
 ODD_VALUES = [None, True, -1, 2**70, 0.5, "", "x", "\ud800", [], [[]], [{}], {}, {"type": []}]
@@ -122,23 +122,23 @@ def test_no_odd_value_in_a_body_is_the_servers_fault(agent, path, data):
 
 
 def test_tokenize_and_detokenize_agree_with_grpc(agent):
-    _, chat = post(agent, "/tokenize", {"messages": user(RESULT), "return_token_strs": True})
-    assert chat["tokens"] == agent.client.tokenize(user(RESULT))
+    _, chat = post(agent, "/tokenize", {"messages": user(SORT), "return_token_strs": True})
+    assert chat["tokens"] == agent.client.tokenize(user(SORT))
     assert chat["count"] == len(chat["tokens"]) == len(chat["token_strs"])
     _, text = post(agent, "/detokenize", {"tokens": chat["tokens"]})
-    assert text["prompt"] == f"<role>HUMAN</role>{RESULT}<|role_end|><role>ASSISTANT</role>"
+    assert text["prompt"] == f"<role>HUMAN</role>{SORT}<|role_end|><role>ASSISTANT</role>"
     assert post(agent, "/tokenize", text)[1]["tokens"] == chat["tokens"]
 
 
 def test_ids_steps_seed_and_drafts_come_over_http(agent, api):
     options = {"rule": "fixed", "steps": 16, "seed": 7}
-    expected = agent.client.generate(user(RESULT), logprobs=True, **options)
-    fields = {"model": MODEL, "messages": user(RESULT), "logprobs": True}
+    expected = agent.client.generate(user(SORT), logprobs=True, **options)
+    fields = {"model": MODEL, "messages": user(SORT), "logprobs": True}
     extra = options | {"return_token_ids": True}
     [choice] = api.chat.completions.create(**fields, extra_body=extra).choices
     assert (choice.token_ids, choice.fixed_at) == (expected.token_ids, expected.fixed_at)
     assert (choice.steps, choice.seed) == (expected.stats.steps, 7)
-    assert choice.prompt_token_ids == agent.client.tokenize(user(RESULT))
+    assert choice.prompt_token_ids == agent.client.tokenize(user(SORT))
 
     chunks = api.chat.completions.create(**fields, stream=True, extra_body=extra | {"drafts": True})
     choices = [chunk.choices[0] for chunk in chunks]
@@ -147,7 +147,7 @@ def test_ids_steps_seed_and_drafts_come_over_http(agent, api):
 
 
 def test_a_choice_names_the_stop_string_that_cut_it(api):
-    [choice] = api.chat.completions.create(model=MODEL, messages=user(RESULT), stop=", 42").choices
+    [choice] = api.chat.completions.create(model=MODEL, messages=user(SORT), stop=", 42").choices
     assert (choice.message.content, choice.stop_reason) == ("7, 15", ", 42")
 
 
@@ -165,7 +165,7 @@ def test_only_a_listed_origin_may_call_from_a_browser(agent, origin):
 
 
 def test_a_silent_stream_is_kept_alive_by_comments(agent):
-    body = {"messages": user(RESULT), "stream": True}
+    body = {"messages": user(SORT), "stream": True}
     connection = http.client.HTTPConnection(urlsplit(agent.router.http_url).netloc)
     with closing(connection):
         with agent.shard.engine_frozen():

@@ -133,7 +133,7 @@ def test_block_diffusion_refuses_a_suffix(demo):
         ([Hole(0)], {}, "parts[0]"),
         ([Hole(1), Hole(-5)], {}, "parts[1]"),
         ([Hole(1), [1]], {}, "parts[1]"),  # It is the mask's id.
-        ([Hole(1), [768]], {}, "parts[1]"),
+        ([Hole(1), [1024]], {}, "parts[1]"),
         ([Hole(1), 5], {}, "parts[1]"),
         ([Hole(1)], {"max_tokens": 5}, "max_tokens"),
         ([Hole(1)], {"min_tokens": 1}, "min_tokens"),

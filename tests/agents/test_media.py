@@ -11,8 +11,8 @@ CHAT_IMAGE = {"type": "image_url", "image_url": {"url": PICTURE}}
 RESPONSE_IMAGE = {"type": "input_image", "image_url": PICTURE}
 SOURCE = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
 MESSAGE_IMAGE = {"type": "image", "source": SOURCE}
-MESSAGE_RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [MESSAGE_IMAGE]}
-RESPONSE_RESULT = {"type": "function_call_output", "call_id": "a", "output": [RESPONSE_IMAGE]}
+MESSAGE_SORT = {"type": "tool_result", "tool_use_id": "a", "content": [MESSAGE_IMAGE]}
+RESPONSE_SORT = {"type": "function_call_output", "call_id": "a", "output": [RESPONSE_IMAGE]}
 
 
 @pytest.mark.parametrize(
@@ -24,10 +24,10 @@ RESPONSE_RESULT = {"type": "function_call_output", "call_id": "a", "output": [RE
         ("chat/completions", "messages", [{"role": "tool", "content": [CHAT_IMAGE]}], "content[0]"),
         ("responses", "input", user([RESPONSE_IMAGE]), "content[0]"),
         ("responses", "input", user([AUDIO]), "content[0]"),
-        ("responses", "input", [RESPONSE_RESULT], "output[0]"),
+        ("responses", "input", [RESPONSE_SORT], "output[0]"),
         ("messages", "messages", user([MESSAGE_IMAGE]), "content[0]"),
         ("messages", "messages", user([AUDIO]), "content[0]"),
-        ("messages", "messages", user([MESSAGE_RESULT]), "content[0].content[0]"),
+        ("messages", "messages", user([MESSAGE_SORT]), "content[0].content[0]"),
     ],
 )
 def test_an_image_or_audio_is_refused_by_its_place_and_type(api, path, field, turns, place):

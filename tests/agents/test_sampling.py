@@ -5,7 +5,7 @@ import pytest
 from demask import DemaskError, Hole
 from demo.tokenizer import MASK_ID
 from tests.sampling.test_steering import EVERYTHING
-from tests.support.agent_model import AFTER_RESULT, RESULT
+from tests.support.agent_model import SORT, SORTED
 from tests.support.checkpoints import random_prompt, reference_flags
 from tests.support.servers import Stack, user
 
@@ -14,15 +14,15 @@ def test_http_ranks_the_tokens_that_grpc_ranks(agent, api):
     comma = agent.client.tokenize(",")[0]
     options = {"temperature": 2, "seed": 3, "top_p": 0.9, "frequency_penalty": 1, "max_tokens": 6}
     options["logit_bias"] = {str(comma): -100}
-    expected = agent.client.generate(user(RESULT), top_logprobs=4, min_tokens=6, **options)
+    expected = agent.client.generate(user(SORT), top_logprobs=4, min_tokens=6, **options)
     options["extra_body"] = {"min_tokens": 6}
     assert comma not in expected.token_ids
     assert any(comma in top for top in expected.top_logprobs)
 
-    fields = {"model": "agent", "messages": user(RESULT), "logprobs": True, "top_logprobs": 4}
+    fields = {"model": "agent", "messages": user(SORT), "logprobs": True, "top_logprobs": 4}
     chunks = api.chat.completions.create(**fields, **options, stream=True)
     entries = [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content]
-    prompt = agent.client.tokenize(user(RESULT))
+    prompt = agent.client.tokenize(user(SORT))
     [choice] = api.completions.create(model="agent", prompt=prompt, logprobs=4, **options).choices
     for index, top in enumerate(expected.top_logprobs):
         ranked = {agent.client.detokenize([token_id]): top[token_id] for token_id in top}
@@ -33,7 +33,7 @@ def test_http_ranks_the_tokens_that_grpc_ranks(agent, api):
 
 def test_what_cannot_change_the_answer_changes_nothing(agent):
     idle = {"top_p": 0.1, "top_k": -1, "repetition_penalty": 1, "logit_bias": {}, "min_tokens": 0}
-    assert agent.client.generate(user(RESULT), **idle).text == AFTER_RESULT
+    assert agent.client.generate(user(SORT), **idle).text == SORTED
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_what_cannot_change_the_answer_changes_nothing(agent):
         {"top_logprobs": -1},
         {"min_tokens": 9, "max_tokens": 8},
         {"min_tokens": 1, "regex": "a"},
-        {"logit_bias": {768: 1}},
+        {"logit_bias": {1024: 1}},
         {"logit_bias": {MASK_ID: 1}},
         {"logit_bias": {5: float("nan")}},
         {"logit_bias": {5: 101}},
@@ -58,17 +58,17 @@ def test_what_cannot_change_the_answer_changes_nothing(agent):
 )
 def test_a_bad_value_is_refused_by_name(agent, options):
     with pytest.raises(DemaskError) as raised:
-        agent.client.generate(user(RESULT), **options)
+        agent.client.generate(user(SORT), **options)
     assert (raised.value.code.name, raised.value.field) == ("INVALID_ARGUMENT", next(iter(options)))
 
 
 @pytest.mark.slow
 def test_a_default_min_tokens_gives_way_to_the_request():
     with Stack(min_tokens=30) as stack:
-        assert len(stack.client.generate(user(RESULT), max_tokens=40).token_ids) >= 30
-        assert len(stack.client.generate(user(RESULT), max_tokens=20).token_ids) == 20
-        assert stack.client.generate(user(RESULT), min_tokens=0).text == AFTER_RESULT
-        assert stack.client.generate(user(RESULT), choice=["a"]).text == "a"
+        assert len(stack.client.generate(user(SORT), max_tokens=40).token_ids) >= 30
+        assert len(stack.client.generate(user(SORT), max_tokens=20).token_ids) == 20
+        assert stack.client.generate(user(SORT), min_tokens=0).text == SORTED
+        assert stack.client.generate(user(SORT), choice=["a"]).text == "a"
         assert stack.client.infill(["Sort", Hole(2)], ignore_eos=True).fills[0].token_ids
 
 

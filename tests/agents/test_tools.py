@@ -1,11 +1,16 @@
 """Tool calls and reasoning over gRPC and in batches."""
 
 import json
+import shutil
 
 import jsonschema
 import pytest
+from tokenizers import Tokenizer
 
 from demask import DemaskError
+from demask_shard.models.loading.checkpoint import DEMO_MODEL
+from demo.episodes import held_out_episodes
+from demo.template import render_prompt
 from tests.support.agent_model import (
     ABOUT_MIA,
     AFTER_RESULT,
@@ -13,11 +18,12 @@ from tests.support.agent_model import (
     MIA,
     RESULT,
     SAVE,
+    SORT,
     SUM,
     THOUGHT,
 )
 from tests.support.batches import jsonl, records_of
-from tests.support.servers import run_demask, user
+from tests.support.servers import Stack, run_demask, user
 
 COLOUR = {
     "type": "object",
@@ -26,6 +32,10 @@ COLOUR = {
     "additionalProperties": False,
 }
 PAINT = {"type": "function", "function": {"name": "paint", "parameters": COLOUR}}
+ONLY_PAINT = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [PAINT]}}
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {"type": "function", "function": {"name": "get_weather", "parameters": CITY}}
+TWO_CITIES = "What is the weather in Oslo and Lima?"
 
 
 def calls_of(reply):
@@ -43,6 +53,44 @@ def test_a_tool_loop_takes_two_turns(agent):
     ]
     reply = agent.client.generate(messages, tools=[PAINT, SAVE])
     assert (calls_of(reply), reply.text, reply.finish_reason) == ([], AFTER_RESULT, "stop")
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_parallel_calls_each_get_their_result(demo, choice):
+    messages = user(TWO_CITIES)
+    reply = demo.client.generate(messages, tools=[SAVE, WEATHER], tool_choice=choice)
+    assert calls_of(reply) == [("get_weather", {"city": city}) for city in ("Oslo", "Lima")]
+    messages.append({"role": "assistant", "tool_calls": reply.tool_calls})
+    for call, result in zip(reply.tool_calls, ("snowy", "sunny, 24 degrees"), strict=True):
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+    reply = demo.client.generate(messages, tools=[SAVE, WEATHER])
+    assert reply.text == "Weather in Oslo:\nsnowy\nWeather in Lima:\nsunny, 24 degrees"
+
+
+def test_without_parallel_calls_the_first_ends_the_answer(demo):
+    reply = demo.client.generate(user(TWO_CITIES), tools=[WEATHER], parallel_tool_calls=False)
+    assert calls_of(reply) == [("get_weather", {"city": "Oslo"})]
+
+
+def test_the_router_renders_the_prompt_that_the_demo_model_was_trained_on(demo):
+    tokenizer = Tokenizer.from_file(str(DEMO_MODEL / "tokenizer.json"))
+    for episode in held_out_episodes(10):
+        expected = tokenizer.encode(render_prompt(episode.question(), episode.tools)).ids
+        assert demo.client.tokenize(episode.question(), tools=episode.tools) == expected
+
+
+def test_a_template_without_tools_refuses_them(tmp_path):
+    folder = shutil.copytree(DEMO_MODEL, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    with Stack(model=str(folder)) as stack, pytest.raises(DemaskError, match="no tools") as raised:
+        stack.client.generate(user(TWO_CITIES), tools=[WEATHER])
+    assert (raised.value.code.name, raised.value.field) == ("INVALID_ARGUMENT", "tools")
+
+
+def test_an_answer_goes_on_from_the_final_message(demo):
+    messages = [*user(ABOUT_MIA), {"role": "assistant", "content": '[{"city":"Tokyo","job'}]
+    reply = demo.client.generate(messages, continue_final_message=True)
+    assert json.loads(messages[-1]["content"] + reply.text) == MIA["people"]
 
 
 @pytest.mark.parametrize("prompt", [ABOUT_MIA, SUM])
@@ -86,17 +134,18 @@ def test_a_constraint_holds_for_the_content_and_leaves_the_thinking_free(agent):
     ],
 )
 def test_a_forced_call_fits_its_schema_whatever_the_model_wants(agent, options):
-    reply = agent.client.generate(user(RESULT), **options)
+    reply = agent.client.generate(user(SORT), **options)
     [(name, arguments)] = calls_of(reply)
     assert (name, reply.finish_reason) == ("paint", "tool_calls")
     jsonschema.validate(arguments, COLOUR)
 
 
-@pytest.mark.parametrize("options", [{"tools": [SAVE], "tool_choice": "none"}, {"tools": [PAINT]}])
-def test_a_call_that_is_not_allowed_stays_text(agent, options):
-    reply = agent.client.generate(user(ABOUT_MIA), **options)
+@pytest.mark.parametrize("choice", ["none", ONLY_PAINT])
+def test_a_call_that_is_not_allowed_stays_text(agent, choice):
+    reply = agent.client.generate(user(ABOUT_MIA), tools=[SAVE, PAINT], tool_choice=choice)
     assert (reply.tool_calls, reply.finish_reason) == ([], "stop")
-    assert reply.text == agent.client.generate(user(ABOUT_MIA)).text
+    call = json.dumps({"name": "save", "arguments": MIA})
+    assert reply.text == f"<tool_call>{call}</tool_call>"
 
 
 @pytest.mark.parametrize(("allowed", "calls"), [(SAVE, [("save", MIA)]), (PAINT, [])])

@@ -14,6 +14,7 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
+MODEL = "demask-demo"
 PROMPT, RESULT = sys.argv[1:]
 saved = []
 
@@ -38,17 +39,17 @@ def save(people: list[Person]) -> str:
 def openai_typed():
     messages = [{"role": "user", "content": PROMPT}]
     completions = openai.OpenAI().chat.completions
-    completion = completions.parse(model="typed", messages=messages, response_format=People)
+    completion = completions.parse(model=MODEL, messages=messages, response_format=People)
     return completion.choices[0].message.parsed.model_dump()
 
 
 def langchain_typed():
-    return ChatOpenAI(model="typed").with_structured_output(People).invoke(PROMPT).model_dump()
+    return ChatOpenAI(model=MODEL).with_structured_output(People).invoke(PROMPT).model_dump()
 
 
 def langchain_tools():
     save_tool = tool(save)
-    model = ChatOpenAI(model="agent").bind_tools([save_tool])
+    model = ChatOpenAI(model=MODEL).bind_tools([save_tool])
     messages = [HumanMessage(PROMPT)]
     messages.append(model.invoke(messages))
     messages.append(save_tool.invoke(messages[-1].tool_calls[0]))
@@ -56,23 +57,22 @@ def langchain_tools():
 
 
 def pydantic_ai_typed():
-    agent = pydantic_ai.Agent("openai-chat:typed", output_type=pydantic_ai.NativeOutput(People))
+    agent = pydantic_ai.Agent(f"openai-chat:{MODEL}", output_type=pydantic_ai.NativeOutput(People))
     return agent.run_sync(PROMPT).output.model_dump()
 
 
 def pydantic_ai_typed_by_a_tool():
-    output_type = pydantic_ai.ToolOutput(People, name="save")
-    agent = pydantic_ai.Agent("openai-responses:agent", output_type=output_type)
+    agent = pydantic_ai.Agent(f"openai-responses:{MODEL}", output_type=People)
     return agent.run_sync(PROMPT).output.model_dump()
 
 
 def openai_agents_typed():
-    agent = agents.Agent(name="Clerk", model="typed", output_type=People)
+    agent = agents.Agent(name="Clerk", model=MODEL, output_type=People)
     return agents.Runner.run_sync(agent, PROMPT).final_output.model_dump()
 
 
 def openai_agents_tools():
-    agent = agents.Agent(name="Clerk", model="agent", tools=[agents.function_tool(save)])
+    agent = agents.Agent(name="Clerk", model=MODEL, tools=[agents.function_tool(save)])
     return agents.Runner.run_sync(agent, PROMPT).final_output
 
 

@@ -1,4 +1,4 @@
-"""LangChain, pydantic-ai and openai-agents against a live router."""
+"""LangChain, pydantic-ai and openai-agents against the demo model."""
 
 import json
 import subprocess
@@ -6,33 +6,20 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.agent_model import (
-    ABOUT_MIA,
-    AFTER_RESULT,
-    MIA,
-    RESULT,
-    agent_checkpoint,
-    typed_checkpoint,
-)
+from tests.support.agent_model import ABOUT_MIA, AFTER_RESULT, MIA, RESULT
 from tests.support.checkpoints import ROOT
-from tests.support.servers import Server, wait_until
+from tests.support.servers import Stack
 
 PYTHON = ROOT / ".venv-clients" / "bin" / "python"
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes():
     """The frameworks take long to import, so one process runs all the programs."""
-    folder = tmp_path_factory.mktemp("models")
-    with (
-        Server("shard", model=str(agent_checkpoint(folder))) as agent,
-        Server("shard", model=str(typed_checkpoint(folder))) as typed,
-        Server("router", shard=(agent.address, typed.address), http_port=0) as router,
-    ):
-        wait_until(lambda: router.log.count("is ready") == 2)
+    with Stack(1, {"http_port": 0}) as stack:
         # It inherits nothing, so no proxy or key sends anything elsewhere.
         environment = {
-            "OPENAI_BASE_URL": router.http_url,
+            "OPENAI_BASE_URL": stack.router.http_url,
             "OPENAI_API_KEY": "unused",
             "OPENAI_AGENTS_DISABLE_TRACING": "1",
         }

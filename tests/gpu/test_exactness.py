@@ -5,6 +5,7 @@ import torch
 
 from demask_shard.running import graphs
 from demask_shard.scheduling.messages import Failure
+from tests.models.test_fp8_checkpoints import BLOCKS, MODELOPT, ROWS, make_pair
 from tests.support.checkpoints import (
     CHECKPOINTS,
     poisoned_checkpoint,
@@ -86,3 +87,10 @@ def test_traces_hold_on_two_ranks_under_nccl(family, ep):
             cases, stack.generate_all([(c["prompt"], options_of(c)) for c in cases]), strict=True
         ):
             assert_matches(reply, case)
+
+
+@pytest.mark.parametrize("recipe", [ROWS, BLOCKS, MODELOPT], ids=["rows", "blocks", "ModelOpt"])
+def test_an_fp8_checkpoint_answers_as_its_expanded_twin(recipe, tmp_path):
+    requests = [request(random_prompt(length), 40) for length in (5, 70)]
+    stored, twin = make_pair(tmp_path, "llada2_merged", recipe)
+    assert run(make_engine(stored, **SMALL), requests) == run(make_engine(twin), requests)

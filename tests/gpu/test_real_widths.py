@@ -36,8 +36,10 @@ def roughen(model):
     model.tables.embedding[::50, 7] = 300
     model.tables.embedding[25::50, 1300] = -300
     for layer in model.layers:
-        qk_norm = layer.attention.qk_norm
-        qk_norm.copy_((1.7 + 0.1 * torch.randn(qk_norm.shape, generator=generator)).bfloat16())
+        head_norms = layer.attention.head_norms
+        head_norms.copy_(
+            (1.7 + 0.1 * torch.randn(head_norms.shape, generator=generator)).bfloat16()
+        )
     for experts in model.expert_layers:
         experts.bias.copy_(0.05 * torch.randn(experts.bias.shape, generator=generator))
 

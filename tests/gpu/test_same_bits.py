@@ -204,6 +204,26 @@ def test_block_diffusion(options, tmp_path):
     assert_same_bits_every_way(driver, varied_requests(16, 3000, every_rule))
 
 
+def test_cut_offs_penalties_and_details(tmp_path):
+    def settings_of(number):
+        steering = [
+            {"top_p": 0.9},
+            {"top_k": 40, "top_p": 0.8},
+            {"min_p": 0.1, "top_logprobs": 3},
+            {"repetition_penalty": 1.3},
+            {"logit_bias": {7: 3.0, 40_000: 2.5}, "top_k": 5},
+            {},
+        ]
+        return {"rule": "fixed", "steps": 4} | steering[number % 6]
+
+    require_free_memory(12)
+    folder = shortened("llada2-mini", tmp_path, layers=3)
+    driver = make_engine(
+        folder, MASK_IDS["llada2-mini"], kv_tokens=32768, step_tokens=2048, **RANDOM
+    )
+    assert_same_bits_every_way(driver, varied_requests(18, 3000, settings_of))
+
+
 def test_the_smallest_widths():
     driver = make_engine(DATA / "llada2", MASK, device="cuda", dtype="bfloat16", step_tokens=1024)
     assert_same_bits_every_way(driver, varied_requests(16, 1200, every_rule, vocabulary=500))

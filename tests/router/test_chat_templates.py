@@ -21,6 +21,7 @@ from demask_router.model import Model
 from demask_router.prompts import read_prompt
 from demask_router.tokenizer import ModelTokenizer
 from demask_shard.models.loading.checkpoint import DEMO_MODEL
+from demo.tokenizer import build_tokenizer
 from tests.support.checkpoints import PUBLISHED, needs_published
 from tests.support.servers import Stack
 
@@ -45,6 +46,7 @@ PUBLISHED_NAMES = [
     *("LLaDA-8B-Instruct", "LLaDA-1.5", "Dream-v0-Instruct-7B", "DiffusionGemma"),
 ]
 TEMPLATES = ["own", *(pytest.param(name, marks=needs_published) for name in PUBLISHED_NAMES)]
+TASKS_TOKENIZER = build_tokenizer(1000).to_str()  # It has no markers of calls of its own.
 ROLE_MARKERS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
 SPECIAL = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|</?role>")
 
@@ -60,7 +62,7 @@ def template_of(name):
 
 
 def byte_level():
-    return Tokenizer.from_file(str(DEMO_MODEL / "tokenizer.json"))
+    return Tokenizer.from_str(TASKS_TOKENIZER)
 
 
 def sentencepiece():

@@ -25,7 +25,7 @@ MANY = settings(max_examples=150, suppress_health_check=list(HealthCheck))
 WORDS = ["", "user", "assistant", "tool", "fixed", "joint", "soft", "dual", "demask-demo", "text"]
 WORDS += ["<|mask|>", "<|role_end|>", "{{ 7 }}", "\x00", "\r\nX: y", "é" * 300, "%zz"]
 TEXT = st.sampled_from(WORDS) | st.text(max_size=8)
-INTEGERS = st.integers(-1, 9) | st.sampled_from([767, 768, 2048, 2**31 - 1, -(2**31)])
+INTEGERS = st.integers(-1, 9) | st.sampled_from([1023, 1024, 2048, 2**31 - 1, -(2**31)])
 JSON_TEXT = TEXT | st.just("\ud800")
 JSON_LEAVES = JSON_TEXT | INTEGERS | st.integers() | st.floats() | st.booleans() | st.none()
 JSON = st.recursive(

@@ -80,7 +80,7 @@ def models(tmp_path_factory):
         "llada2": Model("llada2", "llada2", small_vocabulary()),
         "llada": Model("llada", "llada", small_vocabulary()),
         "llama": Model("llama", llama, small_vocabulary()),
-        "demo": Model("demo", DEMO_MODEL, Vocabulary(backend, [0, 2], MASK_ID, size=768)),
+        "demo": Model("demo", DEMO_MODEL, Vocabulary(backend, [0, 2], MASK_ID, size=1024)),
         **{way: Model(way, family, small_vocabulary()) for way, (family, _) in OWN_WAYS.items()},
     }
 
