@@ -23,7 +23,9 @@ STEPS, BLOCK_LENGTH = 8, 32
 SETTINGS: dict[str, Any] = {"rule": "fixed", "steps": STEPS, "block_length": BLOCK_LENGTH}
 
 
-def measure_workloads(repeatable: bool = False, **flags: Any) -> list[dict[str, Any]]:
+def measure_workloads(
+    workloads: list[Workload], repeatable: bool = False, **flags: Any
+) -> list[dict[str, Any]]:
     """Starts a server, and gives what `measure` finds for each workload.
 
     No two workloads share a prompt.
@@ -33,7 +35,7 @@ def measure_workloads(repeatable: bool = False, **flags: Any) -> list[dict[str, 
         async with AsyncClient(address) as client:
             return [
                 await measure(client, each, SETTINGS, repr(each) if repeatable else None)
-                for each in WORKLOADS
+                for each in workloads
             ]
 
     began = time.monotonic()
@@ -57,7 +59,7 @@ def main() -> None:
             "ms per step": f"{result['ms_per_step']:.1f}",
             "Experts per layer": f"{result['experts_touched']:.0f}",
         }
-        for result in measure_workloads()
+        for result in measure_workloads(WORKLOADS)
     ]
     print(table(rows))
 

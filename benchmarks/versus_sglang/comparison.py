@@ -27,7 +27,7 @@ def compare(sglang: Environment) -> Figures:
     }
     rows = []
     for workload, result, theirs in zip(
-        WORKLOADS, measure_workloads(), sglang.measure(PLAN), strict=True
+        WORKLOADS, measure_workloads(WORKLOADS), sglang.measure(PLAN), strict=True
     ):
         ours = Timing(result["tokens_per_second_by_run"], result["experts_touched"])
         rows.append(

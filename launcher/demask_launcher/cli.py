@@ -13,6 +13,7 @@ from demask_launcher.commands.bench import bench
 from demask_launcher.commands.generate import generate
 from demask_launcher.commands.profile import profile
 from demask_launcher.commands.servers import prepare_process, router, serve, shard
+from demask_launcher.commands.tune import tune
 from demask_launcher.flags import KNOWN_VARIABLES, is_service_link
 
 
@@ -43,7 +44,7 @@ class Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=Commands, commands=[serve, shard, router, generate, bench, profile])
+@click.group(cls=Commands, commands=[serve, shard, router, generate, bench, profile, tune])
 @click.version_option(package_name="demask")
 def main() -> None:
     """Serve diffusion language models over gRPC.

@@ -22,3 +22,12 @@ def test_fp8_experts_are_within_a_point_of_bfloat16():
         with Stack(device="cuda", kv_tokens=65536, quantization=quantization) as stack:
             scores[quantization] = asyncio.run(score(stack.address))
     assert scores["fp8"].accuracy == pytest.approx(scores["none"].accuracy, abs=0.01)
+
+
+def test_packing_leaves_the_accuracy_as_it_is():
+    scores = []
+    for packs in (False, True):
+        with Stack(device="cuda", kv_tokens=65536, pack_weights=packs) as stack:
+            assert ("10 of the experts' 10 matrices are packed" in stack.shard.log) == packs
+            scores.append(asyncio.run(score(stack.address)).accuracy)
+    assert scores[0] == scores[1]

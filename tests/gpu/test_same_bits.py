@@ -192,8 +192,14 @@ def test_at_the_full_shape_of_llada2_mini():
 
 @pytest.mark.parametrize(
     "options",
-    [{"quantization": "fp8"}, {"dtype": "float16"}, {"dtype": "float32"}, {"cuda_graphs": False}],
-    ids=["fp8", "float16", "float32", "no graphs"],
+    [
+        {"quantization": "fp8"},
+        {"pack_weights": False},
+        {"dtype": "float16"},
+        {"dtype": "float32"},
+        {"cuda_graphs": False},
+    ],
+    ids=["fp8", "unpacked", "float16", "float32", "no graphs"],
 )
 def test_block_diffusion(options, tmp_path):
     require_free_memory(12)

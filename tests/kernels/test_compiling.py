@@ -10,21 +10,25 @@ import pytest
 from tests.gpu.shapes import shortened
 from tests.support.checkpoints import ROOT
 
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # of the A100 and the H100
+# By compute capability: the A100, L40S, H100, B200 and RTX 5090.
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shape", "dtype", "capability", "own_kernel"),
+    ("shape", "expert_format", "capability", "own_kernel"),
     [
-        ("diffusiongemma", "bfloat16", 90, "_row_entropy"),
-        ("diffusiongemma", "bfloat16", 80, "_row_entropy"),
-        ("llada2.2-mini", "bfloat16", 90, "_choose_pool"),
+        ("diffusiongemma", "PACKED", 90, "_row_entropy"),
+        ("diffusiongemma", "PLAIN", 80, "_row_entropy"),
+        ("llada2.2-mini", "FP8_ROWS", 89, "_choose_pool"),
     ],
 )
-def test_the_layers_compile_within_shared_memory(shape, dtype, capability, own_kernel, tmp_path):
+def test_the_layers_compile_within_shared_memory(
+    shape, expert_format, capability, own_kernel, tmp_path
+):
     folder = shortened(shape, tmp_path, layers=2)
-    command = [sys.executable, "-m", "tests.kernels.compile_shape", folder, dtype, str(capability)]
+    command = [sys.executable, "-m", "tests.kernels.compile_shape", folder, expert_format]
+    command.append(str(capability))
     environment = os.environ | {
         "TRITON_INTERPRET": "0",
         "TRITON_CACHE_DIR": str(tmp_path / "cache"),

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from demask_shard.kernels import cuda, reference
-from demask_shard.kernels.experts import RoutingRule
-from demask_shard.kernels.weights import Weight, quantize
+from demask_shard.kernels.cuda.experts import grouped_product
+from demask_shard.kernels.experts import Routing, RoutingRule
+from demask_shard.kernels.weights import Weight, WeightFormat, multiplies_in_fp8, quantize
 from demask_shard.step.pages import NO_SLOT
 from tests.kernels.support import assert_close, gpu
+from tests.support.matrices import rough_matrix
 
 RULES = {
     "llada2": (
@@ -115,39 +117,68 @@ def test_a_nan_token_still_routes_to_distinct_real_experts():
     assert routing.weights[0, : rule.top_k].isnan().all()
 
 
+def held_as(format, matrices):
+    """Packed weights are bfloat16 to begin with."""
+    weight = Weight.empty(matrices.shape, format, matrices.dtype, matrices.device)
+    for expert, matrix in enumerate(matrices):
+        weight.select(expert).write(matrix)
+    return weight
+
+
 @pytest.mark.parametrize(
     ("name", "tokens", "width", "expert_size"),
     [
         ("softmax", 280, 64, 32),
         ("odd sizes, partly held", 21, 80, 48),
+        ("odd sizes, partly held", 5, 512, 128),
         *(pytest.param("llada2", tokens, 2048, 512, marks=gpu) for tokens in (32, 256, 2048, 8192)),
     ],
 )
-@pytest.mark.parametrize("fp8", [False, True], ids=["wide", "fp8"])
-def test_run_experts(dtype, name, tokens, width, expert_size, fp8):
+@pytest.mark.parametrize("format", WeightFormat)
+def test_run_experts(dtype, name, tokens, width, expert_size, format):
+    if format is WeightFormat.PACKED and dtype == torch.float32 and torch.cuda.is_available():
+        pytest.skip("only the interpreter multiplies packed weights in float32")
     routing = route(reference, *routing_inputs(name, tokens))
     held = len(routing.counts)
     x = torch.randn(tokens, width, dtype=dtype)
     gate_up = torch.randn(held, 2 * expert_size, width, dtype=dtype) / math.sqrt(width)
     down = torch.randn(held, width, expert_size, dtype=dtype)
-    matrices = [Weight(*quantize(each)) if fp8 else Weight(each) for each in (gate_up, down)]
+    matrices = [held_as(format, each) for each in (gate_up, down)]
     actual, expected = (
-        cuda.run_experts(x, *matrices, routing),
-        reference.run_experts(x, *matrices, routing),
+        reference.sum_experts(kernels.run_experts(x, *matrices, routing))
+        for kernels in (cuda, reference)
     )
-    assert_close(reference.sum_experts(actual), reference.sum_experts(expected))
+    if multiplies_in_fp8(x, matrices[0]):
+        # A last bit of a hidden value can decide its rounding to FP8, whose steps are 6 to 12%.
+        assert (actual - expected).float().norm() < 0.03 * expected.float().norm()
+    else:
+        assert_close(actual, expected)
 
 
 @gpu
-@pytest.mark.parametrize("fp8", [False, True], ids=["wide", "fp8"])
-def test_a_token_gets_the_same_bits_from_its_experts_under_every_tile(fp8):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_one_product_in_fp8_equals_its_twins(dtype):
+    routing = route(reference, *routing_inputs("softmax", 40))
+    hidden = torch.randn(160, 704, dtype=dtype) * torch.logspace(-3, 1, 160, dtype=dtype)[:, None]
+    down = held_as(WeightFormat.FP8_ROWS, torch.randn(16, 200, 704, dtype=dtype))
+    actual = grouped_product(hidden, down, routing, gated=False)
+    rounded = Weight(*quantize(hidden)).read(torch.float32)
+    for expert, count in enumerate(routing.counts.tolist()):
+        pairs = routing.pairs[expert, :count]
+        expected = rounded[pairs] @ down.select(expert).read(torch.float32).T
+        assert_close(actual[pairs], expected.to(dtype))
+
+
+@gpu
+@pytest.mark.parametrize("format", WeightFormat)
+def test_a_token_gets_the_same_bits_from_its_experts_under_every_tile(format):
     logits, bias, rule, _ = routing_inputs("llada2", 8192)
     slots = torch.arange(8192, dtype=torch.int32)
     x = torch.randn(8192, 2048, dtype=torch.bfloat16)
-    matrices = [
-        torch.randn(257, *shape, dtype=torch.bfloat16) / 30 for shape in ((1024, 2048), (2048, 512))
+    weights = [
+        held_as(format, torch.randn(257, *shape, dtype=torch.bfloat16) / 30)
+        for shape in ((1024, 2048), (2048, 512))
     ]
-    weights = [Weight(*quantize(each)) if fp8 else Weight(each) for each in matrices]
 
     def first_tokens(count):
         routing = route(cuda, logits[:count], bias, rule, slots[:count])
@@ -159,3 +190,25 @@ def test_a_token_gets_the_same_bits_from_its_experts_under_every_tile(fp8):
         for count in (1, 32, 256, 640, 1024, 2048)
         if not torch.equal(first_tokens(count), whole[:count])
     ]
+
+
+@pytest.mark.parametrize("inputs", [64, 384, 2048])
+def test_packed_products_are_as_close_to_float64_as_plain_ones(dtype, inputs):
+    if dtype == torch.float32 and torch.cuda.is_available():
+        pytest.skip("only the interpreter multiplies packed weights in float32")
+    matrix = rough_matrix(96, inputs, seed=inputs).to(torch.empty(0).device)
+    x = torch.randn(8, inputs, dtype=dtype)
+    pairs = torch.arange(8, dtype=torch.int32)[None]
+    routing = Routing(torch.ones(8, 1), pairs, torch.tensor([8], dtype=torch.int32), mean_load=8)
+    exact = x.double() @ matrix.double().T
+    # Rows differ in size by many powers of ten, so each is measured against its own norm.
+    norms = matrix.double().norm(dim=1).clamp_min(1e-30)
+
+    def error(weight):
+        return ((grouped_product(x, weight, routing, gated=False) - exact) / norms).norm()
+
+    packed = held_as(WeightFormat.PACKED, matrix[None])
+    assert packed.format is WeightFormat.PACKED
+    # The interpreter's plain sum is NumPy's, whose order errs less than any kernel's.
+    allowance = 1.01 if x.is_cuda else 3
+    assert error(packed) <= allowance * error(Weight(matrix[None].to(dtype)))

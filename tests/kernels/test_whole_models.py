@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from demask_shard.engine import model_setup
+from demask_shard.engine import backend_choice
 from demask_shard.kernels import Kernels, cuda
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import answers, make_engine, request
@@ -19,7 +19,7 @@ def test_tritons_interpreter_gives_the_twins_answer(way, monkeypatch):
     one = request(random_prompt(27), 3, logprobs=True, **settings | brief)
     [expected] = answers(make_engine(family), [one])
 
-    monkeypatch.setattr(model_setup, "kernels_for", lambda _: Kernels.from_module(cuda))
+    monkeypatch.setattr(backend_choice, "kernels_for", lambda _: Kernels.from_module(cuda))
     monkeypatch.setattr("demask_shard.engine.startup.warm_up", lambda *_: None)
     [answer] = answers(make_engine(family), [one])
     assert answer.token_ids == expected.token_ids

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from demask_common.errors import StartupError
-from demask_shard.engine import model_setup
+from demask_shard.engine import backend_choice, model_setup
 from demask_shard.engine.model_setup import load_model
 from demask_shard.engine.options import EngineOptions
 from demask_shard.kernels import kernels_for
@@ -301,7 +301,8 @@ def test_the_flag_changes_nothing_where_the_experts_are_stored_in_rows(tmp_path)
 def test_a_device_without_fp8_expands_the_experts_of_the_same_model(tmp_path, monkeypatch):
     folder, twin = make_pair(tmp_path, "llada2_merged", ROWS)
     digest = load(folder).digest
-    monkeypatch.setattr(model_setup, "_runs_fp8", lambda device: False)
+    for module in (model_setup, backend_choice):
+        monkeypatch.setattr(module, "runs_fp8", lambda device: False)
     expanded = assert_loads_as_twin(folder, twin)
     assert expert_dtypes(expanded) == {torch.float32}
     assert expanded.digest == digest

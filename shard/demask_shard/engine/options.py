@@ -26,8 +26,12 @@ class EngineOptions:
     )
     quantization: str = option(
         "none",
-        "'fp8' rounds experts' weights to 8 bits: faster, smaller, less exact.",
+        "'fp8' multiplies experts in 8 bits: faster, smaller, less exact.",
         choices=("none", "fp8"),
+    )
+    pack_weights: bool | None = option(
+        None,
+        "Hold bfloat16 experts in 12 bits, with no loss that matters. Default: on for Hopper GPUs.",
     )
     tp: int = option(
         1, "Ranks per shard, one per GPU, over which the model is split.", low=1, high=64

@@ -27,6 +27,11 @@ class RoutingRule:
     pool_size: int = 0
     pool_tokens: int = 0
 
+    def mean_load(self, logits: Tensor) -> float:
+        """The tokens per routed expert of a step with these [T, E] logits, on whichever rank."""
+        tokens, experts = logits.shape
+        return tokens * self.top_k / experts
+
 
 class Routing(NamedTuple):
     """The work of each held expert.
@@ -37,6 +42,7 @@ class Routing(NamedTuple):
     weights: Tensor  # [T, C] float32; 0 for a choice that is not computed here
     pairs: Tensor  # [held, T] each expert's pairs, in no particular order
     counts: Tensor  # [held] how many pairs each expert has
+    mean_load: float  # It is known before the step runs, and chooses the products' tiles.
 
 
 class ExpertOutputs(NamedTuple):

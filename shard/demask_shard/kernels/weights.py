@@ -6,28 +6,54 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from demask_shard.kernels.packing import group_size, pack, unpack
+
 FP8 = torch.float8_e4m3fn
 
 
 class WeightFormat(enum.Enum):
     PLAIN = enum.auto()  # the model's dtype
     FP8_ROWS = enum.auto()  # 8 bits, with one float32 scale for each output
+    PACKED = enum.auto()  # bfloat16 in 12 bits, with such scales too
 
 
 class Weight(NamedTuple):
     """A matrix W that maps x to x·Wᵀ. Experts' matrices are stacked along a leading axis."""
 
-    values: Tensor  # [..., outputs, inputs]
-    scales: Tensor | None = None  # [..., outputs]: what each row of FP8 values is multiplied by
+    values: Tensor  # [..., outputs, inputs], or if it is packed [..., outputs, inputs * 3 / 4]
+    scales: Tensor | None = None  # [..., outputs]: what each row of values is multiplied by
 
     @classmethod
     def empty(
         cls, shape: tuple[int, ...], format: WeightFormat, dtype: torch.dtype, device: torch.device
     ) -> Self:
-        if format is WeightFormat.PLAIN:
+        """A shape that cannot be packed stays plain."""
+        *rows, inputs = shape
+        if format is WeightFormat.FP8_ROWS:
+            values = torch.empty(shape, dtype=FP8, device=device)
+        elif format is WeightFormat.PACKED and group_size(inputs):
+            values = torch.empty(*rows, inputs * 3 // 4, dtype=torch.int16, device=device)
+        else:
             return cls(torch.empty(shape, dtype=dtype, device=device))
-        values = torch.empty(shape, dtype=FP8, device=device)
-        return cls(values, torch.empty(shape[:-1], dtype=torch.float32, device=device))
+        return cls(values, torch.empty(rows, dtype=torch.float32, device=device))
+
+    @property
+    def format(self) -> WeightFormat:
+        if self.scales is None:
+            return WeightFormat.PLAIN
+        return WeightFormat.FP8_ROWS if self.values.dtype == FP8 else WeightFormat.PACKED
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the matrix that it stands for."""
+        *rows, stored = self.values.shape
+        return (*rows, stored * 4 // 3 if self.format is WeightFormat.PACKED else stored)
+
+    def is_badly_packed(self) -> bool:
+        """Whether packing has moved any row by more than its bound."""
+        if self.scales is None or self.format is not WeightFormat.PACKED:
+            return False
+        return bool(self.scales.isnan().any())
 
     def select(self, index: int | slice) -> "Weight":
         """A view of one expert of a stack, or of some outputs of a matrix."""
@@ -35,13 +61,15 @@ class Weight(NamedTuple):
 
     def write(self, matrix: Tensor) -> None:
         """Stores a matrix in place, in this weight's format."""
-        if self.scales is None:
+        if self.format is WeightFormat.PLAIN:
             self.values.copy_(matrix)
-            return
-        self.write_fp8(*quantize(matrix.to(self.values.device)))
+        elif self.format is WeightFormat.PACKED:
+            self.write_scaled(*pack(matrix.to(self.values.device, torch.bfloat16)))
+        else:
+            self.write_scaled(*quantize(matrix.to(self.values.device)))
 
-    def write_fp8(self, values: Tensor, scales: Tensor) -> None:
-        """Stores FP8 values and their rows' scales as they are."""
+    def write_scaled(self, values: Tensor, scales: Tensor) -> None:
+        """Stores values that have this weight's format, and their rows' scales, as they are."""
         assert self.scales is not None
         self.values.copy_(values)
         self.scales.copy_(scales)
@@ -50,7 +78,13 @@ class Weight(NamedTuple):
         """The matrix that this weight stands for."""
         if self.scales is None:
             return self.values.to(dtype)
-        return (self.values.float() * self.scales[..., None]).to(dtype)
+        values = unpack(self.values) if self.format is WeightFormat.PACKED else self.values.float()
+        return (values * self.scales[..., None]).to(dtype)
+
+
+def multiplies_in_fp8(x: Tensor, weight: Weight) -> bool:
+    """Whether x is rounded to FP8 too. Whoever asks for float32 wants exact products."""
+    return weight.format is WeightFormat.FP8_ROWS and x.dtype != torch.float32
 
 
 def quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:

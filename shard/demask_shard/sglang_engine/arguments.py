@@ -14,7 +14,7 @@ from demask_shard.server.options import ShardOptions
 from demask_shard.sglang_engine.folder import SglangCheckpoint, stage_folder
 
 ALGORITHMS = {"threshold": "LowConfidence", "joint": "JointThreshold"}
-NATIVE_ONLY = ("step_tokens", "ranks_share_gpu", "profile_dir", "quantization")
+NATIVE_ONLY = ("step_tokens", "ranks_share_gpu", "profile_dir", "quantization", "pack_weights")
 
 
 def restrict(model: pb.ModelInfo, checkpoint: SglangCheckpoint) -> None:

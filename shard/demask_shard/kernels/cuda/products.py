@@ -1,16 +1,25 @@
 """Dense matrix products that give a row the same bits in a batch of any size."""
 
+from functools import cache, partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from demask_shard.kernels.cuda.tiles import Tile, stages_that_fit
+from demask_shard.kernels.cuda.tiles import Tile, microseconds, stages_that_fit
 from demask_shard.kernels.weights import Weight
 
 TILE = Tile(tokens=64, outputs=64, inputs=64, warps=4, stages=4)
 FLOAT32_TILE = Tile(tokens=32, outputs=32, inputs=32, warps=4, stages=1)
 FEWEST_CUBLAS_ROWS = 32
+# Where a product has few results, cuBLAS would like split-K. Denied that, it sometimes falls back
+# on a kernel that takes ten times as long, and then one of these small tiles wins.
+SMALL_TILES = [Tile(32, 16, 256, 2, 4), Tile(32, 32, 256, 4, 5)]
+MOST_RACED_ROWS = 512
+MOST_RACED_OUTPUTS = 8192
+RACE_BYTES = 512 << 20  # beside the matrix. Most of it serves to clear the L2 cache.
+WINNING_SHARE = 0.75  # of cuBLAS's time. A narrower lead may be noise.
 # `expected_embeddings` sums this many slices apart, or its few outputs would idle the card.
 VOCAB_SLICES = 16
 
@@ -29,23 +38,63 @@ def fix_cublas_summation_order() -> None:
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
-    if _suits_cublas(x, weight):
-        return torch.mm(x, weight.values.T)
-    return _multiply(x, weight.values.T, weight.scales, x.dtype)[0]
+    return _product(x, weight, x.dtype, _choose_tile(x, weight, x.dtype))
 
 
 def linear_float32(x: Tensor, weight: Weight) -> Tensor:
     # Tensor cores multiply 16-bit operands exactly and add in float32, so upcasting first would
     # gain nothing.
-    if _suits_cublas(x, weight):
-        return torch.mm(x, weight.values.T, out_dtype=torch.float32)
-    return _multiply(x, weight.values.T, weight.scales, torch.float32)[0]
+    return _product(x, weight, torch.float32, _choose_tile(x, weight, torch.float32))
 
 
 def expected_embeddings(probabilities: Tensor, embedding: Tensor) -> Tensor:
-    slices = _multiply(probabilities, embedding, None, torch.float32, VOCAB_SLICES)
+    tile = _usual_tile(probabilities)
+    slices = _multiply(probabilities, embedding, None, torch.float32, tile, VOCAB_SLICES)
     # A running sum has one order, where `sum` chooses its own by the tensor's size.
     return slices.cumsum(0)[-1].to(embedding.dtype)
+
+
+def _product(x: Tensor, weight: Weight, dtype: torch.dtype, tile: Tile | None) -> Tensor:
+    """Without a tile, cuBLAS computes it."""
+    if tile:
+        return _multiply(x, weight.values.T, weight.scales, dtype, tile)[0]
+    if dtype == x.dtype:
+        return torch.mm(x, weight.values.T)
+    return torch.mm(x, weight.values.T, out_dtype=dtype)
+
+
+def _usual_tile(x: Tensor) -> Tile:
+    return FLOAT32_TILE if x.dtype == torch.float32 else TILE
+
+
+def _choose_tile(x: Tensor, weight: Weight, dtype: torch.dtype) -> Tile | None:
+    if not _suits_cublas(x, weight):
+        return _usual_tile(x)
+    if not x.is_cuda or len(x) > MOST_RACED_ROWS or len(weight.values) > MOST_RACED_OUTPUTS:
+        return None
+    # A graph's step runs once before it is captured, so no race falls into a capture.
+    rows = triton.cdiv(len(x), FEWEST_CUBLAS_ROWS) * FEWEST_CUBLAS_ROWS
+    return _race(rows, weight.values.shape, x.dtype, dtype, x.device)
+
+
+@cache
+def _race(
+    rows: int,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    result_dtype: torch.dtype,
+    device: torch.device,
+) -> Tile | None:
+    """The small tile that clearly beats cuBLAS, if one does and gives the same bits."""
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    if free_bytes < RACE_BYTES + shape.numel() * dtype.itemsize:
+        return None
+    x = torch.randn(rows, shape[1], dtype=dtype, device=device)
+    multiply = partial(_product, x, Weight(x.new_empty(shape).normal_()), result_dtype)
+    tiles = [tile for tile in SMALL_TILES if torch.equal(multiply(tile), multiply(None))]
+    times: dict[Tile | None, float] = {None: WINNING_SHARE * microseconds(partial(multiply, None))}
+    times |= {tile: microseconds(partial(multiply, tile)) for tile in tiles}
+    return min(times, key=times.__getitem__)
 
 
 def _suits_cublas(x: Tensor, weight: Weight) -> bool:
@@ -63,7 +112,12 @@ def _suits_cublas(x: Tensor, weight: Weight) -> bool:
 
 
 def _multiply(
-    x: Tensor, matrix: Tensor, scales: Tensor | None, dtype: torch.dtype, slices: int = 1
+    x: Tensor,
+    matrix: Tensor,
+    scales: Tensor | None,
+    dtype: torch.dtype,
+    tile: Tile,
+    slices: int = 1,
 ) -> Tensor:
     """Multiplies [T, inputs] by [inputs, outputs].
 
@@ -71,7 +125,6 @@ def _multiply(
     """
     tokens = len(x)
     inputs, outputs = matrix.shape
-    tile = FLOAT32_TILE if x.dtype == torch.float32 else TILE
     stage_bytes = (tile.tokens + tile.outputs) * tile.inputs * x.itemsize
     products = x.new_empty(slices, tokens, outputs, dtype=dtype)
     _multiply_tile[(triton.cdiv(tokens, tile.tokens), triton.cdiv(outputs, tile.outputs), slices)](

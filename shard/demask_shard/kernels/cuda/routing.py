@@ -34,7 +34,7 @@ def route(
         PADDED_SIZE=triton.next_power_of_2(group_size), POOL_TOKENS=rule.pool_tokens,
         PADDED_CHOICES=triton.next_power_of_2(choices), num_warps=1, launch_pdl=USE_PDL,
     )  # fmt: skip
-    return Routing(weights, pairs, counts)
+    return Routing(weights, pairs, counts, rule.mean_load(logits))
 
 
 def _pool_biases(logits: Tensor, bias: Tensor, rule: RoutingRule) -> Tensor:

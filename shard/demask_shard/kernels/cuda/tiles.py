@@ -4,10 +4,12 @@ A dot of 16-bit operands adds its terms in the same order under every tile, so t
 bit.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 import torch
+from triton.testing import do_bench
 
 
 class Tile(NamedTuple):
@@ -44,3 +46,8 @@ def device_info(device: torch.device) -> DeviceInfo:
 def stages_that_fit(stages: int, stage_bytes: int, device: torch.device) -> int:
     """How deep a pipeline the card's shared memory allows, up to `stages`."""
     return max(1, min(stages, device_info(device).shared_bytes // stage_bytes))
+
+
+def microseconds(launch: Callable[[], object], budget_ms: float = 1) -> float:
+    """The median time of a launch that finds nothing in the L2 cache."""
+    return 1000 * float(do_bench(launch, warmup=0, rep=budget_ms, return_mode="median"))

@@ -20,6 +20,7 @@ class Experts:
     def __init__(self, spec: MoeConfig, hidden_size: int, backend: Backend) -> None:
         split = backend.split
         self._spec = spec
+        self._backend = backend
         self._kernels = backend.kernels
         self.routing_rule = RoutingRule(
             top_k=spec.top_k,
@@ -63,6 +64,15 @@ class Experts:
             logits, self.bias, self.routing_rule, batch.slots, counts, self.gains
         )
         return self._kernels.run_experts(x, self.gate_up, self.down, routing, self._spec.activation)
+
+    def replace_badly_packed(self) -> int:
+        """Puts empty plain matrices in their place, and returns how many."""
+        bad_gate_up, bad_down = self.gate_up.is_badly_packed(), self.down.is_badly_packed()
+        if bad_gate_up:
+            self.gate_up = self._backend.empty_weight(*self.gate_up.shape)
+        if bad_down:
+            self.down = self._backend.empty_weight(*self.down.shape)
+        return bad_gate_up + bad_down
 
     def weight_copies(self, layout: FfnLayout | MoeLayout) -> list[WeightCopy]:
         assert isinstance(layout, MoeLayout)

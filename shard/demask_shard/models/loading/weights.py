@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from demask_shard.kernels.weights import Weight
+from demask_shard.kernels.weights import Weight, WeightFormat
 from demask_shard.models.loading.chunks import Chunk, Contents
 from demask_shard.models.loading.layout import Stored
 from demask_shard.models.loading.read_ahead import read_chunks
@@ -64,8 +64,8 @@ def _write_copy(copy: WeightCopy, chunk: Chunk, contents: Contents) -> None:
 
     scales = contents.scales[rows]
     tile_columns = chunk.scales.tile_columns
-    if destination.scales is not None and tile_columns is None:
-        destination.write_fp8(values, scales[:, 0])
+    if destination.format is WeightFormat.FP8_ROWS and tile_columns is None:
+        destination.write_scaled(values, scales[:, 0])
         return
     # The values travel to a GPU as 8 bits, and it expands them faster than the host would.
     device = destination.values.device
