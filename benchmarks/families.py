@@ -45,12 +45,14 @@ async def row_of(checkpoint: Checkpoint, address: str, context_length: int) -> d
 
 @click.command(help=__doc__)
 @click.argument("folders", nargs=-1, type=click.Path(exists=True, path_type=Path))
-def main(folders: tuple[Path, ...]) -> None:
+@click.option("--pack-weights", is_flag=True)
+def main(folders: tuple[Path, ...], pack_weights: bool) -> None:
     rows = []
     for folder in folders or [SHAPES / name for name in NAMES]:
         checkpoint = Checkpoint(str(folder))
         context_length = min(CONTEXT_LENGTH, checkpoint.config.max_positions)
-        with serving(model=folder, load_format="random", context_length=context_length) as address:
+        flags = {"context_length": context_length, "pack_weights": pack_weights}
+        with serving(model=folder, load_format="random", **flags) as address:
             rows.append(asyncio.run(row_of(checkpoint, address, context_length)))
     print(table(rows))
 

@@ -20,12 +20,19 @@ def versions(release):
 
 
 @pytest.fixture(scope="session")
-def shards(versions):
-    """An old and a new shard with the demo model."""
+def same_model(release):
+    """The flags with which today's shard serves the release's demo model, as that one does."""
+    folder = release.root / "shard" / "demask_shard" / "demo_model"
+    return {"model": folder, "served_model_name": "demask-demo"}
+
+
+@pytest.fixture(scope="session")
+def shards(versions, same_model):
+    """An old and a new shard with the same weights."""
     with ExitStack() as stack:
         shards = {}
-        for age, version in versions.items():
-            shards[age] = stack.enter_context(version.start("shard", metrics_port=0))
+        for age, flags in (("old", {}), ("new", same_model)):
+            shards[age] = stack.enter_context(versions[age].start("shard", metrics_port=0, **flags))
         for age, shard in shards.items():
             versions[age].check_server(shard)
         yield shards

@@ -67,7 +67,7 @@ def test_an_old_shard_is_sent_nothing_that_it_would_ignore(routers, option):
     assert (refusal.value.reason, refusal.value.field) == ("UNSUPPORTED_PARAMETER", *option)
 
 
-def test_an_upgrade_of_shards_is_a_change_of_weights_and_old_streams_drain(release):
+def test_an_upgrade_of_shards_is_a_change_of_weights_and_old_streams_drain(release, same_model):
     """The release hashed only a sample of the weights, so its shards cannot join today's pool."""
     sort = user("Sort 5, 3, 9, 1")
     long_answer = {"max_tokens": 512, "ignore_eos": True, "rule": "fixed", "steps": 32}
@@ -77,7 +77,7 @@ def test_an_upgrade_of_shards_is_a_change_of_weights_and_old_streams_drain(relea
         addresses = (old.address, f"127.0.0.1:{new_port}")
         router = stack.enter_context(TODAY.start("router", shard=addresses))
         client = stack.enter_context(Client(router.address))
-        new = stack.enter_context(TODAY.start("shard", port=new_port))
+        new = stack.enter_context(TODAY.start("shard", port=new_port, **same_model))
         release.check_server(old)
         TODAY.check_server(new)
         wait_until(lambda: [shard.ready for shard in client.shards()] == [True, True])

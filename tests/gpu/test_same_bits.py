@@ -194,12 +194,12 @@ def test_at_the_full_shape_of_llada2_mini():
     "options",
     [
         {"quantization": "fp8"},
-        {"pack_weights": False},
+        {"pack_weights": True},
         {"dtype": "float16"},
         {"dtype": "float32"},
         {"cuda_graphs": False},
     ],
-    ids=["fp8", "unpacked", "float16", "float32", "no graphs"],
+    ids=["fp8", "packed", "float16", "float32", "no graphs"],
 )
 def test_block_diffusion(options, tmp_path):
     require_free_memory(12)

@@ -163,8 +163,8 @@ def test_one_product_in_fp8_equals_its_twins(dtype):
     down = held_as(WeightFormat.FP8_ROWS, torch.randn(16, 200, 704, dtype=dtype))
     actual = grouped_product(hidden, down, routing, gated=False)
     rounded = Weight(*quantize(hidden)).read(torch.float32)
-    for expert, count in enumerate(routing.counts.tolist()):
-        pairs = routing.pairs[expert, :count]
+    for expert in routing.counts.nonzero().flatten().tolist():
+        pairs = routing.pairs[expert, : routing.counts[expert]]
         expected = rounded[pairs] @ down.select(expert).read(torch.float32).T
         assert_close(actual[pairs], expected.to(dtype))
 

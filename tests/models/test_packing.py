@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from demask_common.errors import StartupError
 from demask_shard.engine.model_setup import load_model
@@ -14,7 +16,7 @@ from demask_shard.engine.options import EngineOptions
 from demask_shard.kernels.packing import error_bound, pack
 from demask_shard.kernels.weights import Weight, WeightFormat
 from demask_shard.models.loading.checkpoint import DEMO_MODEL, Checkpoint
-from tests.support.checkpoints import edit_weights
+from tests.support.checkpoints import DATA, edit_weights
 from tests.support.matrices import rough_matrix
 from tests.support.servers import Stack, run_demask, user
 
@@ -97,9 +99,34 @@ def test_all_ranks_read_again_if_one_of_them_must(with_an_outlier):
         assert stack.client.generate(user("Sort 42, 7, 93")).text == "7, 42, 93"
 
 
-def test_another_dtype_is_refused():
-    with pytest.raises(StartupError, match="--pack-weights needs --dtype bfloat16"):
-        load(DEMO_MODEL, dtype="float16")
+@pytest.mark.parametrize(
+    ("folder", "options", "message"),
+    [
+        (DEMO_MODEL, {"dtype": "float16"}, "needs --dtype bfloat16"),
+        (DEMO_MODEL, {"quantization": "fp8"}, "cannot go with --quantization fp8"),
+        (DATA / "llada", {}, "applies to experts, and llada has none"),
+    ],
+)
+def test_what_cannot_be_packed_is_refused(folder, options, message):
+    with pytest.raises(StartupError, match=f"--pack-weights {message}"):
+        load(folder, **options)
+
+
+@pytest.mark.slow
+def test_trained_matrices_stay_within_the_bound_and_multiply_as_exactly_as_plain_ones():
+    try:
+        path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"the hub is out of reach: {error}")
+    matrices = [matrix for name, matrix in load_file(path).items() if ".mlp." in name]
+    assert len(matrices) == 90
+    for matrix in matrices:
+        packed = Weight(*pack(matrix))
+        assert not packed.is_badly_packed()
+        x = torch.randn(8, matrix.shape[1], generator=torch.Generator().manual_seed(0))
+        exact = x.double() @ matrix.double().T
+        plain_error = (x @ matrix.float().T - exact).norm()
+        assert (x @ packed.read(torch.float32).T - exact).norm() < 1.05 * plain_error
 
 
 def test_tuning_without_a_gpu_is_refused():

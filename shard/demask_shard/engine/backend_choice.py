@@ -12,8 +12,6 @@ from demask_shard.models.loading.checkpoint import Checkpoint
 from demask_shard.parallel.group import Group
 from demask_shard.parallel.split import Split
 
-HOPPER = (9, 0)  # Packing has been measured to be faster on this compute capability alone.
-
 
 def choose_backend(checkpoint: Checkpoint, options: EngineOptions, rank: int) -> Backend:
     split = Split(rank, ranks=options.tp, expert_groups=options.ep)
@@ -22,7 +20,9 @@ def choose_backend(checkpoint: Checkpoint, options: EngineOptions, rank: int) ->
         dtype = getattr(torch, options.dtype)
     else:
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    expert_format = wide_expert_format(options, dtype, device)
+    if options.pack_weights:
+        _check_packing(checkpoint, options, dtype)
+    expert_format = wide_expert_format(options)
     if options.quantization == "fp8":
         _check_fp8(checkpoint, device)
         expert_format = WeightFormat.FP8_ROWS
@@ -39,17 +39,9 @@ def choose_backend(checkpoint: Checkpoint, options: EngineOptions, rank: int) ->
     )
 
 
-def wide_expert_format(
-    options: EngineOptions, dtype: torch.dtype, device: torch.device
-) -> WeightFormat:
+def wide_expert_format(options: EngineOptions) -> WeightFormat:
     """The format of experts that are not held in FP8."""
-    packs = options.pack_weights
-    if packs is None:
-        is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
-        packs = is_hopper and dtype == torch.bfloat16
-    if packs and dtype != torch.bfloat16:
-        raise StartupError("--pack-weights needs --dtype bfloat16", flags=["--pack-weights"])
-    return WeightFormat.PACKED if packs else WeightFormat.PLAIN
+    return WeightFormat.PACKED if options.pack_weights else WeightFormat.PLAIN
 
 
 def _choose_device(options: EngineOptions, rank: int) -> torch.device:
@@ -70,6 +62,15 @@ def _may_keep_fp8_experts(checkpoint: Checkpoint, device: torch.device) -> bool:
 
 def runs_fp8(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def _check_packing(checkpoint: Checkpoint, options: EngineOptions, dtype: torch.dtype) -> None:
+    if not checkpoint.config.moe:
+        raise StartupError(f"--pack-weights applies to experts, and {checkpoint.name} has none")
+    if options.quantization == "fp8":
+        raise StartupError("--pack-weights cannot go with --quantization fp8: choose one")
+    if dtype != torch.bfloat16:
+        raise StartupError("--pack-weights needs --dtype bfloat16")
 
 
 def _check_fp8(checkpoint: Checkpoint, device: torch.device) -> None:

@@ -72,7 +72,7 @@ def load_model(
             inexact_expert = source.expert_without_row_scales()
             rounds_experts = options.quantization == "fp8" and inexact_expert is not None
             if checkpoint.is_fp8 and config.moe and not rounds_experts:
-                expert_format = wide_expert_format(options, backend.dtype, backend.device)
+                expert_format = wide_expert_format(options)
                 if _keeps_fp8_experts(inexact_expert, backend.device):
                     expert_format = WeightFormat.FP8_ROWS
                 backend = replace(backend, expert_format=expert_format)
@@ -98,7 +98,7 @@ def _fill(model: Model, source: WeightSource) -> str:
     """Loads the weights, and returns their digest."""
     backend = model.backend
     digest = load_weights(model.weight_copies(source.layout), source, backend.group)
-    if backend.expert_format is not WeightFormat.PACKED or not model.expert_layers:
+    if backend.expert_format is not WeightFormat.PACKED:
         return digest
 
     unpacked = sum(layer.replace_badly_packed() for layer in model.expert_layers)

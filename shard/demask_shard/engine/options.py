@@ -29,9 +29,8 @@ class EngineOptions:
         "'fp8' multiplies experts in 8 bits: faster, smaller, less exact.",
         choices=("none", "fp8"),
     )
-    pack_weights: bool | None = option(
-        None,
-        "Hold bfloat16 experts in 12 bits, with no loss that matters. Default: on for Hopper GPUs.",
+    pack_weights: bool = option(
+        False, "Hold bfloat16 experts in 12 bits. Small steps get faster, and large ones slower."
     )
     tp: int = option(
         1, "Ranks per shard, one per GPU, over which the model is split.", low=1, high=64

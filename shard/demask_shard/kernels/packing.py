@@ -78,4 +78,4 @@ def _quarters(bits: Tensor, count: int) -> tuple[Tensor, ...]:
     """Cuts rows whose groups have `count` quarters into that many [..., groups, size / 4]."""
     size = group_size(bits.shape[-1] // count * 4)
     assert size
-    return bits.unflatten(-1, (-1, count, size // 4)).unbind(-2)
+    return torch.unbind(bits.unflatten(-1, (-1, count, size // 4)), dim=-2)

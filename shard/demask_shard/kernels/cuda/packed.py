@@ -53,10 +53,14 @@ def accumulate_group(word_at: tl.tensor, x: tl.tuple, total: tl.tensor) -> tl.te
     first = tl.load(word_at)
     second = tl.load(word_at + quarter)
     third = tl.load(word_at + 2 * quarter)
-    total = tl.dot(_own_weights(first), x[0], total)
-    total = tl.dot(_own_weights(second), x[1], total)
-    total = tl.dot(_own_weights(third), x[2], total)
-    return tl.dot(_fourth_weights(first, second, third), x[3], total)
+    first_weights = _own_weights(first)
+    second_weights = _own_weights(second)
+    third_weights = _own_weights(third)
+    fourth_weights = _fourth_weights(first, second, third)
+    total = tl.dot(first_weights, x[0], total)
+    total = tl.dot(second_weights, x[1], total)
+    total = tl.dot(third_weights, x[2], total)
+    return tl.dot(fourth_weights, x[3], total)
 
 
 @triton.jit

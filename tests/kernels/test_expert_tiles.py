@@ -1,0 +1,37 @@
+"""The tables that `demask tune` keeps."""
+
+import pytest
+import torch
+
+from demask_common.errors import StartupError
+from demask_shard.kernels.cuda.expert_tiles import Product, choose_tile, default_tile, save_table
+from demask_shard.kernels.cuda.tiles import Tile
+from demask_shard.kernels.weights import WeightFormat
+
+CARD = torch.device("cuda", 0)
+PRODUCT = Product(WeightFormat.PLAIN, (3, 64, 128), gated=True)
+SMALL, LARGE = Tile(16, 64, 64, 4, 2), Tile(128, 64, 64, 4, 2)
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A card / 80 GB")
+    return save_table(PRODUCT, CARD, [(2.0, SMALL), (50.0, LARGE)])
+
+
+def test_a_table_serves_its_own_product_at_every_load_and_no_other(saved, tmp_path):
+    assert saved.is_relative_to(tmp_path)
+    assert [choose_tile(PRODUCT, load, CARD) for load in (0.1, 2, 3, 999)] == 2 * [SMALL] + 2 * [
+        LARGE
+    ]
+    for change in ({"gated": False}, {"shape": (4, 64, 128)}, {"format": WeightFormat.PACKED}):
+        other = PRODUCT._replace(**change)
+        assert choose_tile(other, 1, CARD) == default_tile(other, 1)
+
+
+@pytest.mark.parametrize("text", ["[", "{", "[[1, [16]]]", "[[1, null]]", "7"])
+def test_a_damaged_table_is_named(saved, text):
+    saved.write_text(text)
+    with pytest.raises(StartupError, match=f"cannot read the tiles in {saved}"):
+        choose_tile(PRODUCT, 1, CARD)
