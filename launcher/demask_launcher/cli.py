@@ -10,6 +10,7 @@ from demask_common.errors import FatalError
 from demask_common.logs import logs_as_json
 from demask_launcher.child import begin_as_child, report_failure
 from demask_launcher.commands.bench import bench
+from demask_launcher.commands.evaluate import compare, evaluate_command
 from demask_launcher.commands.generate import generate
 from demask_launcher.commands.profile import profile
 from demask_launcher.commands.servers import prepare_process, router, serve, shard
@@ -44,7 +45,10 @@ class Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=Commands, commands=[serve, shard, router, generate, bench, profile, tune])
+@click.group(
+    cls=Commands,
+    commands=[serve, shard, router, generate, evaluate_command, compare, bench, profile, tune],
+)
 @click.version_option(package_name="demask")
 def main() -> None:
     """Serve diffusion language models over gRPC.

@@ -1,14 +1,16 @@
-"""Loads a router with random prompts, and measures what comes back."""
+"""Loads a router with prompts, and measures what comes back."""
 
 import asyncio
+import itertools
 import math
 import random
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from demask import AsyncClient
+from demask import AsyncClient, Prompt
 from demask.v1 import inference_pb2 as pb
 from demask_common.options import option
 
@@ -16,13 +18,19 @@ from demask_common.options import option
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     requests: int = option(8, "Requests per run.", low=1, high=1_000_000)
-    concurrency: int | None = option(
-        None, "Most requests in flight. Default: all start together.", low=1
+    concurrency: int | None = option(None, "Most requests in flight. Default: no limit.", low=1)
+    rate: float | None = option(
+        None, "Mean arrivals per second, at random times. Default: all at once.", low=0.001
     )
     prompt_tokens: int = option(256, "Length of each random prompt.", low=1, high=1_000_000)
-    max_tokens: int = option(256, "Length of each answer; stop ids are ignored.", low=1)
+    max_tokens: int = option(256, "Length of each answer. With --input, the most.", low=1)
     runs: int = option(3, "Measured runs.", low=1)
     warmup_runs: int = option(1, "Runs before those.", low=0)
+
+
+class Call(NamedTuple):
+    prompt: Prompt
+    options: dict[str, Any]
 
 
 class Sample(NamedTuple):
@@ -37,8 +45,14 @@ class Sample(NamedTuple):
 async def time_request(
     client: AsyncClient, prompt: list[int], max_tokens: int, settings: dict[str, Any]
 ) -> Sample:
+    """The answer has exactly `max_tokens` tokens."""
+    options = settings | {"max_tokens": max_tokens, "ignore_eos": True}
+    return await _time_call(client, Call(prompt, options))
+
+
+async def _time_call(client: AsyncClient, call: Call) -> Sample:
     began = time.perf_counter()
-    events = client.stream(prompt, max_tokens=max_tokens, ignore_eos=True, **settings)
+    events = client.stream(call.prompt, **call.options)
     timed_events = [(time.perf_counter() - began, event) async for event in events]
     first_block_seconds, _ = timed_events[0]
     seconds, ending = timed_events[-1]
@@ -53,40 +67,64 @@ async def measure(
     seed: str | None = None,
     model_name: str | None = None,
 ) -> dict[str, Any]:
-    """Tokens/s is the median over runs; the rest pools the requests of all runs."""
+    """Sends random prompts. Without a seed they never repeat, so no cache can help."""
     model = await client.model_info(model=model_name)
-    options = settings | {"model": model_name}
     refused_ids = set(model.reserved_token_ids)
     if model.HasField("mask_id"):
         refused_ids.add(model.mask_id)
     token_ids = [token_id for token_id in range(model.vocab_size) if token_id not in refused_ids]
-    slots = asyncio.Semaphore(workload.concurrency or workload.requests)
-    prompts = random.Random(seed)  # Without a seed the prompts never repeat, so no cache can help.
+    prompts = random.Random(seed)
+    options = settings | {
+        "model": model_name,
+        "max_tokens": workload.max_tokens,
+        "ignore_eos": True,
+    }
 
-    async def send(prompt: list[int]) -> Sample:
+    def next_calls() -> list[Call]:
+        length = workload.prompt_tokens
+        return [
+            Call(prompts.choices(token_ids, k=length), options) for _ in range(workload.requests)
+        ]
+
+    figures = await measure_calls(client, workload, next_calls)
+    return {"model": model.name, **vars(workload), "settings": settings, **figures}
+
+
+async def measure_calls(
+    client: AsyncClient, workload: Workload, next_calls: Callable[[], list[Call]]
+) -> dict[str, Any]:
+    """Tokens/s is the median over runs; the rest pools the requests of all runs."""
+    slots = asyncio.Semaphore(workload.concurrency or workload.requests)
+    chance = random.Random(0)  # Two servers then meet the same arrivals.
+
+    async def send(call: Call, arrival: float) -> Sample:
+        if arrival:
+            await asyncio.sleep(arrival)
         async with slots:
-            return await time_request(client, prompt, workload.max_tokens, options)
+            return await _time_call(client, call)
 
     samples: list[Sample] = []
     rates = []
     for run in range(workload.warmup_runs + workload.runs):
-        batch = [
-            prompts.choices(token_ids, k=workload.prompt_tokens) for _ in range(workload.requests)
-        ]
+        calls = next_calls()
+        arrivals = arrival_times(len(calls), workload.rate, chance)
         began = time.perf_counter()
-        results = await asyncio.gather(*map(send, batch))
+        results = await asyncio.gather(*map(send, calls, arrivals))
         if run >= workload.warmup_runs:
             rates.append(sum(sample.tokens for sample in results) / (time.perf_counter() - began))
             samples += results
 
     return {
-        "model": model.name,
-        **vars(workload),
-        "settings": settings,
         "tokens_per_second": statistics.median(rates),
         "tokens_per_second_by_run": rates,
         **summarize(samples),
     }
+
+
+def arrival_times(count: int, rate: float | None, chance: random.Random) -> list[float]:
+    """The seconds of a Poisson process, from the first arrival on."""
+    gaps = [chance.expovariate(rate) if rate else 0.0 for _ in range(count - 1)]
+    return list(itertools.accumulate(gaps, initial=0.0))
 
 
 def summarize(samples: list[Sample]) -> dict[str, Any]:

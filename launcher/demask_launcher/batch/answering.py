@@ -29,8 +29,15 @@ MOST_INTERRUPTIONS = 30
 
 class Answerer:
     def __init__(
-        self, server: Server, defaults: Defaults, json_lines: bool, concurrency: int
+        self,
+        server: Server,
+        defaults: Defaults,
+        json_lines: bool,
+        concurrency: int,
+        labels: tuple[str, ...] = ("id",),
     ) -> None:
+        """`labels` are the keys of a line that are copied to its record, and not sent."""
+        self._labels = labels
         self._server = server
         self._defaults = defaults
         self._json_lines = json_lines
@@ -66,8 +73,7 @@ class Answerer:
         record: Record = {"line": line.number, "checksum": line.checksum}
         try:
             fields = fields_of(line, self._json_lines)
-            if "id" in fields:
-                record["id"] = fields["id"]
+            record |= {key: fields.pop(key) for key in self._labels if key in fields}
             prompt, options = request_of(fields, self._defaults)
             options["model"] = self._server.model_for(options.get("model"))
             async with self._slots:

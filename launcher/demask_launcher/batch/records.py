@@ -56,7 +56,7 @@ def error_fields(error: DemaskError) -> Record:
     return {"error": details}
 
 
-def to_json(record: Record) -> str:
+def to_json(value: Any) -> str:
     return ESCAPED.sub(
-        lambda match: f"\\u{ord(match[0]):04x}", json.dumps(record, ensure_ascii=False)
+        lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False)
     )

@@ -2,30 +2,20 @@
 
 import asyncio
 import errno
-import os
 import signal
-import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 
 import click
 
 from demask import DemaskError, Reason
-from demask.v1 import inference_pb2 as pb
-from demask.v1.shard_pb2 import ShardGenerateRequest
-from demask_common.checks import (
-    SPECS,
-    check_fit,
-    context_overflow,
-    resolve_decoding,
-    room_for_answer,
-)
 from demask_launcher.batch.answering import Answerer
-from demask_launcher.batch.lines import Line, is_json_lines, other_format, split_lines
+from demask_launcher.batch.checking import check_flags
+from demask_launcher.batch.lines import Line
 from demask_launcher.batch.options import BatchOptions
 from demask_launcher.batch.parsing import Defaults
+from demask_launcher.batch.reading import holds_json_lines, read_lines
 from demask_launcher.batch.records import Record
 from demask_launcher.batch.report import Report
 from demask_launcher.batch.resuming import EarlierOutput, locked
@@ -41,13 +31,11 @@ def run_batch(
 ) -> None:
     if options.resume and options.output == "-":
         raise click.UsageError("--resume needs --output, the file to finish")
-    lines = _read(source, options.output)
+    lines = read_lines(source, options.output)
     if not lines:
         click.echo(f"Warning: --input {source} holds no requests", err=True)
     if options.input_format == "auto":
-        if problem := other_format(source, lines):
-            raise click.ClickException(f"cannot read --input {source}: {problem}")
-        json_lines = is_json_lines(source, lines)
+        json_lines = holds_json_lines(source, lines)
     else:
         json_lines = options.input_format == "jsonl"
 
@@ -78,7 +66,7 @@ def _write_answers(
     # output.
     model = _choose_model(connection, defaults, earlier) if left or not earlier else None
     if model:
-        _check_flags(defaults, model.info)
+        check_flags(defaults, model.info)
 
     async def answer(write: Callable[[Record], None]) -> None:
         task = asyncio.current_task()
@@ -117,25 +105,6 @@ def _choose_model(
     return model
 
 
-def _check_flags(defaults: Defaults, model: pb.ModelInfo) -> None:
-    """Raises if the flags would spoil even the shortest request."""
-    flags = defaults.options
-    settings = {name: value for name, value in flags.items() if name in SPECS}
-    shortest = ShardGenerateRequest(
-        prompt_ids=[0],
-        max_tokens=1,
-        decoding=resolve_decoding(pb.Decoding(**settings), model),
-        logprobs=flags.get("logprobs") or False,
-        priority=flags.get("priority") or 0,
-        cache_salt=flags.get("cache_salt") or "",
-    )
-    check_fit(shortest, model)
-    max_tokens = flags.get("max_tokens") or 1
-    if max_tokens > room_for_answer(1, shortest.decoding, model):
-        cause = f"--max-tokens {max_tokens} leaves no room for a prompt"
-        raise context_overflow(model, cause, "max_tokens")
-
-
 @contextmanager
 def _explaining_an_early_end(report: Report, total: int, output: str) -> Iterator[None]:
     try:
@@ -156,22 +125,3 @@ def _how_to_resume(output: str) -> str:
     if output == "-":
         return "To finish, run it again with --resume and an --output file that holds these records"
     return "To finish, run the same command again with --resume"
-
-
-def _read(source: str, output: str) -> list[Line]:
-    try:
-        with click.open_file(source, "rb") as file:
-            if _is_same_file(os.fstat(file.fileno()), output):
-                raise click.UsageError("the output is the input file; give another --output")
-            return split_lines(file.read())
-    except OSError as error:
-        raise click.ClickException(f"cannot read --input {source}: {error.strerror}") from None
-
-
-def _is_same_file(source: os.stat_result, output: str) -> bool:
-    """Sees through links and the shell's redirections. A terminal may be both."""
-    try:
-        target = os.fstat(sys.stdout.fileno()) if output == "-" else Path(output).stat()
-    except OSError:
-        return False
-    return stat.S_ISREG(source.st_mode) and os.path.samestat(source, target)

@@ -2,35 +2,68 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from demask_common.settings import Settings
 from demask_launcher.connection import Connection
+from demask_launcher.file_load import measure_file, read_calls
 from demask_launcher.flags import collect, flag, flags, given
 from demask_launcher.load import Workload, measure
-from demask_launcher.models import find_model, model_flag
+from demask_launcher.models import ServedModel, find_model, model_flag
 
 
 @click.command()
 @model_flag
+@flag(
+    "input",
+    metavar="FILE",
+    help="Send these prompts, as for a batch. Their answers end by themselves.",
+)
 @flag("json", is_flag=True, help="Print JSON and not a table.")
 @flags(Workload, Connection)
 @flags(Settings, unset=True)
 def bench(**values: Any) -> None:
-    """Measure a running router with random prompts."""
-    connection = collect(Connection, values)
+    """Measure a running router with random prompts, or with your own."""
+    connection, workload = collect(Connection, values), collect(Workload, values)
+    settings = given(Settings, values)
     with connection.client() as client:
         model = find_model(client, values["model"])
 
-    async def run() -> dict[str, Any]:
+    async def with_random_prompts() -> dict[str, Any]:
         async with connection.async_client() as client:
-            workload = collect(Workload, values)
-            return await measure(client, workload, given(Settings, values), model_name=model.name)
+            return await measure(client, workload, settings, model_name=model.name)
 
-    result = asyncio.run(run())
+    if values["input"] is None:
+        result = asyncio.run(with_random_prompts())
+    else:
+        result = asyncio.run(_with_file(values["input"], workload, settings, model, connection))
     click.echo(json.dumps(result, indent=2) if values["json"] else _table(result))
+
+
+async def _with_file(
+    source: str,
+    workload: Workload,
+    settings: dict[str, Any],
+    model: ServedModel,
+    connection: Connection,
+) -> dict[str, Any]:
+    if _is_given("prompt_tokens"):
+        raise click.UsageError("--prompt-tokens is for random prompts, and cannot go with --input")
+    calls = read_calls(source, settings | {"model": model.name, "max_tokens": workload.max_tokens})
+    if not _is_given("requests"):
+        workload = replace(workload, requests=len(calls))
+    async with connection.async_client() as client:
+        figures = await measure_file(client, workload, calls, model)
+    described = vars(workload) | {"prompt_tokens": None, "input": source}
+    return {"model": model.name, **described, "settings": settings, **figures}
+
+
+def _is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
 
 
 def _table(result: dict[str, Any]) -> str:
@@ -38,6 +71,10 @@ def _table(result: dict[str, Any]) -> str:
         return "  ".join(f"{percentile} {value:,.1f}" for percentile, value in result[name].items())
 
     workload = "{requests} requests of {prompt_tokens} + {max_tokens} tokens, {runs} runs"
+    if "input" in result:
+        workload = "{requests} requests from {input}, {runs} runs"
+    if result["rate"]:
+        workload += ", {rate:g} arrivals per second"
     rows = {
         "model": result["model"],
         "workload": workload.format(**result),

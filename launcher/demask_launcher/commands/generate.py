@@ -7,32 +7,18 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from demask_common.settings import INT32_MAX, Settings
+from demask_common.settings import Settings
 from demask_common.text import decode_text
 from demask_launcher.batch.options import BatchOptions
-from demask_launcher.batch.parsing import Defaults
+from demask_launcher.commands.request_flags import defaults_of, request_flags
 from demask_launcher.connection import Connection
-from demask_launcher.flags import collect, flag, flags, given
-from demask_launcher.models import find_model, model_flag
-
-PRIORITIES = click.IntRange(-INT32_MAX - 1, INT32_MAX)
-REQUEST_FLAGS = ("max_tokens", "stop", "priority", "cache_salt", "timeout", "model")
+from demask_launcher.flags import collect, flag, flags
+from demask_launcher.models import find_model
 
 
 @click.command()
 @click.argument("prompt", required=False)
-@model_flag
-@flag("system", help="A system message to put before the prompt.")
-@flag("raw", is_flag=True, help="Continue the text as it is, without the chat template.")
-@flag("max_tokens", type=int, help="The most tokens to return.")
-@flag("stop", multiple=True, help="A string that ends the answer; repeatable.")
-@flag("priority", type=PRIORITIES, help="A lower number goes first. The default is 0.")
-@flag("cache_salt", help="Share cached prefixes only with requests that have this salt.")
-@flag(
-    "timeout",
-    type=click.FloatRange(0, min_open=True),
-    help="Seconds after which to give up on a prompt.",
-)
+@request_flags
 @flag(
     "input",
     metavar="FILE",
@@ -40,7 +26,7 @@ REQUEST_FLAGS = ("max_tokens", "stop", "priority", "cache_salt", "timeout", "mod
 )
 @flags(BatchOptions, Connection)
 @flags(Settings, unset=True)
-def generate(prompt: str | None, system: str | None, raw: bool, **values: Any) -> None:
+def generate(prompt: str | None, **values: Any) -> None:
     """Answer PROMPT, or standard input if it is "-"; or else each line of --input.
 
     For PROMPT, a terminal shows each block being unmasked, and a pipe gets plain text. For --input,
@@ -49,12 +35,9 @@ def generate(prompt: str | None, system: str | None, raw: bool, **values: Any) -
     from demask_launcher.batch.run import run_batch
     from demask_launcher.display import show_answer
 
-    if raw and system is not None:
-        raise click.UsageError("--system needs the chat template, which --raw leaves out")
+    defaults = defaults_of(values)
     if (prompt is None) == (values["input"] is None):
         raise click.UsageError("give either PROMPT or --input")
-    options = given(Settings, values) | {name: values[name] for name in REQUEST_FLAGS}
-    defaults = Defaults(system=system, raw=raw, options=options)
     connection = collect(Connection, values)
     if prompt is None:
         run_batch(values["input"], collect(BatchOptions, values), defaults, connection)
@@ -64,7 +47,7 @@ def generate(prompt: str | None, system: str | None, raw: bool, **values: Any) -
     with connection.client() as client:
         if values["model"]:
             find_model(client, values["model"], values["timeout"])
-        show_answer(client, request, **options)
+        show_answer(client, request, **defaults.options)
 
 
 def _refuse_batch_flags() -> None:

@@ -1,0 +1,1 @@
+"""`demask eval` and `demask compare`: accuracy against speed, on the user's own prompts."""
