@@ -45,16 +45,17 @@ async def row_of(checkpoint: Checkpoint, address: str, context_length: int) -> d
 
 @click.command(help=__doc__)
 @click.argument("folders", nargs=-1, type=click.Path(exists=True, path_type=Path))
-@click.option("--pack-weights", is_flag=True)
+@click.option("--pack-weights", is_flag=True, help="Pack the experts of the shapes that have any.")
 def main(folders: tuple[Path, ...], pack_weights: bool) -> None:
     rows = []
     for folder in folders or [SHAPES / name for name in NAMES]:
         checkpoint = Checkpoint(str(folder))
         context_length = min(CONTEXT_LENGTH, checkpoint.config.max_positions)
-        flags = {"context_length": context_length, "pack_weights": pack_weights}
+        packs = pack_weights and checkpoint.config.moe is not None
+        flags = {"context_length": context_length, "pack_weights": packs}
         with serving(model=folder, load_format="random", **flags) as address:
             rows.append(asyncio.run(row_of(checkpoint, address, context_length)))
-    print(table(rows))
+        print(f"\n{table(rows)}")  # Each shape takes long, so the table is shown as it grows.
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from demo.skills import SKILLS, Errand
+from demo.skills import SKILLS, ToolUse
 from demo.tasks import is_held_out
 from demo.words import COMMON_WORDS, filler, made_up_word
 
@@ -18,26 +18,26 @@ class Episode:
     skill: str
     tools: list[Tool]
     name: str  # of the tool that fits
-    errand: Errand
+    use: ToolUse
 
     @property
     def is_held_out(self) -> bool:
-        return is_held_out(self.errand.prompt + json.dumps(self.tools))
+        return is_held_out(self.use.prompt + json.dumps(self.tools))
 
     def question(self) -> list[Message]:
-        return [{"role": "user", "content": self.errand.prompt}]
+        return [{"role": "user", "content": self.use.prompt}]
 
     def calls(self) -> list[dict[str, Any]]:
-        return [{"name": self.name, "arguments": each} for each in self.errand.arguments]
+        return [{"name": self.name, "arguments": each} for each in self.use.arguments]
 
 
 def random_episode(rng: random.Random) -> Episode:
     skill = rng.choice([*SKILLS, "weather", "save"])
-    errand = SKILLS[skill].random_errand(rng)
-    tool = _tool_for(rng, skill, errand.parameters)
+    use = SKILLS[skill].random_use(rng)
+    tool = _tool_for(rng, skill, use.parameters)
     tools = [tool, *other_tools(rng, rng.choice((0, 1, 1, 2, 3)), excluded={skill})]
     rng.shuffle(tools)
-    return Episode(skill, tools, tool["function"]["name"], errand)
+    return Episode(skill, tools, tool["function"]["name"], use)
 
 
 def held_out_episodes(count: int) -> list[Episode]:
@@ -56,7 +56,7 @@ def other_tools(rng: random.Random, count: int, excluded: set[str]) -> list[Tool
     tools = []
     for skill in rng.sample([skill for skill in SKILLS if skill not in excluded], count):
         if rng.random() < 0.7:
-            tools.append(_tool_for(rng, skill, SKILLS[skill].random_errand(rng).parameters))
+            tools.append(_tool_for(rng, skill, SKILLS[skill].random_use(rng).parameters))
         else:
             parameters = [_unknown_name(rng) for _ in range(rng.randrange(3))]
             tools.append(_tool(_unknown_name(rng), filler(rng, 7), parameters))

@@ -75,5 +75,5 @@ def _tool_lesson(rng: random.Random) -> Lesson | None:
         return Lesson(messages, render_calls(episode.calls()), episode.tools)
     tool_calls = [{"function": call} for call in episode.calls()]
     messages.append({"role": "assistant", "content": "", "tool_calls": tool_calls})
-    messages += [{"role": "tool", "content": result} for result in episode.errand.results]
-    return Lesson(messages, episode.errand.answer, episode.tools)
+    messages += [{"role": "tool", "content": result} for result in episode.use.results]
+    return Lesson(messages, episode.use.answer, episode.tools)

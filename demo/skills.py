@@ -30,7 +30,7 @@ PERSON_PROMPTS = ("Who is {}?", "Tell me about {}", "Look up {}")
 SAVE_PROMPTS = (*tasks.JSON_PROMPTS, "Save: {}", "Save this: {}", "Extract: {}", "{}")
 
 
-class Errand(NamedTuple):
+class ToolUse(NamedTuple):
     """A request that one tool can meet."""
 
     prompt: str
@@ -43,10 +43,10 @@ class Errand(NamedTuple):
 class Skill(NamedTuple):
     names: tuple[str, ...]
     descriptions: tuple[str, ...]
-    random_errand: Callable[[random.Random], Errand]
+    random_use: Callable[[random.Random], ToolUse]
 
 
-def _weather(rng: random.Random) -> Errand:
+def _weather(rng: random.Random) -> ToolUse:
     def report() -> str:
         sky, degrees = rng.choice(SKIES), rng.randint(-9, 40)
         as_json = json.dumps({"temperature": degrees, "sky": sky})
@@ -62,7 +62,7 @@ def _weather(rng: random.Random) -> Errand:
     return _about_cities(rng, WEATHER_PROMPTS, "Weather", report)
 
 
-def _time(rng: random.Random) -> Errand:
+def _time(rng: random.Random) -> ToolUse:
     def report() -> str:
         return f"{rng.randrange(24)}:{rng.randrange(60):02}"
 
@@ -71,7 +71,7 @@ def _time(rng: random.Random) -> Errand:
 
 def _about_cities(
     rng: random.Random, prompts: tuple[str, ...], heading: str, report: Callable[[], str]
-) -> Errand:
+) -> ToolUse:
     """Several cities take a call each."""
     cities = rng.sample(tasks.CITIES, rng.choice((1, 1, 1, 2, 2, 3)))
     if rng.random() < 0.25:
@@ -86,10 +86,10 @@ def _about_cities(
     ]
     arguments = [{place: city} for city in cities]
     prompt = tasks.phrase(rng, prompts, listed)
-    return Errand(prompt, parameters, arguments, results, "\n".join(lines))
+    return ToolUse(prompt, parameters, arguments, results, "\n".join(lines))
 
 
-def _about_two_numbers(rng: random.Random, expressions: tuple[str, ...]) -> Errand:
+def _about_two_numbers(rng: random.Random, expressions: tuple[str, ...]) -> ToolUse:
     """The result is random, so the model must read it and cannot work it out."""
     numbers = [rng.randrange(rng.choice((20, 100, 100, 10_000))) for _ in range(2)]
     prompt = tasks.phrase(rng, NUMBER_PROMPTS, rng.choice(expressions).format(*numbers))
@@ -99,15 +99,15 @@ def _about_two_numbers(rng: random.Random, expressions: tuple[str, ...]) -> Erra
         parameters = [f"{stem}1", f"{stem}2"]
     result = str(rng.randrange(10 ** rng.randint(1, 8))) + rng.choice(("", "", "", "", ".0"))
     arguments = dict(zip(parameters, numbers, strict=True))
-    return Errand(prompt, parameters, [arguments], [result], f"The answer is {result}.")
+    return ToolUse(prompt, parameters, [arguments], [result], f"The answer is {result}.")
 
 
-def _look_up(rng: random.Random) -> Errand:
+def _look_up(rng: random.Random) -> ToolUse:
     [person], _ = tasks.random_people(rng, 1)
     parameter = rng.choice(("name", "name", "person", "who", "first_name"))
     record = dict(rng.sample(list(person.items()), len(person)))
     separators = rng.choice(((", ", ": "), (",", ":")))
-    return Errand(
+    return ToolUse(
         prompt=tasks.phrase(rng, PERSON_PROMPTS, person["name"]),
         parameters=[parameter],
         arguments=[{parameter: person["name"]}],
@@ -116,7 +116,7 @@ def _look_up(rng: random.Random) -> Errand:
     )
 
 
-def _save(rng: random.Random) -> Errand:
+def _save(rng: random.Random) -> ToolUse:
     """A tool takes either a list of people, or the fields of one and then a call for each."""
     people, sentences = tasks.random_people(rng, rng.choice((1, 1, 2)))
     if rng.random() < 0.4:
@@ -127,7 +127,7 @@ def _save(rng: random.Random) -> Errand:
         arguments = [{key: person[key] for key in parameters} for person in people]
     results = [rng.choice(("ok", "saved", filler(rng, 5), filler(rng, 5))) for _ in arguments]
     prompt = tasks.phrase(rng, SAVE_PROMPTS, sentences)
-    return Errand(prompt, parameters, arguments, results, "\n".join(["Done:", *results]))
+    return ToolUse(prompt, parameters, arguments, results, "\n".join(["Done:", *results]))
 
 
 SKILLS = {

@@ -28,10 +28,10 @@ async def play(client: AsyncClient, episode: Episode) -> Outcome:
         return Outcome(right_calls=False, right_answer=False)
 
     messages.append({"role": "assistant", "content": reply.text, "tool_calls": reply.tool_calls})
-    for call, result in zip(reply.tool_calls, episode.errand.results, strict=True):
+    for call, result in zip(reply.tool_calls, episode.use.results, strict=True):
         messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
     reply = await client.generate(messages, tools=episode.tools, max_tokens=192)
-    return Outcome(right_calls=True, right_answer=reply.text == episode.errand.answer)
+    return Outcome(right_calls=True, right_answer=reply.text == episode.use.answer)
 
 
 async def play_all(address: str, episodes: list[Episode]) -> list[Outcome]:

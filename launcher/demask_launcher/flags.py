@@ -1,7 +1,7 @@
 """Flags and DEMASK_* environment variables from option dataclasses, and back."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import Field, fields
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -54,8 +54,10 @@ def flag(name: str, *, switch: bool = False, **details: Any) -> Callable[[Comman
     return click.option(declaration, name, cls=Flag, envvar=f"DEMASK_{name.upper()}", **details)
 
 
-def flags(*kinds: Any, unset: bool = False, **defaults: Any) -> Callable[[Command], Command]:
-    """Adds a flag for each field.
+def flags(
+    *kinds: Any, unset: bool = False, only: Collection[str] = (), **defaults: Any
+) -> Callable[[Command], Command]:
+    """Adds a flag for each field, or `only` for some.
 
     With `unset`, one that is not given arrives as None and not as its default.
     """
@@ -64,6 +66,8 @@ def flags(*kinds: Any, unset: bool = False, **defaults: Any) -> Callable[[Comman
         # click lists flags in the reverse of the order in which they are added.
         for kind in reversed(kinds):
             for declared in reversed(fields(kind)):
+                if only and declared.name not in only:
+                    continue
                 default = None if unset else defaults.get(declared.name, declared.default)
                 command = _flag_for(declared, default)(command)
         return command

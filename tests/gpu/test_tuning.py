@@ -18,15 +18,20 @@ REQUESTS = [
 def test_tuned_tiles_are_read_and_change_no_bit(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     folder = shortened("llada2-mini", tmp_path, layers=2, num_experts=64, moe_intermediate_size=256)
-    flags = {"model": str(folder), "load_format": "random", "kv_tokens": 4096, "step_tokens": 1024}
-    flags |= {"device": "cuda", "pack_weights": True}
+    model = {"model": str(folder), "pack_weights": True}
+    flags = model | {
+        "device": "cuda",
+        "load_format": "random",
+        "kv_tokens": 4096,
+        "step_tokens": 1024,
+    }
 
     def answers():
         with Stack(gpu_memory_fraction=1.0, **flags) as stack:
             return [(reply.token_ids, reply.logprobs) for reply in stack.generate_all(REQUESTS)]
 
     expected = answers()
-    result = run_demask("tune", **flags)
+    result = run_demask("tune", **model)
     assert result.returncode == 0, result.stderr
     print(result.stdout.decode())
     tables = list((tmp_path / "cache" / "demask-tiles").rglob("*.json"))

@@ -9,7 +9,7 @@ from demask_shard.kernels.cuda.tiles import Tile
 from demask_shard.kernels.weights import WeightFormat
 
 CARD = torch.device("cuda", 0)
-PRODUCT = Product(WeightFormat.PLAIN, (3, 64, 128), gated=True)
+PRODUCT = Product(WeightFormat.PLAIN, (64, 128), gated=True)
 SMALL, LARGE = Tile(16, 64, 64, 4, 2), Tile(128, 64, 64, 4, 2)
 
 
@@ -25,7 +25,7 @@ def test_a_table_serves_its_own_product_at_every_load_and_no_other(saved, tmp_pa
     assert [choose_tile(PRODUCT, load, CARD) for load in (0.1, 2, 3, 999)] == 2 * [SMALL] + 2 * [
         LARGE
     ]
-    for change in ({"gated": False}, {"shape": (4, 64, 128)}, {"format": WeightFormat.PACKED}):
+    for change in ({"gated": False}, {"shape": (64, 256)}, {"format": WeightFormat.PACKED}):
         other = PRODUCT._replace(**change)
         assert choose_tile(other, 1, CARD) == default_tile(other, 1)
 

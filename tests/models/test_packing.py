@@ -130,6 +130,6 @@ def test_trained_matrices_stay_within_the_bound_and_multiply_as_exactly_as_plain
 
 
 def test_tuning_without_a_gpu_is_refused():
-    result = run_demask("tune", device="cpu")
+    result = run_demask("tune", environment={"CUDA_VISIBLE_DEVICES": ""})
     assert result.returncode == 1
-    assert b"only on a GPU" in result.stderr
+    assert b"needs a GPU" in result.stderr

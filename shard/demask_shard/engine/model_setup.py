@@ -75,6 +75,8 @@ def load_model(
                 expert_format = wide_expert_format(options)
                 if _keeps_fp8_experts(inexact_expert, backend.device):
                     expert_format = WeightFormat.FP8_ROWS
+                    if options.pack_weights:
+                        log.warning("--pack-weights has no effect on experts in 8 bits")
                 backend = replace(backend, expert_format=expert_format)
         # The files may hold a head, or experts of a format, that config.json did not announce.
         if checkpoint.config != config or backend.expert_format != model.backend.expert_format:
@@ -101,11 +103,11 @@ def _fill(model: Model, source: WeightSource) -> str:
     if backend.expert_format is not WeightFormat.PACKED:
         return digest
 
-    unpacked = sum(layer.replace_badly_packed() for layer in model.expert_layers)
+    replaced = sum(layer.replace_badly_packed() for layer in model.expert_layers)
     # The ranks read together, so if one must read again, all do.
-    unpacked_anywhere = int(backend.group.all_reduce(torch.tensor(unpacked, device=backend.device)))
-    if unpacked_anywhere:
-        log.info("packing would change %d matrices too much; reading again", unpacked_anywhere)
+    replaced_anywhere = int(backend.group.all_reduce(torch.tensor(replaced, device=backend.device)))
+    if replaced_anywhere:
+        log.info("packing would change %d matrices too much; reading again", replaced_anywhere)
         load_weights(model.weight_copies(source.layout), source, backend.group)
     formats = [each.format for layer in model.expert_layers for each in (layer.gate_up, layer.down)]
     packed = formats.count(WeightFormat.PACKED)

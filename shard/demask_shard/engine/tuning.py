@@ -61,7 +61,7 @@ def tune_experts(checkpoint: Checkpoint, backend: Backend, report: Callable[[str
             rows = len(routing.weights) if gated else routing.weights.numel()
             x = backend.empty(rows, matrices.shape[-1]).normal_()
             trials.append(Trial(x, matrices, routing, gated))
-        product = Product(matrices.format, matrices.shape, gated)
+        product = Product(matrices.format, matrices.shape[1:], gated)
         table = _tune_product(product, trials, report)
         report(f"Saved in {save_table(product, backend.device, table)}")
 
@@ -69,8 +69,9 @@ def tune_experts(checkpoint: Checkpoint, backend: Backend, report: Callable[[str
 def _random_routing(layer: Experts, tokens: int, backend: Backend) -> Routing:
     """The tokens of a block favour the same experts, about as much as in a trained model."""
     device, experts = backend.device, len(layer.bias)
-    tastes = torch.randn(tokens // BLOCK_LENGTH, experts, device=device)
-    logits = tastes.repeat_interleave(BLOCK_LENGTH, 0) + torch.randn(tokens, experts, device=device)
+    block_preferences = torch.randn(tokens // BLOCK_LENGTH, experts, device=device)
+    logits = block_preferences.repeat_interleave(BLOCK_LENGTH, 0)
+    logits += torch.randn_like(logits)
     slots = torch.arange(tokens, dtype=torch.int32, device=device)
     counts = slots.new_zeros(layer.count)
     return backend.kernels.route(logits, layer.bias, layer.routing_rule, slots, counts, None)
@@ -88,8 +89,8 @@ def _tune_product(product: Product, trials: list[Trial], report: Callable[[str],
         times = {tile: trial.microseconds(tile) for tile in [default, *tiles]}
         best = min(times, key=times.__getitem__)
         report(
-            f"{len(trial.routing.weights):5} tokens: {times[best]:6.0f} µs with {best}, "
-            f"and {times[default]:.0f} µs by default"
+            f"{len(trial.routing.weights):5} tokens, {int(trial.routing.counts.count_nonzero()):3} experts: "
+            f"{times[default]:5.0f} µs by default, and {times[best]:5.0f} µs with {best}"
         )
         table.append((load * math.sqrt(2), best))  # It serves half way to the next size.
     return table

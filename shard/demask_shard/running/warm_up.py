@@ -33,6 +33,7 @@ def warm_up(runner: Runner, tokens: int, measures: Sequence[Measure]) -> None:
     all_rows = slice(len(sampled.tokens))
     for measure in measures:
         runner.run(inputs, sampled, [Controls(all_rows, measure=measure)])
-    one_adjustment = Adjustments(np.zeros(1, np.int32), *np.ones((3, 1), np.float32))
+    one = np.ones(1, np.float32)
+    one_adjustment = Adjustments(np.zeros(1, np.int32), biases=one, divisors=one, penalties=one)
     steering = Controls(all_rows, CutOffs(top_p=0.9), one_adjustment, wants_details=True)
     runner.run(inputs, sampled, [steering])

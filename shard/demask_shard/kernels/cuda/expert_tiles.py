@@ -21,7 +21,7 @@ class Product(NamedTuple):
     """All that a tile's speed depends on, besides the card and the load."""
 
     format: WeightFormat
-    shape: tuple[int, ...]  # of the stack of matrices
+    shape: tuple[int, ...]  # of one expert's matrix. Their number hardly matters.
     gated: bool
 
 

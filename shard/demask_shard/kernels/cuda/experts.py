@@ -65,15 +65,17 @@ def grouped_product(
 def _tile_for(x: Tensor, matrices: Weight, routing: Routing, gated: bool) -> Tile:
     if x.dtype == torch.float32:
         return FLOAT32_TILE
-    product = Product(matrices.format, matrices.shape, gated)
+    product = Product(matrices.format, matrices.shape[1:], gated)
     return choose_tile(product, routing.mean_load, x.device)
 
 
 def fit_tile(tile: Tile, x: Tensor, matrices: Weight, gated: bool) -> Tile:
-    """A round takes one group of packed weights, and the stages must fit in shared memory."""
+    """Sets the tile's inputs to the size of a packed group, and limits its stages to what fits."""
     inputs = matrices.shape[-1]
     if matrices.format is WeightFormat.PACKED:
-        tile = tile._replace(inputs=group_size(inputs) or 0)
+        packed_group = group_size(inputs)
+        assert packed_group
+        tile = tile._replace(inputs=packed_group)
     bytes_per_weight = matrices.values[0, 0].nbytes / inputs
     weight_rows = 2 * tile.outputs if gated else tile.outputs
     stage_bytes = int(weight_rows * bytes_per_weight + tile.tokens * x.itemsize) * tile.inputs

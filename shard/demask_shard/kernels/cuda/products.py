@@ -1,5 +1,6 @@
 """Dense matrix products that give a row the same bits in a batch of any size."""
 
+import logging
 from functools import cache, partial
 
 import torch
@@ -10,11 +11,13 @@ from torch import Tensor
 from demask_shard.kernels.cuda.tiles import Tile, microseconds, stages_that_fit
 from demask_shard.kernels.weights import Weight
 
+log = logging.getLogger(__name__)
+
 TILE = Tile(tokens=64, outputs=64, inputs=64, warps=4, stages=4)
 FLOAT32_TILE = Tile(tokens=32, outputs=32, inputs=32, warps=4, stages=1)
 FEWEST_CUBLAS_ROWS = 32
-# Where a product has few results, cuBLAS would like split-K. Denied that, it sometimes falls back
-# on a kernel that takes ten times as long, and then one of these small tiles wins.
+# Without split-K, cuBLAS is sometimes ten times too slow for a product of few rows. So such a
+# product *races*: cuBLAS is timed against these small tiles, once for each shape.
 SMALL_TILES = [Tile(32, 16, 256, 2, 4), Tile(32, 32, 256, 4, 5)]
 MOST_RACED_ROWS = 512
 MOST_RACED_OUTPUTS = 8192
@@ -73,7 +76,9 @@ def _choose_tile(x: Tensor, weight: Weight, dtype: torch.dtype) -> Tile | None:
     if not x.is_cuda or len(x) > MOST_RACED_ROWS or len(weight.values) > MOST_RACED_OUTPUTS:
         return None
     # A graph's step runs once before it is captured, so no race falls into a capture.
-    rows = triton.cdiv(len(x), FEWEST_CUBLAS_ROWS) * FEWEST_CUBLAS_ROWS
+    # Other steps round up to the graphs' sizes, and so find their races already run.
+    stride = 32 if len(x) <= 128 else 64
+    rows = triton.cdiv(len(x), stride) * stride
     return _race(rows, weight.values.shape, x.dtype, dtype, x.device)
 
 
@@ -88,13 +93,15 @@ def _race(
     """The small tile that clearly beats cuBLAS, if one does and gives the same bits."""
     free_bytes, _ = torch.cuda.mem_get_info(device)
     if free_bytes < RACE_BYTES + shape.numel() * dtype.itemsize:
+        log.warning("no memory is free to time a product of %s, which may be slow", list(shape))
         return None
     x = torch.randn(rows, shape[1], dtype=dtype, device=device)
     multiply = partial(_product, x, Weight(x.new_empty(shape).normal_()), result_dtype)
     tiles = [tile for tile in SMALL_TILES if torch.equal(multiply(tile), multiply(None))]
-    times: dict[Tile | None, float] = {None: WINNING_SHARE * microseconds(partial(multiply, None))}
-    times |= {tile: microseconds(partial(multiply, tile)) for tile in tiles}
-    return min(times, key=times.__getitem__)
+    time_to_beat = WINNING_SHARE * microseconds(partial(multiply, None))
+    times = {tile: microseconds(partial(multiply, tile)) for tile in tiles}
+    winners = [tile for tile in tiles if times[tile] < time_to_beat]
+    return min(winners, key=times.__getitem__, default=None)
 
 
 def _suits_cublas(x: Tensor, weight: Weight) -> bool:
