@@ -4,7 +4,7 @@ GRPCURL := .tools/grpcurl
 CPP_PACKAGES := g++ pkgconf libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
 APT_INSTALL := apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends
 
-.PHONY: test-clients test-compat test-faults test-languages test-installs
+.PHONY: test-clients test-compat test-faults test-languages test-installs test-lm-eval
 
 test-clients: .venv/installed-dev .venv-clients/installed  ## Agent frameworks and guidellm, in an environment of their own.
 	$(BIN)/pytest tests/clients
@@ -25,6 +25,14 @@ test-languages: .venv/installed-dev $(GRPCURL)/bin/grpcurl  ## The commands of e
 test-installs: .venv/installed-dev  ## The wheel, a git URL, the client alone and the oldest dependencies, each in a clean environment.
 	command -v git >/dev/null || { $(APT_INSTALL) git; }
 	$(BIN)/pytest -n 2 --dist loadfile --durations=3 tests/installs
+
+test-lm-eval: .venv/installed-dev .venv-lm-eval/installed  ## lm-eval on the demo model and on SmolLM2, which it downloads.
+	$(BIN)/pytest tests/lm_eval
+
+.venv-lm-eval/installed: tests/lm_eval/requirements.txt
+	$(PYTHON) -m venv .venv-lm-eval
+	.venv-lm-eval/bin/pip install --quiet -r $<
+	touch $@
 
 .venv-clients/installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv .venv-clients

@@ -7,6 +7,7 @@ from demask.errors import DemaskError, Reason
 from demask.infilling import Hole, Infilled
 from demask.replies import Event, Reply
 from demask.requests import Options, Prompt
+from demask.scoring import Score
 from demask.tools import ToolCall
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Prompt",
     "Reason",
     "Reply",
+    "Score",
     "Tls",
     "ToolCall",
 ]

@@ -17,6 +17,7 @@ from demask.requests import (
     generate_request,
     tokenize_request,
 )
+from demask.scoring import Continuation, Score, ScoreOptions, score_request
 from demask.v1 import inference_pb2 as pb
 from demask.v1.inference_pb2_grpc import InferenceStub
 
@@ -72,6 +73,19 @@ class AsyncClient:
         with calling(self._address):
             response = await self._stub.Infill(request, **self._call_options(timeout))
         return Infilled.from_message(response)
+
+    async def score(
+        self,
+        prompt: Prompt,
+        continuation: Continuation,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> Score:
+        request = score_request(prompt, continuation, options)
+        with calling(self._address):
+            response = await self._stub.Score(request, **self._call_options(timeout))
+        return Score.from_message(response)
 
     async def tokenize(
         self,

@@ -14,6 +14,7 @@ from demask.requests import (
     generate_request,
     tokenize_request,
 )
+from demask.scoring import Continuation, Score, ScoreOptions, score_request
 from demask.v1 import inference_pb2 as pb
 from demask.v1.inference_pb2_grpc import InferenceStub
 
@@ -64,6 +65,20 @@ class Client:
         with calling(self._address):
             response = self._stub.Infill(request, **self._call_options(timeout))
         return Infilled.from_message(response)
+
+    def score(
+        self,
+        prompt: Prompt,
+        continuation: Continuation,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> Score:
+        """How likely the continuation is after the prompt. No stop id is added to it."""
+        request = score_request(prompt, continuation, options)
+        with calling(self._address):
+            response = self._stub.Score(request, **self._call_options(timeout))
+        return Score.from_message(response)
 
     def tokenize(
         self,

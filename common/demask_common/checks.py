@@ -27,6 +27,8 @@ MAX_SALT_CHARACTERS = 256
 MAX_GRAMMAR_BYTES = 2 * 2**20
 MAX_BIASED_TOKENS = 1024
 LARGEST_BIAS = 100
+MAX_SCORE_SAMPLES = 4096
+PAGE_SIZE = 32  # positions of KV. A masking's own KV begins with a page.
 
 # A model's own fields describe its default loop.
 LoopDescription = pb.ModelInfo | pb.LoopInfo
@@ -211,6 +213,59 @@ def _check_infill(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) 
     _refuse_reserved_ids("infill_ids", request.infill_ids, model)
 
 
+def _check_scoring(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
+    scoring, methods = request.scoring, model.score_methods
+    if not methods:
+        cause = "it has no mask and is not causal" if model.loop == "canvas" else ""
+        cause = cause or "its shards run the sglang engine or an older release"
+        raise unsupported(f"{model.name} cannot score text: {cause}", "continuation")
+    if scoring.method not in methods:
+        message = f"method must be {' or '.join(methods)} for {model.name}"
+        raise invalid(f"{message}, not {scoring.method!r:.40}", "method")
+    if not 1 <= scoring.samples <= MAX_SCORE_SAMPLES:
+        message = f"samples must be from 1 to {MAX_SCORE_SAMPLES}, not {scoring.samples}"
+        raise invalid(message, "samples")
+    if scoring.method == "elbo" and request.top_logprobs:
+        raise unsupported("top_logprobs does not apply to method 'elbo'", "top_logprobs")
+    if not scoring.token_ids:
+        raise invalid("continuation is empty; it needs at least 1 token", "continuation")
+    is_causal = "elbo" not in methods
+    if not request.prompt_ids and (is_causal or model.shifted):
+        raise invalid(f"prompt is empty; {model.name} needs at least 1 token", "prompt")
+
+    block_length = request.decoding.block_length or Settings.block_length
+    fits_pages = block_length % PAGE_SIZE == 0 or (
+        PAGE_SIZE % block_length == 0 and not model.shifted
+    )
+    if model.whole_blocks and not fits_pages:
+        message = f"{model.name} cannot score text with a block_length of {block_length}"
+        raise unsupported(
+            f"{message}; start its shards with a multiple of {PAGE_SIZE}", "continuation"
+        )
+    prompt_length, length = len(request.prompt_ids), len(scoring.token_ids)
+    if length > room_for_answer(prompt_length, request.decoding, model):
+        cause = f"the prompt has {prompt_length} tokens, and the continuation {length}"
+        raise context_overflow(model, cause, "continuation")
+
+
+def _check_continuation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
+    if not request.HasField("scoring"):
+        return
+    token_ids = request.scoring.token_ids
+    check_token_ids("continuation", token_ids, model)
+    _refuse_reserved_ids("continuation", token_ids, model)
+    if model.HasField("mask_id") and model.mask_id in token_ids:
+        raise invalid(f"continuation holds the mask id {model.mask_id}", "continuation")
+    generates = (
+        request.grammar or request.infill_ids or request.stop_token_ids or request.logit_bias
+    )
+    if generates or request.max_tokens != len(token_ids):
+        message = (
+            "scoring needs max_tokens ids, and cannot go with a grammar, holes, stops or biases"
+        )
+        raise invalid(message, "scoring")
+
+
 def _refuse_reserved_ids(field: str, token_ids: Iterable[int], model: pb.ModelInfo) -> None:
     if not model.reserved_token_ids:
         return
@@ -248,6 +303,7 @@ def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInf
     _check_grammar(request)
     _check_sampling(request, model)
     _check_infill(request, model)
+    _check_continuation(request, model)
     prompt = list(request.prompt_ids)
     check_token_ids("prompt", prompt, model)
     _refuse_reserved_ids("prompt", prompt[: len(prompt) - request.answer_tokens], model)
@@ -264,7 +320,9 @@ def check_fit(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> N
     _check_values(request.decoding, model)
     _check_engine(request, model)
     prompt_length = len(request.prompt_ids)
-    if not prompt_length and not request.infill_ids:
+    if request.HasField("scoring"):
+        _check_scoring(request, model)
+    elif not prompt_length and not request.infill_ids:
         raise invalid("prompt is empty; it needs at least 1 token", "prompt")
 
     block_length = request.decoding.block_length or Settings.block_length

@@ -33,6 +33,7 @@ class Call:
     deadline: Deadline = field(default_factory=Deadline)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     parts: Sequence[pb.InfillPart] = ()  # If there are any, its one request has no prompt.
+    scorings: Sequence[pb.ScoreRequest] = ()  # If there are any, the requests are their contexts.
     # The router fills in the rest. The model can change until the call has begun, which is when
     # its first event goes out.
     model: Model | None = None

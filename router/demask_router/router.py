@@ -1,7 +1,7 @@
 """The path of a call, whatever protocol it came by."""
 
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import ExitStack, aclosing, contextmanager, nullcontext
 
 import grpc
@@ -9,7 +9,7 @@ import grpc
 from demask.errors import DemaskError, Reason
 from demask.v1 import inference_pb2 as pb
 from demask_common.metrics import Metrics, RequestRecord
-from demask_router.answer import Answer
+from demask_router.answer import Answer, join_commits
 from demask_router.balancing import Balancer, affinity_of
 from demask_router.call import Call, Deadline
 from demask_router.failover import Failover, ModelChangedError, no_ready_shard
@@ -18,6 +18,7 @@ from demask_router.merging import merge
 from demask_router.model import Model
 from demask_router.options import RouterOptions
 from demask_router.pool import ShardPool
+from demask_router.scoring import prepare_scoring, score_of
 from demask_router.turns import Turns
 from demask_router.validation import nth_choice, prepare
 
@@ -104,13 +105,33 @@ class Router:
                         raise
                     call.earlier_crashes = max(failover.crashes for _, failover in choices)
 
+    async def score(
+        self, requests: Sequence[pb.ScoreRequest], deadline: Deadline
+    ) -> list[pb.ScoreResponse]:
+        """They differ only in their prompts and continuations, and one model scores them all."""
+        call = Call([each.context for each in requests], deadline=deadline, scorings=requests)
+        commits: list[list[pb.Commit]] = [[] for _ in requests]
+        scores = {}
+        async with aclosing(self.generate(call)) as events:
+            async for index, event in events:
+                if event.HasField("commit"):
+                    commits[index].append(event.commit)
+                else:
+                    reply = join_commits(commits[index])
+                    reply.ending.CopyFrom(event.ending)
+                    scores[index] = score_of(reply)
+        return [scores[index] for index in range(len(requests))]
+
     async def _prepare(self, call: Call) -> list[tuple[Answer | Fills, Failover]]:
         """Chooses the model. Each prompt is tokenized and checked once, before it is copied."""
         first = call.requests[0]
         model = await self.model(first.model, call.deadline, first.shard)
         call.model = model
         call.model_name = self.pool.catalog.name_of(model, first.model)
-        prepared = [await prepare(request, model, call.parts) for request in call.requests]
+        if call.scorings:
+            prepared = [await prepare_scoring(scoring, model) for scoring in call.scorings]
+        else:
+            prepared = [await prepare(request, model, call.parts) for request in call.requests]
         call.prompt_ids = [each.given_ids(model.info.mask_id) for each in prepared]
 
         turns = Turns(self.options.shard_wait) if call.choices > 1 else None

@@ -43,6 +43,11 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             call = Call([request.options], deadline=_deadline(context), parts=request.parts)
             return pb.InfillResponse(fills=await self._whole_replies(call))
 
+    async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
+        async with reporting_errors(context):
+            [score] = await self._router.score([request], _deadline(context))
+            return score
+
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with reporting_errors(context):
             with self._router.admitting():

@@ -91,6 +91,7 @@ def request(
     grammar="",
     logit_bias=None,
     top_logprobs=0,
+    scoring=None,
     **settings,
 ):
     return Request(
@@ -106,6 +107,7 @@ def request(
         grammar=grammar,
         logit_bias=logit_bias or {},
         top_logprobs=top_logprobs,
+        scoring=scoring,
     )
 
 

@@ -841,6 +841,103 @@ class InfillResponse(_message.Message):
 Global___InfillResponse: _TypeAlias = InfillResponse  # noqa: Y015
 
 @_typing.final
+class ScoreRequest(_message.Message):
+    """A prompt, and a continuation to score."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    METHOD_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Raw text, which is tokenized apart from the prompt."""
+    method: _builtins.str
+    """One of ModelInfo.score_methods. Unset: "chain"."""
+    samples: _builtins.int
+    """For "elbo": how many random maskings to average, from 1 to 4,096. Unset: 128."""
+    @_builtins.property
+    def context(self) -> Global___GenerateRequest:
+        """The prompt with the options of its template, and of the rest only model, shard, priority, cache_salt, top_logprobs
+        and decoding.seed, which is 0 if unset.
+        """
+
+    @_builtins.property
+    def token_ids(self) -> Global___TokenIds:
+        """Token ids."""
+
+    def __init__(
+        self,
+        *,
+        context: Global___GenerateRequest | None = ...,
+        text: _builtins.str = ...,
+        token_ids: Global___TokenIds | None = ...,
+        method: _builtins.str = ...,
+        samples: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_samples", b"_samples", "context", b"context", "continuation", b"continuation", "samples", b"samples", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_samples", b"_samples", "context", b"context", "continuation", b"continuation", "method", b"method", "samples", b"samples", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__samples: _TypeAlias = _typing.Literal["samples"]  # noqa: Y015
+    _WhichOneofArgType__samples: _TypeAlias = _typing.Literal["_samples", b"_samples"]  # noqa: Y015
+    _WhichOneofReturnType_continuation: _TypeAlias = _typing.Literal["text", "token_ids"]  # noqa: Y015
+    _WhichOneofArgType_continuation: _TypeAlias = _typing.Literal["continuation", b"continuation"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__samples) -> _WhichOneofReturnType__samples | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_continuation) -> _WhichOneofReturnType_continuation | None: ...
+
+Global___ScoreRequest: _TypeAlias = ScoreRequest  # noqa: Y015
+
+@_typing.final
+class ScoreResponse(_message.Message):
+    """The score of a continuation."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOGPROB_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TOKEN_LOGPROBS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    ENDING_FIELD_NUMBER: _builtins.int
+    logprob: _builtins.float
+    """The sum of token_logprobs, in nats."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The continuation."""
+
+    @_builtins.property
+    def token_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For each id, its log-probability, or under "elbo" its share of the bound."""
+
+    @_builtins.property
+    def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopLogprobs]:
+        """On request, for each id."""
+
+    @_builtins.property
+    def ending(self) -> Global___Ending:
+        """The work that it took, and what answered. Its usage counts the continuation as the completion."""
+
+    def __init__(
+        self,
+        *,
+        logprob: _builtins.float = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        token_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        top_logprobs: _abc.Iterable[Global___TopLogprobs] | None = ...,
+        ending: Global___Ending | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending", "logprob", b"logprob", "token_ids", b"token_ids", "token_logprobs", b"token_logprobs", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScoreResponse: _TypeAlias = ScoreResponse  # noqa: Y015
+
+@_typing.final
 class TopLogprobs(_message.Message):
     """The likeliest tokens at one position, in the step that fixed it, the likeliest first."""
 
@@ -1512,6 +1609,7 @@ class ModelInfo(_message.Message):
     LOOPS_FIELD_NUMBER: _builtins.int
     RESERVED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SHIFTED_FIELD_NUMBER: _builtins.int
+    SCORE_METHODS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The shard's --served-model-name, or else the hub id, or the name of the folder."""
     family: _builtins.str
@@ -1594,6 +1692,10 @@ class ModelInfo(_message.Message):
     def reserved_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Ids besides the mask that no prompt may hold, such as those that stand for an image or for an edit."""
 
+    @_builtins.property
+    def score_methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What ScoreRequest.method may be. A causal model has only "chain", which is then exact."""
+
     def __init__(
         self,
         *,
@@ -1629,10 +1731,11 @@ class ModelInfo(_message.Message):
         loops: _abc.Iterable[Global___LoopInfo] | None = ...,
         reserved_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         shifted: _builtins.bool = ...,
+        score_methods: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "defaults", b"defaults", "mask_id", b"mask_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "dtype", b"dtype", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_grammar", b"has_grammar", "has_infill", b"has_infill", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_sampling", b"has_sampling", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "loops", b"loops", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "quantization", b"quantization", "reserved_token_ids", b"reserved_token_ids", "revision", b"revision", "rules", b"rules", "settings", b"settings", "shifted", b"shifted", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_answer_blocks", b"whole_answer_blocks", "whole_blocks", b"whole_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "dtype", b"dtype", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_grammar", b"has_grammar", "has_infill", b"has_infill", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_sampling", b"has_sampling", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "loops", b"loops", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "quantization", b"quantization", "reserved_token_ids", b"reserved_token_ids", "revision", b"revision", "rules", b"rules", "score_methods", b"score_methods", "settings", b"settings", "shifted", b"shifted", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_answer_blocks", b"whole_answer_blocks", "whole_blocks", b"whole_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mask_id: _TypeAlias = _typing.Literal["mask_id"]  # noqa: Y015
     _WhichOneofArgType__mask_id: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id"]  # noqa: Y015

@@ -59,6 +59,11 @@ class InferenceStub:
                 request_serializer=demask_dot_v1_dot_inference__pb2.InfillRequest.SerializeToString,
                 response_deserializer=demask_dot_v1_dot_inference__pb2.InfillResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/demask.v1.Inference/Score',
+                request_serializer=demask_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=demask_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/demask.v1.Inference/Tokenize',
                 request_serializer=demask_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -113,6 +118,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """Tells how likely a continuation is after a prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Returns the token ids that Generate would use for a prompt.
         """
@@ -151,6 +163,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Infill,
                     request_deserializer=demask_dot_v1_dot_inference__pb2.InfillRequest.FromString,
                     response_serializer=demask_dot_v1_dot_inference__pb2.InfillResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=demask_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=demask_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -259,6 +276,33 @@ class Inference:
             '/demask.v1.Inference/Infill',
             demask_dot_v1_dot_inference__pb2.InfillRequest.SerializeToString,
             demask_dot_v1_dot_inference__pb2.InfillResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/demask.v1.Inference/Score',
+            demask_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            demask_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -54,6 +54,8 @@ class InferenceStub:
     """
     Infill: _grpc.UnaryUnaryMultiCallable[_inference_pb2.InfillRequest, _inference_pb2.InfillResponse]
     """Fills the holes in a text."""
+    Score: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]
+    """Tells how likely a continuation is after a prompt."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Returns the token ids that Generate would use for a prompt."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
@@ -87,6 +89,8 @@ class InferenceAsyncStub(InferenceStub):
     """
     Infill: _aio.UnaryUnaryMultiCallable[_inference_pb2.InfillRequest, _inference_pb2.InfillResponse]  # type: ignore[assignment]
     """Fills the holes in a text."""
+    Score: _aio.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]  # type: ignore[assignment]
+    """Tells how likely a continuation is after a prompt."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the token ids that Generate would use for a prompt."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -135,6 +139,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.InfillResponse, _abc.Awaitable[_inference_pb2.InfillResponse]]:
         """Fills the holes in a text."""
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _inference_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ScoreResponse, _abc.Awaitable[_inference_pb2.ScoreResponse]]:
+        """Tells how likely a continuation is after a prompt."""
 
     @_abc_1.abstractmethod
     def Tokenize(

@@ -221,6 +221,7 @@ class ShardGenerateRequest(_message.Message):
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     INFILL_IDS_FIELD_NUMBER: _builtins.int
+    SCORING_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's name in logs."""
     max_tokens: _builtins.int
@@ -267,6 +268,12 @@ class ShardGenerateRequest(_message.Message):
         others. A router sends it only to a shard with ModelInfo.has_infill.
         """
 
+    @_builtins.property
+    def scoring(self) -> Global___Scoring:
+        """If set, nothing is generated: its ids are committed all at once, with their scores as log-probabilities. A router
+        sends it only to a shard that lists its method in ModelInfo.score_methods.
+        """
+
     def __init__(
         self,
         *,
@@ -285,14 +292,47 @@ class ShardGenerateRequest(_message.Message):
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         top_logprobs: _builtins.int = ...,
         infill_ids: _abc.Iterable[_builtins.int] | None = ...,
+        scoring: Global___Scoring | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "scoring", b"scoring"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "cache_salt", b"cache_salt", "decoding", b"decoding", "drafts", b"drafts", "fingerprint", b"fingerprint", "grammar", b"grammar", "infill_ids", b"infill_ids", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "stop_token_ids", b"stop_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "cache_salt", b"cache_salt", "decoding", b"decoding", "drafts", b"drafts", "fingerprint", b"fingerprint", "grammar", b"grammar", "infill_ids", b"infill_ids", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "scoring", b"scoring", "stop_token_ids", b"stop_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShardGenerateRequest: _TypeAlias = ShardGenerateRequest  # noqa: Y015
+
+@_typing.final
+class Scoring(_message.Message):
+    """A continuation to score, with every default filled in."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    METHOD_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    method: _builtins.str
+    """As in ScoreRequest."""
+    samples: _builtins.int
+    """As in ScoreRequest."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """There are max_tokens of them."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        method: _builtins.str = ...,
+        samples: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["method", b"method", "samples", b"samples", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scoring: _TypeAlias = Scoring  # noqa: Y015
 
 @_typing.final
 class ShardGenerateResponse(_message.Message):

@@ -63,7 +63,7 @@ def _check_tool(tool: dict[str, Any], path: str) -> str:
     _refuse_misplaced_keys(tool, path)
     name = function.get("name")
     if not isinstance(name, str) or not NAME.fullmatch(name):
-        expected = "1 to 128 letters, digits, dots, dashes or underscores"
+        expected = "1 to 128 ASCII letters, digits, dots, dashes or underscores"
         raise invalid(f"{path}.name must have {expected}, not {name!r:.40}", f"{path}.name")
     for key, kind, expected in (
         ("description", str, "text"),

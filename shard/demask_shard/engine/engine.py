@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn, Protocol
 
 from demask_common.grammar.tokenizer import GrammarTokenizer
-from demask_shard.decoding.loops import LOOPS
+from demask_shard.decoding.loops import LOOPS, SCORERS
 from demask_shard.decoding.loops.loop import Loop
+from demask_shard.decoding.loops.scoring import Room
 from demask_shard.decoding.matcher import Matcher
 from demask_shard.decoding.steering import Steering
 from demask_shard.decoding.traits import Traits
@@ -22,6 +23,8 @@ from demask_shard.scheduling.limits import Limits
 from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Update
 from demask_shard.scheduling.progress import StepStats
 from demask_shard.scheduling.scheduler import Scheduler
+
+SCORING_SHARE = 0.25  # of a step's tokens, for one request. More would slow the streams beside it.
 
 
 class Front(Protocol):
@@ -151,8 +154,7 @@ class Engine:
 
     def _add(self, request: Request, matcher: Matcher | None) -> None:
         settings = request.settings
-        kind = LOOPS[settings.loop] if settings.loop else self._loop
-        loop = kind(request.prompt, request.max_tokens, settings, self._traits)
+        loop = self._loop_for(request)
         loop.stop_ids = request.stop_ids
         loop.answer_start -= request.answer_tokens
         if matcher:
@@ -171,6 +173,15 @@ class Engine:
             loop.steering = steering
         window = self.scheduler.window_for(loop.table)
         self.scheduler.add(Job(request, loop, next(self._arrivals), self._prefix_cache, window))
+
+    def _loop_for(self, request: Request) -> Loop:
+        prompt, settings = request.prompt, request.settings
+        if request.scoring:
+            step_tokens = max(1, int(self.limits.token_budget * SCORING_SHARE))
+            room = Room(step_tokens, self.limits.total_pages)
+            return SCORERS[self._loop](prompt, request.scoring, settings, self._traits, room)
+        kind = LOOPS[settings.loop] if settings.loop else self._loop
+        return kind(prompt, request.max_tokens, settings, self._traits)
 
     def _cancel(self, key: int) -> None:
         self._compiling.cancel(key)

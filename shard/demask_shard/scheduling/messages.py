@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from demask_common.settings import Settings
 from demask_shard.decoding.answer import Finish
+from demask_shard.decoding.maskings import Scoring
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Request:
     logit_bias: dict[int, float] = field(default_factory=dict)
     top_logprobs: int = 0
     infill_ids: list[int] = field(default_factory=list)  # the answer, with masks in its holes
+    scoring: Scoring | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from demask.v1 import inference_pb2 as pb
 from demask_common.checks import SPECS, resolve_decoding
 from demask_common.errors import StartupError
 from demask_common.settings import SAMPLING_SETTINGS, Settings
-from demask_shard.decoding.loops import LOOPS
+from demask_shard.decoding.loops import LOOPS, SCORERS
 from demask_shard.decoding.presets import choose_preset
 from demask_shard.decoding.rules import ALL_RULES
 from demask_shard.models.loading.checkpoint import Checkpoint
@@ -60,6 +60,7 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
         has_cache_salt=True,
         has_sampling=True,
         has_infill=loop.fills_holes,
+        score_methods=SCORERS[loop].methods if loop in SCORERS else (),
         quantization="fp8" if checkpoint.is_fp8 else options.quantization,
         revision=checkpoint.commit or "",
     )

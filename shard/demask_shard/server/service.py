@@ -20,6 +20,7 @@ from demask_common.metrics import Metrics, RequestRecord
 from demask_common.settings import Settings
 from demask_common.work import outstanding_work
 from demask_shard.decoding.answer import Finish
+from demask_shard.decoding.maskings import Scoring
 from demask_shard.scheduling.messages import Failure, Load, Request, Update
 from demask_shard.server.engine_process import EngineProcess
 from demask_shard.server.link import Ready
@@ -211,7 +212,14 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             logit_bias=dict(request.logit_bias),
             top_logprobs=request.top_logprobs,
             infill_ids=list(request.infill_ids),
+            scoring=_scoring_of(request),
         )
+
+
+def _scoring_of(request: pb.ShardGenerateRequest) -> Scoring | None:
+    if not request.HasField("scoring"):
+        return None
+    return Scoring(list(request.scoring.token_ids), request.scoring.method, request.scoring.samples)
 
 
 def _kv_use(load: Load) -> float:

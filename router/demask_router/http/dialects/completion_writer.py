@@ -13,6 +13,7 @@ from demask.v1 import inference_pb2 as pb
 from demask_router.call import Call
 from demask_router.http.bodies import Json
 from demask_router.http.dialects.dialect import Work, Writer
+from demask_router.http.dialects.echo import Echo
 from demask_router.http.dialects.logprobs import chat_logprobs, positions_of, text_logprobs
 from demask_router.http.errors import body_of
 from demask_router.http.event_stream import ServerEvent
@@ -75,6 +76,7 @@ class Completion(TypedDict):
 class CompletionWriter(Writer):
     def __init__(self, call: Call, extras: Extras, is_chat: bool) -> None:
         super().__init__(call)
+        self.echoes: list[Echo] = []  # If there are any, there is one for each prompt.
         self._extras = extras
         self._is_chat = is_chat
         self._created = int(time.time())
@@ -160,6 +162,8 @@ class CompletionWriter(Writer):
         if self._extras.ranked_tokens is not None:
             choice["logprobs"] = self._logprobs(added, offset=self._characters[index])
             choice["fixed_at"] = list(added.fixed_at)
+        if self.echoes:
+            self._add_echo(choice, self.echoes[index // self.call.n])
         if self._extras.token_ids:
             choice["token_ids"] = list(added.token_ids)
             if index not in self._introduced:
@@ -171,6 +175,17 @@ class CompletionWriter(Writer):
             if ending.stop_string:
                 choice["stop_reason"] = ending.stop_string
         return choice
+
+    def _add_echo(self, choice: Choice, echo: Echo) -> None:
+        """Puts the prompt before a choice's first part, and moves the offsets of all its parts."""
+        logprobs = choice["logprobs"]
+        if logprobs:
+            logprobs["text_offset"] = [len(echo.text) + each for each in logprobs["text_offset"]]
+        if choice["index"] in self._introduced:
+            return
+        choice["text"] = echo.text + choice["text"]
+        if logprobs and echo.logprobs:
+            choice["logprobs"] = {key: echo.logprobs[key] + logprobs[key] for key in logprobs}
 
     def _delta(self, index: int, commit: pb.Commit) -> AssistantMessage:
         delta = _message(commit)

@@ -104,11 +104,11 @@ class Completing(Generation):
         "verbosity": ("medium",),
         "functions": ([],),
         "function_call": ("none", "auto"),
-        "echo": (False,),
         "best_of": (1,),
         "skip_special_tokens": (True,),
     }
     sources = {
+        "continuation": ("echo",),
         "prompt": ("messages",),
         "text": ("prompt",),
         "max_tokens": ("max_completion_tokens",),
@@ -175,6 +175,7 @@ class ChatBody(Completing):
     """Answers a chat."""
 
     id_prefix = "chatcmpl-"
+    neutral = Completing.neutral | {"echo": (False,)}
 
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     logprobs: bool = False
@@ -210,6 +211,18 @@ class CompletionBody(Completing):
     prompt: str | Items[int] | Items[str | Items[int]]
     logprobs: RankedTokens | None = None
     """Adds log-probabilities, with so many of the likeliest tokens, and `fixed_at`."""
+    echo: bool = False
+    """Each choice begins with its prompt, which `logprobs` covers too. `max_tokens` may be 0."""
+
+    def translated_options(self, model: Model) -> Json:
+        options = super().translated_options(model)
+        given = self.model_extra or {}
+        if self.echo and given.get("suffix"):
+            raise invalid("echo cannot go with suffix", "echo")
+        if self.echo and self.logprobs is not None and not given.keys() & {"stop", "include_stop"}:
+            # lm-eval takes the last entry for the answer's, so even a stop id must leave one.
+            options["include_stop"] = True
+        return options
 
     def prompts(self, model: Model) -> list[Prompt]:
         prompt: Any = self.prompt

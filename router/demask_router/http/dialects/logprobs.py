@@ -1,5 +1,6 @@
 """Log-probabilities in OpenAI's two forms."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from demask.v1 import inference_pb2 as pb
@@ -57,6 +58,26 @@ def text_logprobs(positions: list[Position], offset: int) -> Json:
         "top_logprobs": tops,
         "text_offset": offsets,
     }
+
+
+def prompt_logprobs(
+    tokenizer: ModelTokenizer, token_ids: Sequence[int], score: pb.ScoreResponse
+) -> Json:
+    """As `text_logprobs`, for a prompt of which `score` covers all tokens but the first."""
+
+    def spelling(token_id: int) -> bytes:
+        """Unlike an answer, a prompt shows its control tokens."""
+        return tokenizer.token_bytes(token_id) or tokenizer.decode([token_id], True).encode()
+
+    positions = [Position(Token(spelling(first), 0.0), []) for first in token_ids[:1]]
+    tops = score.top_logprobs or [pb.TopLogprobs()] * len(score.token_ids)
+    for token_id, logprob, top in zip(score.token_ids, score.token_logprobs, tops, strict=True):
+        ranked = zip(map(spelling, top.token_ids), top.logprobs, strict=True)
+        positions.append(Position(Token(spelling(token_id), logprob), [*map(Token._make, ranked)]))
+    logprobs = text_logprobs(positions, offset=0)
+    if positions:
+        logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+    return logprobs
 
 
 def _chat_entry(token: Token) -> Json:

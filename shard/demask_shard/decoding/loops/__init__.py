@@ -5,6 +5,12 @@ from demask_shard.decoding.loops.canvas import Canvas
 from demask_shard.decoding.loops.full_attention import FullAttention
 from demask_shard.decoding.loops.jacobi import Jacobi
 from demask_shard.decoding.loops.loop import Loop
+from demask_shard.decoding.loops.scoring import (
+    BlockScorer,
+    CausalScorer,
+    FullAttentionScorer,
+    Scorer,
+)
 from demask_shard.decoding.loops.seeded import Seeded
 from demask_shard.decoding.loops.speculative import Speculative
 from demask_shard.decoding.loops.subblock import SubBlock
@@ -17,4 +23,13 @@ LOOPS: dict[str, type[Loop]] = {
     "speculative": Speculative,
     "subblock": SubBlock,
     "canvas": Canvas,
+}
+
+# How a family scores text, by its own loop. The seeded loop's models are causal too.
+SCORERS: dict[type[Loop], type[Scorer]] = {
+    BlockDiffusion: BlockScorer,
+    SubBlock: BlockScorer,
+    FullAttention: FullAttentionScorer,
+    Jacobi: CausalScorer,
+    Seeded: CausalScorer,
 }
