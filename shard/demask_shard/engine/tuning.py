@@ -88,8 +88,9 @@ def _tune_product(product: Product, trials: list[Trial], report: Callable[[str],
         tiles = [tile for tile in candidates if torch.equal(trial.results(tile), expected)]
         times = {tile: trial.microseconds(tile) for tile in [default, *tiles]}
         best = min(times, key=times.__getitem__)
+        touched = int(trial.routing.counts.count_nonzero())
         report(
-            f"{len(trial.routing.weights):5} tokens, {int(trial.routing.counts.count_nonzero()):3} experts: "
+            f"{len(trial.routing.weights):5} tokens, {touched:3} experts: "
             f"{times[default]:5.0f} µs by default, and {times[best]:5.0f} µs with {best}"
         )
         table.append((load * math.sqrt(2), best))  # It serves half way to the next size.

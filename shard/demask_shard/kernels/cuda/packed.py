@@ -8,8 +8,8 @@ from demask_shard.kernels import packing
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 GAIN = tl.constexpr(packing.GAIN)
 
-# Each piece of PTX takes two words in a register. It ends by multiplying both weights by GAIN, which is
-# 0x7E80 in bfloat16. Adding minus zero changes nothing, and a plain `mul` would need Hopper.
+# Each piece of PTX takes two words in a register. It ends by multiplying both weights by GAIN,
+# which is 0x7E80 in bfloat16. Adding minus zero changes nothing, and `mul` would need Hopper.
 OWN_WEIGHTS = tl.constexpr("""{
     .reg .b32 bits, gain, zero;
     and.b32 bits, $1, 0x87FF87FF;

@@ -66,7 +66,7 @@ class Experts:
         return self._kernels.run_experts(x, self.gate_up, self.down, routing, self._spec.activation)
 
     def replace_badly_packed(self) -> int:
-        """Replaces the matrices that packing moved too far with empty plain ones, and counts them."""
+        """Replaces matrices that packing moved too far with empty plain ones, and counts them."""
         bad_gate_up, bad_down = self.gate_up.is_badly_packed(), self.down.is_badly_packed()
         if bad_gate_up:
             self.gate_up = self._backend.empty_weight(*self.gate_up.shape)
