@@ -5,7 +5,7 @@ from demask.channels import Tls
 from demask.client import Client
 from demask.errors import DemaskError, Reason
 from demask.infilling import Hole, Infilled
-from demask.replies import Event, Reply
+from demask.replies import Event, Reply, Tail
 from demask.requests import Options, Prompt
 from demask.scoring import Score
 from demask.tools import ToolCall
@@ -22,6 +22,7 @@ __all__ = [
     "Reason",
     "Reply",
     "Score",
+    "Tail",
     "Tls",
     "ToolCall",
 ]

@@ -15,6 +15,7 @@ from demask.requests import (
     TemplateOptions,
     deadline_in,
     generate_request,
+    group_request,
     tokenize_request,
 )
 from demask.scoring import Continuation, Score, ScoreOptions, score_request
@@ -65,6 +66,14 @@ class AsyncClient:
                     yield Event.from_message(message)
         finally:
             call.cancel()
+
+    async def generate_group(
+        self, prompt: Prompt, n: int, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> list[Reply]:
+        request = group_request(prompt, n, options)
+        with calling(self._address):
+            response = await self._stub.GenerateGroup(request, **self._call_options(timeout))
+        return [Reply.from_message(reply) for reply in response.replies]
 
     async def infill(
         self, parts: Sequence[Part], *, timeout: float | None = None, **options: Unpack[Options]

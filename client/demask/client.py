@@ -12,6 +12,7 @@ from demask.requests import (
     TemplateOptions,
     deadline_in,
     generate_request,
+    group_request,
     tokenize_request,
 )
 from demask.scoring import Continuation, Score, ScoreOptions, score_request
@@ -56,6 +57,15 @@ class Client:
                 yield from map(Event.from_message, call)
         finally:
             call.cancel()
+
+    def generate_group(
+        self, prompt: Prompt, n: int, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> list[Reply]:
+        """Returns n answers that share one prefill. Reply i is that of the seed plus i."""
+        request = group_request(prompt, n, options)
+        with calling(self._address):
+            response = self._stub.GenerateGroup(request, **self._call_options(timeout))
+        return [Reply.from_message(reply) for reply in response.replies]
 
     def infill(
         self, parts: Sequence[Part], *, timeout: float | None = None, **options: Unpack[Options]

@@ -14,6 +14,19 @@ FINISH_REASONS = {
 
 
 @dataclass(frozen=True)
+class Tail:
+    """What the model wrote in an answer's last block after `token_ids`, from any stop id on."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    fixed_at: list[int]
+
+    @classmethod
+    def from_message(cls, message: pb.Tail) -> "Tail":
+        return cls(list(message.token_ids), list(message.logprobs), list(message.fixed_at))
+
+
+@dataclass(frozen=True)
 class Reply:
     """A whole answer."""
 
@@ -39,6 +52,7 @@ class Reply:
     stop_string: str = ""  # the one that ended the answer, if any did
     # On request, for each token, the log-probabilities of the likeliest tokens by their ids.
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    tail: Tail | None = None  # with return_tail
 
     @classmethod
     def from_message(cls, message: pb.GenerateResponse) -> "Reply":
@@ -74,6 +88,7 @@ class Event:
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_string: str | None = None
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    tail: Tail | None = None
 
     @classmethod
     def from_message(cls, message: pb.GenerateStreamResponse) -> "Event":
@@ -112,4 +127,5 @@ def _ending(ending: pb.Ending) -> dict[str, Any]:
         "quantization": ending.quantization,
         "revision": ending.revision,
         "stop_string": ending.stop_string,
+        "tail": Tail.from_message(ending.tail) if ending.HasField("tail") else None,
     }

@@ -56,6 +56,7 @@ class Options(DecodingOptions, TemplateOptions, total=False):
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     top_logprobs: int | None
     suffix: str | None
+    return_tail: bool | None
 
 
 def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
@@ -63,6 +64,10 @@ def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     request.MergeFrom(build(pb.GenerateRequest, **_prompt_field(prompt)))
     check_size(request)
     return request
+
+
+def group_request(prompt: Prompt, n: int, options: Options) -> pb.GenerateGroupRequest:
+    return build(pb.GenerateGroupRequest, request=generate_request(prompt, options), n=n)
 
 
 def request_without_prompt(options: Options) -> pb.GenerateRequest:

@@ -140,6 +140,7 @@ def _check_engine(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) 
         "logit_bias": model.has_sampling,
         "top_logprobs": model.has_sampling,
         "infill_ids": model.has_infill,
+        "return_tail": model.has_tail,
     }
     refused = [name for name, can in supported.items() if not can and getattr(request, name)]
     if not model.has_sampling:

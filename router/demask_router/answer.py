@@ -56,6 +56,7 @@ class Answer:
         self._fixed_at: list[int] = []
         self._top_logprobs: list[pb.TopLogprobs] = []
         self._reached_stop_id = False
+        self._tail_ids: list[int] = []  # They follow `_token_ids`, and are no part of the answer.
         self.cached_tokens = 0
         self._earlier_stats = pb.Stats()  # on shards that have failed
         self._stats = pb.Stats()  # on the current shard, up to its last commit
@@ -83,12 +84,14 @@ class Answer:
         if token_ids and token_ids[-1] in self._stop_ids:
             self._reached_stop_id = True
             if not self._include_stop:
-                token_ids.pop()
+                self._tail_ids.append(token_ids.pop())
+        self._tail_ids += progress.tail.token_ids
         self._token_ids += token_ids
         if self._prepared.logprobs:
-            self._logprobs += progress.logprobs
+            self._logprobs += [*progress.logprobs, *progress.tail.logprobs]
             self._top_logprobs += progress.top_logprobs
-            self._fixed_at += [self._earlier_stats.steps + step for step in progress.fixed_at]
+            steps = [*progress.fixed_at, *progress.tail.fixed_at]
+            self._fixed_at += [self._earlier_stats.steps + step for step in steps]
 
         commit, count = self._reader.push(token_ids, last=bool(progress.finish_reason))
         self.finish_reason = progress.finish_reason
@@ -156,6 +159,15 @@ class Answer:
             quantization=self._shard_info.quantization,
             revision=self._shard_info.revision,
             stop_string=self._reader.stop_string,
+            tail=self._tail() if self._prepared.return_tail else None,
+        )
+
+    def _tail(self) -> pb.Tail:
+        """It also holds the tokens that a stop string has cut off."""
+        rest = slice(self.sent, None)
+        token_ids = self._token_ids[rest] + self._tail_ids
+        return pb.Tail(
+            token_ids=token_ids, logprobs=self._logprobs[rest], fixed_at=self._fixed_at[rest]
         )
 
     def _total_stats(self) -> pb.Stats:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from demask.v1 import inference_pb2 as pb
 from demask_router.model import Model
 
+MAX_CHOICES = 128
 # Waiting ends this many seconds before the deadline, so that the caller learns the cause.
 DEADLINE_MARGIN = 0.05
 

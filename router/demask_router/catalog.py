@@ -196,5 +196,6 @@ def _describe_fleet(newest_first: list[inference_pb2.ModelInfo]) -> inference_pb
     fleet.has_grammar = any(info.has_grammar for info in newest_first)
     fleet.has_sampling = any(info.has_sampling for info in newest_first)
     fleet.has_infill = any(info.has_infill for info in newest_first)
+    fleet.has_tail = any(info.has_tail for info in newest_first)
     fleet.score_methods[:] = sorted({each for info in newest_first for each in info.score_methods})
     return fleet

@@ -11,7 +11,7 @@ from demask.v1 import inference_pb2 as pb
 from demask_common.metrics import Metrics, RequestRecord
 from demask_router.answer import Answer, join_commits
 from demask_router.balancing import Balancer, affinity_of
-from demask_router.call import Call, Deadline
+from demask_router.call import MAX_CHOICES, Call, Deadline
 from demask_router.failover import Failover, ModelChangedError, no_ready_shard
 from demask_router.infilling.fills import Fills
 from demask_router.merging import merge
@@ -32,6 +32,7 @@ class Router:
         self.in_flight = 0
         self.draining = False
         self.options = options
+        self.most_choices = min(MAX_CHOICES, options.max_requests)  # of one call
         self.metrics = metrics
         self._balancer = Balancer(options.balance)
         self._failovers = metrics.counter("failovers", "Requests moved because their shard failed")
@@ -110,17 +111,22 @@ class Router:
     ) -> list[pb.ScoreResponse]:
         """They differ only in their prompts and continuations, and one model scores them all."""
         call = Call([each.context for each in requests], deadline=deadline, scorings=requests)
-        commits: list[list[pb.Commit]] = [[] for _ in requests]
-        scores = {}
+        return [score_of(reply) for reply in await self.whole_replies(call)]
+
+    async def whole_replies(self, call: Call) -> list[pb.GenerateResponse]:
+        """One for each ending, in the order of the choices."""
+        commits: list[list[pb.Commit]] = [[] for _ in range(call.choices)]
+        replies: list[list[pb.GenerateResponse]] = [[] for _ in range(call.choices)]
         async with aclosing(self.generate(call)) as events:
             async for index, event in events:
-                if event.HasField("commit"):
-                    commits[index].append(event.commit)
-                else:
+                if event.HasField("ending"):
                     reply = join_commits(commits[index])
                     reply.ending.CopyFrom(event.ending)
-                    scores[index] = score_of(reply)
-        return [scores[index] for index in range(len(requests))]
+                    replies[index].append(reply)
+                    commits[index] = []
+                else:
+                    commits[index].append(event.commit)
+        return [reply for of_choice in replies for reply in of_choice]
 
     async def _prepare(self, call: Call) -> list[tuple[Answer | Fills, Failover]]:
         """Chooses the model. Each prompt is tokenized and checked once, before it is copied."""

@@ -3,12 +3,11 @@
 from contextlib import aclosing
 from copy import copy
 
-from demask.errors import unsupported
+from demask.errors import invalid, unsupported
 from demask.v1 import inference_pb2 as pb
 from demask.v1 import inference_pb2_grpc
 from demask_common.checks import refuse_unknown_fields
 from demask_common.listener import Context, reporting_errors
-from demask_router.answer import join_commits
 from demask_router.call import Call, Deadline
 from demask_router.infilling.layout import check_parts
 from demask_router.prompts import read_prompt
@@ -25,7 +24,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             if request.drafts:
                 raise unsupported("drafts needs a stream: call GenerateStream", "drafts")
             call = Call([request], deadline=_deadline(context))
-            [reply] = await self._whole_replies(call)
+            [reply] = await self._router.whole_replies(call)
             return reply
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
@@ -36,12 +35,25 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             async for _, event in events:
                 await context.write(event)
 
+    async def GenerateGroup(
+        self, request: pb.GenerateGroupRequest, context: Context
+    ) -> pb.GenerateGroupResponse:
+        async with reporting_errors(context):
+            most = self._router.most_choices
+            if not 1 <= request.n <= most:
+                raise invalid(f"n must be from 1 to {most}, not {request.n}", "n")
+            if request.request.drafts:
+                raise unsupported("drafts needs a stream: call GenerateStream", "drafts")
+            refuse_unknown_fields(request)
+            call = Call([request.request], request.n, _deadline(context))
+            return pb.GenerateGroupResponse(replies=await self._router.whole_replies(call))
+
     async def Infill(self, request: pb.InfillRequest, context: Context) -> pb.InfillResponse:
         async with reporting_errors(context):
             check_parts(request)
             refuse_unknown_fields(request)
             call = Call([request.options], deadline=_deadline(context), parts=request.parts)
-            return pb.InfillResponse(fills=await self._whole_replies(call))
+            return pb.InfillResponse(fills=await self._router.whole_replies(call))
 
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
         async with reporting_errors(context):
@@ -86,19 +98,6 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
                 for shard in pool.shards.values()
             ]
             return pb.GetModelInfoResponse(model=info, shards=shards, models=pool.catalog.listing())
-
-    async def _whole_replies(self, call: Call) -> list[pb.GenerateResponse]:
-        """One for each ending of a call with one choice."""
-        replies = []
-        commits: list[pb.Commit] = []
-        async for _, event in self._router.generate(call):
-            if event.HasField("ending"):
-                replies.append(join_commits(commits))
-                replies[-1].ending.CopyFrom(event.ending)
-                commits = []
-            else:
-                commits.append(event.commit)
-        return replies
 
 
 def _deadline(context: Context) -> Deadline:

@@ -613,6 +613,7 @@ class GenerateRequest(_message.Message):
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     SUFFIX_FIELD_NUMBER: _builtins.int
+    RETURN_TAIL_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Raw text to continue. Spellings of control tokens become those tokens, except the mask's."""
     max_tokens: _builtins.int
@@ -651,6 +652,8 @@ class GenerateRequest(_message.Message):
     """How many of the likeliest tokens to list at each position, 20 at most. Above 0, it turns on `logprobs`."""
     suffix: _builtins.str
     """Raw text that follows the answer, which fills the hole before it. It needs a model with full attention."""
+    return_tail: _builtins.bool
+    """Also returns Ending.tail, and decodes the last block whole. It turns on `logprobs`."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation for the model to answer."""
@@ -720,10 +723,11 @@ class GenerateRequest(_message.Message):
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         top_logprobs: _builtins.int = ...,
         suffix: _builtins.str = ...,
+        return_tail: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_regex", b"_regex", "chat", b"chat", "decoding", b"decoding", "grammar", b"grammar", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "regex", b"regex", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_regex", b"_regex", "any_key_order", b"any_key_order", "cache_salt", b"cache_salt", "chat", b"chat", "chat_template_kwargs", b"chat_template_kwargs", "choice", b"choice", "continue_final_message", b"continue_final_message", "decoding", b"decoding", "drafts", b"drafts", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "prompt", b"prompt", "regex", b"regex", "shard", b"shard", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_regex", b"_regex", "any_key_order", b"any_key_order", "cache_salt", b"cache_salt", "chat", b"chat", "chat_template_kwargs", b"chat_template_kwargs", "choice", b"choice", "continue_final_message", b"continue_final_message", "decoding", b"decoding", "drafts", b"drafts", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "prompt", b"prompt", "regex", b"regex", "return_tail", b"return_tail", "shard", b"shard", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
     _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
@@ -751,6 +755,94 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_prompt) -> _WhichOneofReturnType_prompt | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class GenerateGroupRequest(_message.Message):
+    """Asks for several answers to one prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    N_FIELD_NUMBER: _builtins.int
+    n: _builtins.int
+    """How many answers, from 1 to 128."""
+    @_builtins.property
+    def request(self) -> Global___GenerateRequest:
+        """Answer i is that of this request with its seed plus i."""
+
+    def __init__(
+        self,
+        *,
+        request: Global___GenerateRequest | None = ...,
+        n: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["n", b"n", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GenerateGroupRequest: _TypeAlias = GenerateGroupRequest  # noqa: Y015
+
+@_typing.final
+class GenerateGroupResponse(_message.Message):
+    """The answers of a group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPLIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def replies(self) -> _containers.RepeatedCompositeFieldContainer[Global___GenerateResponse]:
+        """In the order of their seeds."""
+
+    def __init__(
+        self,
+        *,
+        replies: _abc.Iterable[Global___GenerateResponse] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["replies", b"replies"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GenerateGroupResponse: _TypeAlias = GenerateGroupResponse  # noqa: Y015
+
+@_typing.final
+class Tail(_message.Message):
+    """What the model wrote in an answer's last block after the ids that were returned, from any stop id on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    FIXED_AT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """They follow the answer's ids."""
+
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """As in Commit."""
+
+    @_builtins.property
+    def fixed_at(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in Commit."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        fixed_at: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_at", b"fixed_at", "logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tail: _TypeAlias = Tail  # noqa: Y015
 
 @_typing.final
 class InfillPart(_message.Message):
@@ -1071,6 +1163,7 @@ class Ending(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
+    TAIL_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     """Why the answer ended."""
     seed: _builtins.int
@@ -1099,6 +1192,10 @@ class Ending(_message.Message):
     def stats(self) -> Global___Stats:
         """Steps and timings."""
 
+    @_builtins.property
+    def tail(self) -> Global___Tail:
+        """With GenerateRequest.return_tail."""
+
     def __init__(
         self,
         *,
@@ -1114,10 +1211,11 @@ class Ending(_message.Message):
         quantization: _builtins.str = ...,
         revision: _builtins.str = ...,
         stop_string: _builtins.str = ...,
+        tail: Global___Tail | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats", "tail", b"tail", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "failovers", b"failovers", "finish_reason", b"finish_reason", "model", b"model", "quantization", b"quantization", "request_id", b"request_id", "revision", b"revision", "seed", b"seed", "shard", b"shard", "stats", b"stats", "stop_string", b"stop_string", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "failovers", b"failovers", "finish_reason", b"finish_reason", "model", b"model", "quantization", b"quantization", "request_id", b"request_id", "revision", b"revision", "seed", b"seed", "shard", b"shard", "stats", b"stats", "stop_string", b"stop_string", "tail", b"tail", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1610,6 +1708,7 @@ class ModelInfo(_message.Message):
     RESERVED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SHIFTED_FIELD_NUMBER: _builtins.int
     SCORE_METHODS_FIELD_NUMBER: _builtins.int
+    HAS_TAIL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The shard's --served-model-name, or else the hub id, or the name of the folder."""
     family: _builtins.str
@@ -1664,6 +1763,8 @@ class ModelInfo(_message.Message):
     """
     shifted: _builtins.bool
     """Whether a position is scored from the one before it, so that a text cannot begin with a hole."""
+    has_tail: _builtins.bool
+    """Whether a request may have return_tail. A router says so if any of its ready shards does."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end an answer."""
@@ -1732,10 +1833,11 @@ class ModelInfo(_message.Message):
         reserved_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         shifted: _builtins.bool = ...,
         score_methods: _abc.Iterable[_builtins.str] | None = ...,
+        has_tail: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "defaults", b"defaults", "mask_id", b"mask_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "dtype", b"dtype", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_grammar", b"has_grammar", "has_infill", b"has_infill", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_sampling", b"has_sampling", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "loops", b"loops", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "quantization", b"quantization", "reserved_token_ids", b"reserved_token_ids", "revision", b"revision", "rules", b"rules", "score_methods", b"score_methods", "settings", b"settings", "shifted", b"shifted", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_answer_blocks", b"whole_answer_blocks", "whole_blocks", b"whole_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "dtype", b"dtype", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_grammar", b"has_grammar", "has_infill", b"has_infill", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_sampling", b"has_sampling", "has_tail", b"has_tail", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "loops", b"loops", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "quantization", b"quantization", "reserved_token_ids", b"reserved_token_ids", "revision", b"revision", "rules", b"rules", "score_methods", b"score_methods", "settings", b"settings", "shifted", b"shifted", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_answer_blocks", b"whole_answer_blocks", "whole_blocks", b"whole_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mask_id: _TypeAlias = _typing.Literal["mask_id"]  # noqa: Y015
     _WhichOneofArgType__mask_id: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id"]  # noqa: Y015

@@ -54,6 +54,11 @@ class InferenceStub:
                 request_serializer=demask_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=demask_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.GenerateGroup = channel.unary_unary(
+                '/demask.v1.Inference/GenerateGroup',
+                request_serializer=demask_dot_v1_dot_inference__pb2.GenerateGroupRequest.SerializeToString,
+                response_deserializer=demask_dot_v1_dot_inference__pb2.GenerateGroupResponse.FromString,
+                _registered_method=True)
         self.Infill = channel.unary_unary(
                 '/demask.v1.Inference/Infill',
                 request_serializer=demask_dot_v1_dot_inference__pb2.InfillRequest.SerializeToString,
@@ -111,6 +116,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GenerateGroup(self, request, context):
+        """Returns several answers to one prompt, which share its prefill.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Infill(self, request, context):
         """Fills the holes in a text.
         """
@@ -158,6 +170,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=demask_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=demask_dot_v1_dot_inference__pb2.GenerateStreamResponse.SerializeToString,
+            ),
+            'GenerateGroup': grpc.unary_unary_rpc_method_handler(
+                    servicer.GenerateGroup,
+                    request_deserializer=demask_dot_v1_dot_inference__pb2.GenerateGroupRequest.FromString,
+                    response_serializer=demask_dot_v1_dot_inference__pb2.GenerateGroupResponse.SerializeToString,
             ),
             'Infill': grpc.unary_unary_rpc_method_handler(
                     servicer.Infill,
@@ -249,6 +266,33 @@ class Inference:
             '/demask.v1.Inference/GenerateStream',
             demask_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             demask_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GenerateGroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/demask.v1.Inference/GenerateGroup',
+            demask_dot_v1_dot_inference__pb2.GenerateGroupRequest.SerializeToString,
+            demask_dot_v1_dot_inference__pb2.GenerateGroupResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -52,6 +52,8 @@ class InferenceStub:
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     """
+    GenerateGroup: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GenerateGroupRequest, _inference_pb2.GenerateGroupResponse]
+    """Returns several answers to one prompt, which share its prefill."""
     Infill: _grpc.UnaryUnaryMultiCallable[_inference_pb2.InfillRequest, _inference_pb2.InfillResponse]
     """Fills the holes in a text."""
     Score: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]
@@ -87,6 +89,8 @@ class InferenceAsyncStub(InferenceStub):
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     """
+    GenerateGroup: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateGroupRequest, _inference_pb2.GenerateGroupResponse]  # type: ignore[assignment]
+    """Returns several answers to one prompt, which share its prefill."""
     Infill: _aio.UnaryUnaryMultiCallable[_inference_pb2.InfillRequest, _inference_pb2.InfillResponse]  # type: ignore[assignment]
     """Fills the holes in a text."""
     Score: _aio.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreResponse]  # type: ignore[assignment]
@@ -131,6 +135,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
         """
+
+    @_abc_1.abstractmethod
+    def GenerateGroup(
+        self,
+        request: _inference_pb2.GenerateGroupRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.GenerateGroupResponse, _abc.Awaitable[_inference_pb2.GenerateGroupResponse]]:
+        """Returns several answers to one prompt, which share its prefill."""
 
     @_abc_1.abstractmethod
     def Infill(

@@ -222,6 +222,7 @@ class ShardGenerateRequest(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     INFILL_IDS_FIELD_NUMBER: _builtins.int
     SCORING_FIELD_NUMBER: _builtins.int
+    RETURN_TAIL_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's name in logs."""
     max_tokens: _builtins.int
@@ -246,6 +247,8 @@ class ShardGenerateRequest(_message.Message):
     """
     top_logprobs: _builtins.int
     """As in GenerateRequest."""
+    return_tail: _builtins.bool
+    """As in GenerateRequest. A router sends it only to a shard with ModelInfo.has_tail."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt; after a failover, with the tokens already committed."""
@@ -293,10 +296,11 @@ class ShardGenerateRequest(_message.Message):
         top_logprobs: _builtins.int = ...,
         infill_ids: _abc.Iterable[_builtins.int] | None = ...,
         scoring: Global___Scoring | None = ...,
+        return_tail: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "scoring", b"scoring"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "cache_salt", b"cache_salt", "decoding", b"decoding", "drafts", b"drafts", "fingerprint", b"fingerprint", "grammar", b"grammar", "infill_ids", b"infill_ids", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "scoring", b"scoring", "stop_token_ids", b"stop_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "cache_salt", b"cache_salt", "decoding", b"decoding", "drafts", b"drafts", "fingerprint", b"fingerprint", "grammar", b"grammar", "infill_ids", b"infill_ids", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "return_tail", b"return_tail", "scoring", b"scoring", "stop_token_ids", b"stop_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -347,6 +351,7 @@ class ShardGenerateResponse(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FIXED_AT_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    TAIL_FIELD_NUMBER: _builtins.int
     finish_reason: _inference_pb2.FinishReason.ValueType
     """Set on the last message only."""
     @_builtins.property
@@ -373,6 +378,10 @@ class ShardGenerateResponse(_message.Message):
     def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TopLogprobs]:
         """As in Commit."""
 
+    @_builtins.property
+    def tail(self) -> _inference_pb2.Tail:
+        """On request, beside the answer's last ids: the rest of their block."""
+
     def __init__(
         self,
         *,
@@ -383,10 +392,11 @@ class ShardGenerateResponse(_message.Message):
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         fixed_at: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_inference_pb2.TopLogprobs] | None = ...,
+        tail: _inference_pb2.Tail | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats", "tail", b"tail"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "finish_reason", b"finish_reason", "fixed_at", b"fixed_at", "logprobs", b"logprobs", "stats", b"stats", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "finish_reason", b"finish_reason", "fixed_at", b"fixed_at", "logprobs", b"logprobs", "stats", b"stats", "tail", b"tail", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

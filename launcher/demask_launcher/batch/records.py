@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import asdict
 from typing import Any
 
 from demask import DemaskError, Reply
@@ -43,6 +44,8 @@ def answer_fields(reply: Reply, model: str) -> Record:
         record["fixed_at"] = reply.fixed_at
     if reply.top_logprobs:
         record["top_logprobs"] = reply.top_logprobs
+    if reply.tail:
+        record["tail"] = asdict(reply.tail)
     return record
 
 

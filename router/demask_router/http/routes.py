@@ -15,7 +15,7 @@ from demask.fields import build
 from demask.v1 import inference_pb2 as pb
 from demask_router.call import Call, Deadline
 from demask_router.http.bodies import Body, Json
-from demask_router.http.dialects.completions import MAX_CHOICES, ChatBody, CompletionBody
+from demask_router.http.dialects.completions import ChatBody, CompletionBody
 from demask_router.http.dialects.dialect import Generation, Writer
 from demask_router.http.dialects.echo import echoes_of, without_answers
 from demask_router.http.dialects.messages import MessageBody
@@ -144,7 +144,7 @@ class Routes:
             call = Call(
                 requests, body.choices_per_prompt(), id=kind.id_prefix + request[REQUEST_ID]
             )
-            most = min(MAX_CHOICES, self._router.options.max_requests)
+            most = self._router.most_choices
             if call.choices > most:
                 raise invalid(f"n times the number of prompts must be at most {most}", "n")
 

@@ -39,7 +39,7 @@ def check_infilling(request: pb.GenerateRequest, decoding: pb.Decoding, model: M
         reason = "under block diffusion an answer cannot see what follows it"
         raise unsupported(f"suffix is not supported by {info.name}: {reason}", "suffix")
     given = [each.name for each, _ in [*request.ListFields(), *decoding.ListFields()]]
-    for name in (*UNSUPPORTED_FIELDS, "min_tokens"):
+    for name in (*UNSUPPORTED_FIELDS, "min_tokens", "return_tail"):
         if name in given:
             raise unsupported(f"{name} cannot go with {subject}", name)
 

@@ -156,6 +156,7 @@ class Engine:
         settings = request.settings
         loop = self._loop_for(request)
         loop.stop_ids = request.stop_ids
+        loop.may_leave_masks &= not request.return_tail
         loop.answer_start -= request.answer_tokens
         if matcher:
             loop.constrain(matcher)

@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from demask_common.settings import Settings
 from demask_shard.decoding.answer import Finish
@@ -25,6 +26,7 @@ class Request:
     top_logprobs: int = 0
     infill_ids: list[int] = field(default_factory=list)  # the answer, with masks in its holes
     scoring: Scoring | None = None
+    return_tail: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,14 @@ class Stats:
     preemptions: int = 0
 
 
+class Tail(NamedTuple):
+    """The rest of the block in which an answer ended."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    fixed_at: list[int]
+
+
 @dataclass
 class Update:
     """Progress on one request."""
@@ -68,6 +78,7 @@ class Update:
     logprobs: list[float] = field(default_factory=list)
     fixed_at: list[int] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    tail: Tail | None = None
 
     @property
     def last(self) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from demask_shard.decoding.answer import Answer, Finish
 from demask_shard.decoding.cohort import Commit
 from demask_shard.decoding.loops.loop import Loop
-from demask_shard.scheduling.messages import Request, Stats, Update
+from demask_shard.scheduling.messages import Request, Stats, Tail, Update
 
 
 class StepStats(NamedTuple):
@@ -59,6 +59,10 @@ class Progress:
             update.logprobs = commit.logprobs[: len(token_ids)].tolist()
             update.fixed_at = commit.fixed_at[: len(token_ids)].tolist()
             update.top_logprobs = list(commit.top_logprobs[: len(token_ids)])
+        if commit and token_ids and self._request.return_tail and self._answer.finish:
+            rest = slice(len(token_ids), None)
+            logprobs, fixed_at = commit.logprobs[rest].tolist(), commit.fixed_at[rest].tolist()
+            update.tail = Tail(commit.token_ids[rest], logprobs, fixed_at)
         return update
 
     def _count(self, step: StepStats) -> None:

@@ -59,6 +59,7 @@ def describe(checkpoint: Checkpoint, vocabulary: Vocabulary, config: ShardConfig
         has_priority=True,
         has_cache_salt=True,
         has_sampling=True,
+        has_tail=True,
         has_infill=loop.fills_holes,
         score_methods=SCORERS[loop].methods if loop in SCORERS else (),
         quantization="fp8" if checkpoint.is_fp8 else options.quantization,

@@ -213,6 +213,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             top_logprobs=request.top_logprobs,
             infill_ids=list(request.infill_ids),
             scoring=_scoring_of(request),
+            return_tail=request.return_tail,
         )
 
 
@@ -239,5 +240,6 @@ def _response(update: Update) -> pb.ShardGenerateResponse:
             inference_pb2.TopLogprobs(token_ids=top.keys(), logprobs=top.values())
             for top in update.top_logprobs
         ],
+        tail=inference_pb2.Tail(**update.tail._asdict()) if update.tail else None,
         stats=inference_pb2.Stats(**vars(update.stats)),
     )

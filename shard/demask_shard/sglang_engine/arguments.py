@@ -49,6 +49,7 @@ def restrict(model: pb.ModelInfo, checkpoint: SglangCheckpoint) -> None:
     model.has_cache_salt = False
     model.has_sampling = False
     model.has_infill = False
+    model.has_tail = False
     del model.score_methods[:]
     model.settings[:] = [name for name in model.settings if name not in SAMPLING_SETTINGS]
 

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import NamedTuple, NotRequired
 
 from typing_extensions import TypedDict
 
 from demask.errors import DemaskError
-from demask.replies import FINISH_REASONS
+from demask.replies import FINISH_REASONS, Tail
 from demask.tools import tool_call_of
 from demask.v1 import inference_pb2 as pb
 from demask_router.call import Call
@@ -47,6 +48,7 @@ class Choice(Work):
     logprobs: Json | None
     fixed_at: NotRequired[list[int]]
     draft: NotRequired[Json]
+    tail: NotRequired[Json]
     finish_reason: str | None
     stop_reason: NotRequired[str]  # vLLM's name for the stop string that ended the answer
 
@@ -172,6 +174,8 @@ class CompletionWriter(Writer):
             choice["finish_reason"] = FINISH_REASONS[ending.finish_reason]
             choice["steps"] = ending.stats.steps
             choice["seed"] = ending.seed
+            if ending.HasField("tail"):
+                choice["tail"] = asdict(Tail.from_message(ending.tail))
             if ending.stop_string:
                 choice["stop_reason"] = ending.stop_string
         return choice

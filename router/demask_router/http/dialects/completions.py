@@ -10,7 +10,7 @@ from demask.errors import invalid
 from demask.v1 import inference_pb2 as pb
 from demask_common.checks import drop_idle_settings, resolve_decoding, settings_among
 from demask_common.settings import MAX_TOP_LOGPROBS, PENALTIES
-from demask_router.call import Call
+from demask_router.call import MAX_CHOICES, Call
 from demask_router.http.bodies import Fields, Items, Json, TextPart, text_of
 from demask_router.http.dialects.completion_writer import Completion, CompletionWriter, Extras
 from demask_router.http.dialects.dialect import (
@@ -23,7 +23,6 @@ from demask_router.model import Model
 from demask_router.structure.planning import constraint_of
 from demask_router.validation import check_prompt_length
 
-MAX_CHOICES = 128
 RankedTokens = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -125,6 +124,8 @@ class Completing(Generation):
     stream_options: StreamOptions = StreamOptions()
     drafts: bool = False
     """A stream's choices also have a `draft` of the unfinished block, as it changes."""
+    return_tail: bool = False
+    """A finished choice also has a `tail`: the rest of its last block, from the stop id on."""
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     reasoning_effort: Literal["none"] | None = None
@@ -147,6 +148,7 @@ class Completing(Generation):
         return {
             "max_tokens": self.max_completion_tokens,
             "drafts": self.drafts,
+            "return_tail": self.return_tail,
             "logprobs": self.ranked_tokens() is not None,
             **formats[0],
             **formats[1],

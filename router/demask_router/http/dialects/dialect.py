@@ -26,7 +26,12 @@ OPENAI_LABELS = (
 class Generation(Body):
     """A body that asks for text. Any option of the Python client may be among its fields."""
 
-    passed_on = Options.__annotations__.keys() - {"drafts", "logprobs", "top_logprobs"}
+    passed_on = Options.__annotations__.keys() - {
+        "drafts",
+        "logprobs",
+        "top_logprobs",
+        "return_tail",
+    }
     id_prefix: ClassVar[str]
     reply_type: ClassVar[type]
 

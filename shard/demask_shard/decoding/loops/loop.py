@@ -72,6 +72,8 @@ class Loop(ABC):
         self.prefill_end = 0  # While `cached` is below this, the request is in prefill.
         self.steps = 0  # A forward that only prefills, seeds or drafts is not a step.
         self.stop_ids: Set[int] = frozenset()
+        # Whether a stop id may end a block with masks after it, where the rule allows that.
+        self.may_leave_masks = settings.early_stop
         self.matcher: Matcher | None = None
         self.steering: Steering | None = None
         # The answer began here, on this shard or on an earlier one.

@@ -84,7 +84,7 @@ class MaskedLoop(Loop):
     @property
     def stops_within_block(self) -> bool:
         """Whether the request ends as soon as a stop id has no mask before it."""
-        return self.rule.stops_within_block and self.settings.early_stop
+        return self.rule.stops_within_block and self.may_leave_masks
 
     def has_stopped(self, tokens: Ids) -> bool:
         """Whether the open block's [B] tokens hold a stop id with no mask before it."""

@@ -29,7 +29,7 @@ class Seeded(SeedingLoop):
 
     @property
     def stops_within_block(self) -> bool:
-        return self.settings.early_stop
+        return self.may_leave_masks
 
     def _next_segments(self) -> list[Segment]:
         if self.needs_seed:

@@ -66,7 +66,7 @@ class SeedingLoop(MaskedLoop):
         block = self.block()
         block.logprobs[0, 0] = predictions.logprob[row]
         self._drop_offer()
-        has_stopped = self.settings.early_stop and self.has_stopped(block.tokens[0])
+        has_stopped = self.may_leave_masks and self.has_stopped(block.tokens[0])
         if has_stopped or not block.masked.any():
             return self.finish_block(block, 0)
         return None
