@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from demask.errors import DemaskError, invalid
+from demask.errors import DemaskError, Reason, invalid
 from demask.fields import build
 from demask.requests import Options, Prompt, TemplateOptions, check_size, generate_request
 from demask.v1 import inference_pb2 as pb
@@ -54,6 +54,10 @@ class Score:
 def score_request(
     prompt: Prompt, continuation: Continuation, options: ScoreOptions
 ) -> pb.ScoreRequest:
+    known = ScoreOptions.__annotations__
+    if unknown := options.keys() - known.keys():
+        message = f"{min(unknown)} does not apply to scoring, which takes: {', '.join(known)}"
+        raise invalid(message, min(unknown), Reason.UNKNOWN_PARAMETER)
     others: dict[str, Any] = dict(options)
     own = {name: others.pop(name, None) for name in ("method", "samples")}
     request = build(pb.ScoreRequest, **own, **_continuation_field(continuation))

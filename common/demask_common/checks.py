@@ -214,11 +214,12 @@ def _check_infill(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) 
     _refuse_reserved_ids("infill_ids", request.infill_ids, model)
 
 
-def _check_scoring(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
+def _check_scoring_fits(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
     scoring, methods = request.scoring, model.score_methods
     if not methods:
-        cause = "it has no mask and is not causal" if model.loop == "canvas" else ""
-        cause = cause or "its shards run the sglang engine or an older release"
+        cause = "its shards run the sglang engine or an older release"
+        if model.loop == "canvas":
+            cause = "it has no mask and is not causal"
         raise unsupported(f"{model.name} cannot score text: {cause}", "continuation")
     if scoring.method not in methods:
         message = f"method must be {' or '.join(methods)} for {model.name}"
@@ -230,7 +231,7 @@ def _check_scoring(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo)
         raise unsupported("top_logprobs does not apply to method 'elbo'", "top_logprobs")
     if not scoring.token_ids:
         raise invalid("continuation is empty; it needs at least 1 token", "continuation")
-    is_causal = "elbo" not in methods
+    is_causal = "elbo" not in methods  # Only masked models have that bound.
     if not request.prompt_ids and (is_causal or model.shifted):
         raise invalid(f"prompt is empty; {model.name} needs at least 1 token", "prompt")
 
@@ -249,7 +250,7 @@ def _check_scoring(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo)
         raise context_overflow(model, cause, "continuation")
 
 
-def _check_continuation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
+def _check_scored_ids(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> None:
     if not request.HasField("scoring"):
         return
     token_ids = request.scoring.token_ids
@@ -304,7 +305,7 @@ def check_generation(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInf
     _check_grammar(request)
     _check_sampling(request, model)
     _check_infill(request, model)
-    _check_continuation(request, model)
+    _check_scored_ids(request, model)
     prompt = list(request.prompt_ids)
     check_token_ids("prompt", prompt, model)
     _refuse_reserved_ids("prompt", prompt[: len(prompt) - request.answer_tokens], model)
@@ -322,7 +323,7 @@ def check_fit(request: shard_pb2.ShardGenerateRequest, model: pb.ModelInfo) -> N
     _check_engine(request, model)
     prompt_length = len(request.prompt_ids)
     if request.HasField("scoring"):
-        _check_scoring(request, model)
+        _check_scoring_fits(request, model)
     elif not prompt_length and not request.infill_ids:
         raise invalid("prompt is empty; it needs at least 1 token", "prompt")
 

@@ -24,7 +24,7 @@ def read_calls(source: str, options: dict[str, Any]) -> list[Call]:
     calls = []
     for line in lines:
         try:
-            fields = fields_of(line, json_lines)
+            fields = fields_of(line, json_lines, text_hint="")
             request = {key: value for key, value in fields.items() if key not in LABELS}
             calls.append(Call(*request_of(request, defaults)))
         except DemaskError as error:

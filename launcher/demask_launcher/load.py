@@ -17,7 +17,9 @@ from demask_common.options import option
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    requests: int = option(8, "Requests per run.", low=1, high=1_000_000)
+    requests: int = option(
+        8, "Requests per run. With --input, the default is all its lines.", low=1, high=1_000_000
+    )
     concurrency: int | None = option(None, "Most requests in flight. Default: no limit.", low=1)
     rate: float | None = option(
         None, "Mean arrivals per second, at random times. Default: all at once.", low=0.001

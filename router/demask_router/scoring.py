@@ -58,6 +58,7 @@ async def _read_continuation(request: pb.ScoreRequest, model: Model) -> list[int
     if not request.HasField("text"):
         message = "continuation is missing: set text or token_ids"
         raise invalid(message, "continuation", Reason.MISSING_REQUIRED_PARAMETER)
+    # This refusal names the continuation, where `read_prompt` would name the prompt.
     model.tokenizer_for("a continuation of text", "continuation")
     return list((await read_prompt(pb.GenerateRequest(text=request.text), model)).token_ids)
 

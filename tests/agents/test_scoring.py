@@ -90,7 +90,15 @@ def test_a_stream_echoes_once_and_its_offsets_count_the_prompt(api, max_tokens, 
             assert text[offset:].startswith(token)
 
 
-@pytest.mark.parametrize("fields", [{"prompt": [5, 10**6]}, {"prompt": "a", "suffix": "b"}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": [5, 10**6]},
+        {"prompt": ""},
+        {"prompt": "a", "suffix": "b"},
+        {"prompt": "a", "extra_body": {"regex": "("}},
+    ],
+)
 def test_a_bad_echo_gets_400(api, fields):
     with pytest.raises(openai.BadRequestError):
         api.completions.create(model="agent", echo=True, logprobs=1, max_tokens=0, **fields)

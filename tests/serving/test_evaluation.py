@@ -14,6 +14,7 @@ from demask_launcher.evaluation.grading import Expectation, wilson_interval
 from demask_launcher.evaluation.running import Tally
 from demask_launcher.evaluation.summary import chart
 from demask_launcher.load import arrival_times
+from tests.support.agent_model import ABOUT_MIA, MIA, SAVE
 from tests.support.batches import SORT, SORTED, jsonl, records_of
 from tests.support.servers import run_demask
 
@@ -83,7 +84,9 @@ def test_compare_lists_what_turned_and_where_it_first_differs(swept, tmp_path):
 
 def test_compare_takes_plain_batch_outputs_and_keeps_their_text_off_the_terminal(tmp_path):
     for name, text in (("a", "same"), ("b", "s\x1b[2J")):
-        (tmp_path / name).write_bytes(jsonl({"line": 1, "text": text}, {"line": 2, "text": "x"}))
+        (tmp_path / name).write_bytes(
+            jsonl({"line": 1, "text": text}, {"line": 2, "text": "x", "tool_calls": None})
+        )
     report = invoke("compare", tmp_path / "a", tmp_path / "b").stdout
     assert report.startswith(
         "Answers that differ: 1/2 (50.0%)\n  line 1: first differs at character 1"
@@ -95,11 +98,16 @@ def test_compare_takes_plain_batch_outputs_and_keeps_their_text_off_the_terminal
 
 
 def test_a_request_that_fails_counts_as_wrong_and_fails_the_command(send):
-    lines = CASES + jsonl({"prompt": SORT, "expected": "x", "max_tokens": 10**6})
+    lines = CASES + jsonl({"token_ids": [10**6], "expected": "x"})
     result = send("eval", lines, "--json")
     figures = json.loads(result.stdout)
     assert (result.exit_code, figures["right"], figures["failed"], figures["total"]) == (1, 3, 1, 5)
     assert "line 5: INVALID_ARGUMENT" in result.stderr
+
+
+def test_a_call_of_a_tool_is_graded(send):
+    lines = jsonl({"prompt": ABOUT_MIA, "tools": [SAVE], "expected": f"save({json.dumps(MIA)})"})
+    assert json.loads(send("eval", lines, "--json").stdout)["right"] == 1
 
 
 def test_later_runs_do_not_find_the_prompts_cached(send, tmp_path):
@@ -123,6 +131,12 @@ def test_later_runs_do_not_find_the_prompts_cached(send, tmp_path):
         ({"prompt": "a", "expected": "b", "treshold": 1}, [], "did you mean 'threshold'"),
         ({"prompt": "a", "expected": "b", "steps": 1}, ["--sweep=steps=2"], "would override"),
         (b"", ["--sweep=threshold=0.5,7"], "--sweep threshold: must be from 0 to 1"),
+        ({"prompt": "a", "expected": "1/20", "match": "number"}, [], "as a decimal"),
+        ({"prompt": "a", "expected": "b", "temperature": -1}, [], "line 5: temperature must"),
+        ({"prompt": "a", "expected": "b", "steps": "two"}, [], "line 5: steps"),
+        ({"prompt": "a", "expected": "b", "threshold": 0}, ["--sweep=rule=fixed"], "line 5: thr"),
+        (b"", ["--sweep=max_tokens=8,0"], "max_tokens must be at least 1"),
+        (b"", ["--timeout=nan"], "timeout must be"),
         (b"", ["--sweep=threshold"], "NAME=VALUE"),
         (b"", ["--sweep=address=a"], "cannot vary 'address'"),
         (b"", ["--sweep=steps=1", "--steps=2"], "--steps cannot go with --sweep steps"),
@@ -145,6 +159,7 @@ def test_what_is_wrong_is_said_before_any_run(send, tmp_path, line, flags, messa
         ("number", 1234, "Step 1 gives $1,234.00.", "1,234 and then 5"),
         ("number", "#### -5", "So x = \u22125.", "17-5"),
         ("number", 1e-7, "0.0000001", "no number"),
+        ("number", 0.5, "It is .5", "Wait...5"),
         ("number", 9, "1,3,5,9", "1,359"),
         ("regex", r"(?i)\byes\b", "Yes.", "eyes"),
     ],

@@ -1,5 +1,6 @@
 """Finds flags that no line could be answered with, before any line is sent."""
 
+from demask.errors import invalid
 from demask.v1 import inference_pb2 as pb
 from demask.v1.shard_pb2 import ShardGenerateRequest
 from demask_common.checks import (
@@ -25,7 +26,9 @@ def check_flags(defaults: Defaults, model: pb.ModelInfo) -> None:
         cache_salt=flags.get("cache_salt") or "",
     )
     check_fit(shortest, model)
-    max_tokens = flags.get("max_tokens") or 1
+    max_tokens = 1 if flags.get("max_tokens") is None else flags["max_tokens"]
+    if max_tokens < 1:
+        raise invalid(f"max_tokens must be at least 1, not {max_tokens}", "max_tokens")
     if max_tokens > room_for_answer(1, shortest.decoding, model):
         cause = f"--max-tokens {max_tokens} leaves no room for a prompt"
         raise context_overflow(model, cause, "max_tokens")

@@ -33,7 +33,9 @@ class Defaults:
         return [{"role": "system", "content": self.system}, *messages]
 
 
-def fields_of(line: Line, json_lines: bool) -> dict[str, Any]:
+def fields_of(
+    line: Line, json_lines: bool, text_hint: str = ", or use --input-format text"
+) -> dict[str, Any]:
     if not line.is_text:
         raise invalid("it holds bytes that are not text; save the file as UTF-8 or UTF-16", None)
     if not json_lines:
@@ -43,7 +45,7 @@ def fields_of(line: Line, json_lines: bool) -> dict[str, Any]:
             line.text, object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite
         )
     except json.JSONDecodeError as error:
-        hint = "each line must be one whole object, or use --input-format text"
+        hint = "each line must be one whole object" + text_hint
         raise invalid(
             f"not JSON at column {error.colno} ({error.msg.removesuffix(' at')}); {hint}", None
         ) from None

@@ -64,14 +64,14 @@ def evaluate_command(**values: Any) -> None:
     connection, defaults = collect(Connection, values), defaults_of(values)
     sweep = runs_of(values["sweep"], click.get_current_context())
     cases = read_cases(values["input"], values["match"], defaults, swept=sweep[0].keys())
-    runs = [prepare_run(settings, defaults, connection) for settings in sweep]
+    runs = [prepare_run(settings, defaults, cases, connection) for settings in sweep]
 
-    table = Table([label_of(settings) for settings in sweep], len(cases.lines))
-    if not values["json"]:
-        click.echo(table.heading())
+    table = Table([label_of(settings) for settings in sweep], len(cases))
     tallies = []
     for index, run in enumerate(runs):
         with _open_output(values["output"], run.settings, values["input"]) as output:
+            if index == 0 and not values["json"]:
+                click.echo(table.heading())
             try:
                 tally = asyncio.run(evaluate(run, cases, connection, values["concurrency"], output))
             except (ServerLostError, OSError) as error:

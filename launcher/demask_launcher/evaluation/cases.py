@@ -1,12 +1,13 @@
 """Reads the prompts and their expected answers. A bad line is found before any is sent."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 
 from demask import DemaskError
 from demask.errors import invalid
+from demask.requests import deadline_in, generate_request
 from demask_launcher.batch.lines import Line
 from demask_launcher.batch.parsing import Defaults, fields_of, request_of
 from demask_launcher.batch.reading import holds_json_lines, read_lines
@@ -16,36 +17,43 @@ LABELS = ("id", "expected", "match")
 MOST_LISTED_FAULTS = 10
 
 
-class Cases(NamedTuple):
-    lines: list[Line]
-    expectations: dict[int, Expectation]  # by the line's number
+class Case(NamedTuple):
+    line: Line
+    expectation: Expectation
+    own_options: dict[str, Any]  # They override the flags.
 
 
-def read_cases(source: str, match: str, defaults: Defaults, swept: Collection[str]) -> Cases:
+def read_cases(source: str, match: str, defaults: Defaults, swept: Collection[str]) -> list[Case]:
     lines = read_lines(source)
     if not (lines and holds_json_lines(source, lines)):
         example = '{"prompt": "Sort 3, 1", "expected": "1, 3"}'
         raise click.ClickException(f"--input {source} must hold JSON Lines such as {example}")
-    expectations, faults = {}, []
+    cases, faults = [], []
     for line in lines:
         try:
-            expectations[line.number] = _expectation_of(line, match, defaults, swept)
+            cases.append(_case_of(line, match, defaults, swept))
         except DemaskError as error:
             faults.append(f"line {line.number}: {error.message}")
     if faults:
         heading = f"{len(faults)} of {len(lines)} lines of --input {source} cannot be used:"
         raise click.ClickException("\n".join([heading, *faults[:MOST_LISTED_FAULTS]]))
-    return Cases(lines, expectations)
+    return cases
 
 
-def _expectation_of(
-    line: Line, match: str, defaults: Defaults, swept: Collection[str]
-) -> Expectation:
-    fields = fields_of(line, json_lines=True)
+def _case_of(line: Line, match: str, defaults: Defaults, swept: Collection[str]) -> Case:
+    fields = fields_of(line, json_lines=True, text_hint="")
     if "expected" not in fields:
         raise invalid("it has no key 'expected'", "expected")
     labels = {key: fields.pop(key) for key in LABELS if key in fields}
-    request_of(fields, defaults)
-    for name in fields.keys() & swept:
-        raise invalid(f"its own {name} would override --sweep", name)
-    return Expectation(labels["expected"], labels.get("match") or match)
+    if overriding := fields.keys() & swept:
+        raise invalid(f"its own {min(overriding)} would override --sweep", min(overriding))
+    prompt, options = request_of(fields, defaults)
+    own_options = {name: value for name, value in options.items() if name in fields}
+    _check_types(prompt, options)
+    return Case(line, Expectation(labels["expected"], labels.get("match") or match), own_options)
+
+
+def _check_types(prompt: Any, options: Any) -> None:
+    """The client finds values of the wrong kind while it builds a request."""
+    deadline_in(options.pop("timeout"))
+    generate_request(prompt, options)

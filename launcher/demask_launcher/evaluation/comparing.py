@@ -8,10 +8,17 @@ import click
 
 from demask_launcher.batch.lines import split_lines
 from demask_launcher.batch.records import Record, to_json
-from demask_launcher.evaluation.grading import share
+from demask_launcher.evaluation.grading import answer_of, share
 
 CONTEXT = 30  # characters shown on either side of a difference
-FIELD_TYPES = {"line": int, "text": str, "token_ids": list, "correct": bool, "error": dict}
+FIELD_TYPES = {
+    "line": int,
+    "text": str,
+    "token_ids": list,
+    "correct": bool,
+    "error": dict,
+    "reasoning": str,
+}
 
 
 class Pair(NamedTuple):
@@ -23,23 +30,25 @@ def read_records(name: str, data: bytes) -> list[Record]:
     records = []
     for line in split_lines(data):
         try:
-            record = json.loads(line.text)
-        except (ValueError, RecursionError):
-            record = None
-        if not _is_record(record):
-            raise click.ClickException(
-                f"line {line.number} of {name} is no record of `demask eval` or of a batch"
-            )
-        records.append(record)
+            records.append(_record_of(line.text))
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+            message = f"line {line.number} of {name} is no record of `demask eval` or of a batch"
+            raise click.ClickException(message) from None
     if not records:
         raise click.ClickException(f"{name} holds no records")
     return records
 
 
-def _is_record(value: Any) -> bool:
-    if not (isinstance(value, dict) and "line" in value and value.keys() & {"text", "error"}):
-        return False
-    return all(isinstance(value[key], kind) for key, kind in FIELD_TYPES.items() if key in value)
+def _record_of(text: str) -> Record:
+    """Raises if it is none. Data frames write null for the keys that only other records have."""
+    record = {key: value for key, value in json.loads(text).items() if value is not None}
+    has_types = all(
+        isinstance(record[key], FIELD_TYPES[key]) for key in FIELD_TYPES if key in record
+    )
+    if not (has_types and "line" in record):
+        raise ValueError("a field is missing or has the wrong type")
+    _written_in(record)  # This fails for a record without an answer, or with malformed calls.
+    return record
 
 
 def compare(before: list[Record], after: list[Record]) -> Iterator[str]:
@@ -52,7 +61,7 @@ def compare(before: list[Record], after: list[Record]) -> Iterator[str]:
     if edited := sum(map(_has_other_input, pairs)):
         yield f"{edited} pair(s) of records come from input lines that differ."
 
-    changed = [pair for pair in pairs if _answer_of(pair.before) != _answer_of(pair.after)]
+    changed = [pair for pair in pairs if _written_in(pair.before) != _written_in(pair.after)]
     if not all("correct" in record for pair in pairs for record in pair):
         yield f"Answers that differ: {share(len(changed), len(pairs))}"
         yield from _describe_all(changed)
@@ -94,12 +103,11 @@ def _has_other_input(pair: Pair) -> bool:
     return has_checksums and pair.before["checksum"] != pair.after["checksum"]
 
 
-def _answer_of(record: Record) -> str:
+def _written_in(record: Record) -> str:
     """All that the model wrote. The ids of calls are left out, since they are random."""
     if "error" in record:
         return f"(failed: {record['error'].get('message')})"
-    calls = [json.dumps(call.get("function")) for call in record.get("tool_calls", [])]
-    return "\n".join(filter(None, [record.get("reasoning"), record["text"], *calls]))
+    return "\n".join(filter(None, [record.get("reasoning"), answer_of(record)]))
 
 
 def _describe_all(pairs: list[Pair]) -> Iterator[str]:
@@ -107,7 +115,7 @@ def _describe_all(pairs: list[Pair]) -> Iterator[str]:
         name = f"line {before['line']}" + (
             f", id {to_json(before['id'])}" if "id" in before else ""
         )
-        answers = _answer_of(before), _answer_of(after)
+        answers = _written_in(before), _written_in(after)
         if answers[0] == answers[1]:
             yield f"  {name}: the same answer, graded otherwise"
             continue

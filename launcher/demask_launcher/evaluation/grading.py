@@ -1,5 +1,6 @@
 """Whether an answer is the expected one, and how sure a share of right answers is."""
 
+import json
 import math
 import re
 from collections.abc import Callable
@@ -7,10 +8,24 @@ from decimal import Decimal
 from typing import Any
 
 from demask.errors import invalid
+from demask_launcher.batch.records import Record
 
 # A dash is a sign only where it follows no word or number, so "17-5" ends in 5.
-NUMBER = re.compile(r"(?:(?<![\w)])[-\u2212])?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+SIGN = r"(?<![\w)])[-\u2212]"
+WHOLE_PART = r"\d{1,3}(?:,\d{3})+(?!\d)|\d+"
+NUMBER = re.compile(rf"(?:{SIGN})?(?:(?:{WHOLE_PART})(?:\.\d+)?|(?<![\w.])\.\d+)")
+FRACTION_OR_EXPONENT = re.compile(r"\d\s*/\s*\d+\D*$|\d[eE][-+]?\d+\D*$")
 Z_95 = 1.959964  # standard deviations that hold 95% of a normal distribution
+
+
+def answer_of(record: Record) -> str:
+    """Its text, and then a line for each call of a tool, such as add({"a": 1, "b": 2})."""
+    lines = [record["text"]] if record["text"] else []
+    for call in record.get("tool_calls", []):
+        function = call["function"]
+        arguments = json.dumps(json.loads(function["arguments"]), ensure_ascii=False)
+        lines.append(f"{function['name']}({arguments})")
+    return "\n".join(lines)
 
 
 def last_number(text: str) -> Decimal | None:
@@ -53,6 +68,8 @@ def _as_text(choice: str | float) -> str:
 def _check_choice(choice: str, match: str) -> None:
     if match == "number" and last_number(choice) is None:
         raise invalid(f"expected holds no number: {choice!r:.40}", "expected")
+    if match == "number" and FRACTION_OR_EXPONENT.search(choice):
+        raise invalid(f"expected must be written as a decimal, not {choice!r:.40}", "expected")
     if match in ("contains", "regex") and not choice:
         raise invalid(f"expected is empty, which every answer meets under {match}", "expected")
     if match == "regex":

@@ -5,6 +5,9 @@ import time
 from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple
 
+import click
+
+from demask import DemaskError
 from demask_launcher.batch.answering import Answerer
 from demask_launcher.batch.checking import check_flags
 from demask_launcher.batch.parsing import Defaults
@@ -12,7 +15,8 @@ from demask_launcher.batch.records import Record
 from demask_launcher.batch.report import Report
 from demask_launcher.batch.server import Server
 from demask_launcher.connection import Connection
-from demask_launcher.evaluation.cases import LABELS, Cases
+from demask_launcher.evaluation.cases import LABELS, Case
+from demask_launcher.evaluation.grading import answer_of
 from demask_launcher.models import ServedModel, find_model
 
 SERVER_WAIT = 30.0  # seconds
@@ -43,8 +47,10 @@ class Tally:
         return self.tokens / self.seconds
 
 
-def prepare_run(settings: dict[str, Any], defaults: Defaults, connection: Connection) -> Run:
-    """Raises if the server would refuse these settings."""
+def prepare_run(
+    settings: dict[str, Any], defaults: Defaults, cases: list[Case], connection: Connection
+) -> Run:
+    """Raises if the server would refuse these settings, alone or with those of a line."""
     options = defaults.options | settings
     with connection.client() as client:
         model = find_model(client, options["model"])
@@ -53,18 +59,27 @@ def prepare_run(settings: dict[str, Any], defaults: Defaults, connection: Connec
         options["cache_salt"] = secrets.token_hex(8)
     defaults = replace(defaults, options=options)
     check_flags(defaults, model.info)
+    for case in cases:
+        if not case.own_options or case.own_options.get("model") not in (None, model.name):
+            continue
+        try:
+            check_flags(replace(defaults, options=options | case.own_options), model.info)
+        except DemaskError as error:
+            raise click.ClickException(f"line {case.line.number}: {error.message}") from None
     return Run(settings, defaults, model)
 
 
 async def evaluate(
-    run: Run, cases: Cases, connection: Connection, concurrency: int, output: IO[bytes]
+    run: Run, cases: list[Case], connection: Connection, concurrency: int, output: IO[bytes]
 ) -> Tally:
     """Writes a batch's records, each with `correct`."""
-    tally = Tally(total=len(cases.lines))
+    tally = Tally(total=len(cases))
+    expectations = {case.line.number: case.expectation for case in cases}
+    report = Report(output, tally.total)
 
     def grade(record: Record) -> None:
-        expectation = cases.expectations[record["line"]]
-        is_correct = "error" not in record and expectation.is_met_by(record["text"])
+        expectation = expectations[record["line"]]
+        is_correct = "error" not in record and expectation.is_met_by(answer_of(record))
         report.write(record | {"correct": is_correct})
         tally.right += is_correct
         if "error" in record:
@@ -74,9 +89,11 @@ async def evaluate(
             tally.steps += record["steps"]
 
     async with Server(connection.async_client, run.model, SERVER_WAIT) as server:
-        answerer = Answerer(server, run.defaults, True, concurrency, LABELS)
-        with Report(output, tally.total) as report:
+        answerer = Answerer(
+            server, run.defaults, json_lines=True, concurrency=concurrency, labels=LABELS
+        )
+        with report:
             began = time.perf_counter()
-            await answerer.answer_all(cases.lines, grade)
+            await answerer.answer_all([case.line for case in cases], grade)
             tally.seconds = time.perf_counter() - began
     return tally

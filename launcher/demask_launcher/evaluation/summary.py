@@ -67,6 +67,7 @@ def _plot(numbers_by_column: dict[int, list[str]]) -> str:
     """Points that would touch are joined by commas, so that none hides another."""
     line = ""
     for column, numbers in sorted(numbers_by_column.items()):
-        line = line + "," if line and len(line) >= column else line.ljust(column)
+        touches_the_last = line and len(line) >= column
+        line = f"{line}," if touches_the_last else line.ljust(column)
         line += ",".join(numbers)
     return line

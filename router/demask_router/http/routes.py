@@ -17,7 +17,7 @@ from demask_router.call import Call, Deadline
 from demask_router.http.bodies import Body, Json
 from demask_router.http.dialects.completions import ChatBody, CompletionBody
 from demask_router.http.dialects.dialect import Generation, Writer
-from demask_router.http.dialects.echo import echoes_of, without_answers
+from demask_router.http.dialects.echo import echoing
 from demask_router.http.dialects.messages import MessageBody
 from demask_router.http.dialects.responses import ResponseBody
 from demask_router.http.event_stream import EventStream
@@ -148,7 +148,7 @@ class Routes:
             if call.choices > most:
                 raise invalid(f"n times the number of prompts must be at most {most}", "n")
 
-            writer, events = await self._begin(body, call, model)
+            writer, events = self._begin(body, call, model)
             request[RECORDED] = True
             async with aclosing(events):
                 if body.stream:
@@ -158,16 +158,11 @@ class Routes:
                     writer.record(index, event)
                 return web.json_response(writer.whole())
 
-    async def _begin(self, body: Generation, call: Call, model: Model) -> tuple[Writer, Events]:
-        if not (isinstance(body, CompletionBody) and body.echo):
-            return body.writer(call), self._router.generate(call)
-        writer = body.writer(call)
-        writer.echoes = await echoes_of(self._router, call, model, body.logprobs)
-        first = call.requests[0]
-        if first.HasField("max_tokens") and first.max_tokens == 0:
-            name = self._router.pool.catalog.name_of(model, first.model)
-            return writer, without_answers(call, writer.echoes, model, name)
-        return writer, self._router.generate(call)
+    def _begin(self, body: Generation, call: Call, model: Model) -> tuple[Writer, Events]:
+        if isinstance(body, CompletionBody) and body.echo:
+            writer = body.writer(call)
+            return writer, echoing(self._router, call, model, writer.echoes, body.logprobs)
+        return body.writer(call), self._router.generate(call)
 
     async def _stream(
         self,

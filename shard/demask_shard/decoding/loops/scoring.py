@@ -36,7 +36,7 @@ class Room(NamedTuple):
 class Targets(NamedTuple):
     """What a step scores. Each array has one entry per row."""
 
-    tokens: NDArray[np.intp]  # the row's place in the offer
+    places: NDArray[np.intp]  # of the row, among the tokens that the request brings to the step
     positions: NDArray[np.intp]  # of the token that it scores
     weights: NDArray[np.float64]
 
@@ -75,7 +75,7 @@ class Scorer(Loop):
     def _ask(self, first_token: int) -> Ask:
         targets = self._targets()
         count = len(targets.positions)
-        rows = greedy_rows(first_token + targets.tokens)._replace(
+        rows = greedy_rows(first_token + targets.places)._replace(
             bias_ids=self.canvas[targets.positions, None],
             bias_amounts=np.full((count, 1), TARGET_BIAS, np.float32),
         )
@@ -101,11 +101,11 @@ class Scorer(Loop):
 
     @abstractmethod
     def _targets(self) -> Targets:
-        """Those of its offer."""
+        """What its next step scores."""
 
     @abstractmethod
     def _move_on(self) -> None:
-        """Its offer has been scored."""
+        """Its step has been scored."""
 
 
 class CausalScorer(Scorer):
@@ -156,6 +156,7 @@ class MaskedScorer(Scorer):
     def _begin(self) -> None:
         spans = self._spans()
         # All before the last extent is read once, unmasked, for the maskings to attend to.
+        # Only those positions need pages that last.
         self.positions_needed = self._extent(spans[-1]).start
         largest = max(pages_for(len(self._extent(span))) for span in spans)
         wanted = max(largest, pages_for(self._room.step_tokens))
@@ -209,8 +210,8 @@ class MaskedScorer(Scorer):
         first_token = self.positions_needed - self.cached
         for masking in self._batch:
             extent = self._extent(masking.span)
-            tokens = first_token + masking.scored - self.traits.shift - extent.start
-            parts.append(Targets(tokens, masking.scored, np.full(len(tokens), masking.weight)))
+            places = first_token + masking.scored - self.traits.shift - extent.start
+            parts.append(Targets(places, masking.scored, np.full(len(places), masking.weight)))
             first_token += len(extent)
         return Targets._make(map(np.concatenate, zip(*parts, strict=True)))
 
@@ -259,4 +260,5 @@ class BlockScorer(MaskedScorer):
         # A shifted model scores a block's first token from the block before it.
         first_row = span.start - self.traits.shift
         start = first_row - first_row % math.lcm(block_length, PAGE_SIZE)
-        return range(start, span.stop + -span.stop % block_length)
+        block_end = math.ceil(span.stop / block_length) * block_length
+        return range(start, block_end)
