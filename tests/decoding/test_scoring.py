@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from demask_shard.decoding import maskings
-from demask_shard.decoding.maskings import Scoring
+from demask_shard.decoding.answer import Scoring
 from tests.support.checkpoints import MASK, random_prompt
 from tests.support.engines import answers, join_updates, logits_of, make_engine, request
 

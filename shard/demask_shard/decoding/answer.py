@@ -1,10 +1,19 @@
 import enum
 from collections.abc import Set
+from typing import NamedTuple
 
 
 class Finish(enum.Enum):
     STOP = enum.auto()
     LENGTH = enum.auto()
+
+
+class Scoring(NamedTuple):
+    """An answer that is given, and how to score it."""
+
+    token_ids: list[int]
+    method: str
+    samples: int
 
 
 class Answer:

@@ -11,14 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Scoring(NamedTuple):
-    """What a request asks to have scored."""
-
-    token_ids: list[int]
-    method: str
-    samples: int
-
-
 class Masking(NamedTuple):
     span: range
     masked: NDArray[np.intp]  # positions within the span

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from demask_common.settings import Settings
-from demask_shard.decoding.answer import Finish
-from demask_shard.decoding.maskings import Scoring
+from demask_shard.decoding.answer import Finish, Scoring
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,7 @@ from demask_common.listener import Context, reporting_errors
 from demask_common.metrics import Metrics, RequestRecord
 from demask_common.settings import Settings
 from demask_common.work import outstanding_work
-from demask_shard.decoding.answer import Finish
-from demask_shard.decoding.maskings import Scoring
+from demask_shard.decoding.answer import Finish, Scoring
 from demask_shard.scheduling.messages import Failure, Load, Request, Update
 from demask_shard.server.engine_process import EngineProcess
 from demask_shard.server.link import Ready

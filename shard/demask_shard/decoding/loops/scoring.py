@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from demask_common.settings import Settings
 from demask_shard.decoding import maskings
+from demask_shard.decoding.answer import Scoring
 from demask_shard.decoding.cohort import Ask, Cohort, Commit, LoopByLoopCohort
 from demask_shard.decoding.loops.loop import Loop
-from demask_shard.decoding.maskings import Masking, Scoring
+from demask_shard.decoding.maskings import Masking
 from demask_shard.decoding.predictions import Predictions
 from demask_shard.decoding.steering import TopLogprobs
 from demask_shard.decoding.traits import Traits
