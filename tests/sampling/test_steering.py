@@ -5,7 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from demask_shard.scheduling.messages import Failure
 from tests.engine.test_on_each_device import chi_square_excess
@@ -95,6 +100,28 @@ def test_cut_candidates_follow_the_distribution_that_transformers_samples_from(e
     logits = scores[0].clamp(min=scores[0][kept].min() - 30)
     assert chi_square_excess(token_ids, logits) < 4
     assert chi_square_excess(token_ids, logits * 2) > 4  # The test can tell.
+
+
+def test_penalised_tokens_follow_the_penalised_distribution(engines):
+    engine, prompt, answer = engines["llada2"], random_prompt(20), random_prompt(16, seed=1)
+    text = prompt + answer + 3 * answer[:6]  # Some tokens of the answer have come four times.
+    settings = {"repetition_penalty": 2.0, "frequency_penalty": 2.0, "presence_penalty": 2.0}
+    settings |= {"block_length": 1, "temperature": 6.0, "logit_bias": dict.fromkeys(answer, 80.0)}
+    requests = [
+        replace(request(text, 1, seed=seed, **settings), answer_tokens=len(text) - len(prompt))
+        for seed in range(800)
+    ]
+    token_ids = [token_id for [token_id] in run(engine, requests)]
+
+    biased = logits_of(engine.model, [*text, MASK], 1)[-1:].clone()
+    biased[0, MASK] = -1e4
+    biased[0, answer] += 80
+    repeated = RepetitionPenaltyLogitsProcessor(2.0)(torch.tensor([text]), biased)[0]
+    counts = torch.bincount(torch.tensor(text[len(prompt) :]), minlength=len(repeated))
+    penalised = repeated - 2.0 * counts - 2.0 * (counts > 0)
+    assert chi_square_excess(token_ids, penalised / 6) < 4
+    for incomplete in (biased[0], repeated):  # The test can tell.
+        assert chi_square_excess(token_ids, incomplete / 6) > 4
 
 
 @pytest.mark.parametrize(
