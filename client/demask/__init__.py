@@ -1,5 +1,6 @@
 """The Python client of demask. It needs only gRPC's own libraries."""
 
+from demask.admin import Admin, Reach, WeightsUpdate
 from demask.async_client import AsyncClient
 from demask.channels import Tls
 from demask.client import Client
@@ -11,6 +12,7 @@ from demask.scoring import Score
 from demask.tools import ToolCall
 
 __all__ = [
+    "Admin",
     "AsyncClient",
     "Client",
     "DemaskError",
@@ -19,10 +21,12 @@ __all__ = [
     "Infilled",
     "Options",
     "Prompt",
+    "Reach",
     "Reason",
     "Reply",
     "Score",
     "Tail",
     "Tls",
     "ToolCall",
+    "WeightsUpdate",
 ]

@@ -90,7 +90,7 @@ def open_async_channel(address: str, tls: Tls | None, *, direct: bool = False) -
 def _channel_options(address: str, tls: Tls | None, *, direct: bool) -> list[tuple[str, Any]]:
     options = tls.options() if tls else list(CHANNEL_OPTIONS)
     # gRPC would send even a call to loopback through `https_proxy` or `http_proxy`.
-    if direct or _is_this_machine(address):
+    if direct or is_this_machine(address):
         options.append(("grpc.enable_http_proxy", 0))
     if direct:
         # Despite its name this bounds an attempt to connect, which is otherwise 20 s. A name is
@@ -99,7 +99,7 @@ def _channel_options(address: str, tls: Tls | None, *, direct: bool) -> list[tup
     return options
 
 
-def _is_this_machine(address: str) -> bool:
+def is_this_machine(address: str) -> bool:
     """Goes by the spelling alone, because a name may be one that only the proxy can look up."""
     host = SCHEME.sub("", address).partition(",")[0]
     if host.startswith("["):

@@ -27,14 +27,20 @@ class Reason(StrEnum):
     INVALID_API_KEY = "INVALID_API_KEY"
     UNKNOWN_URL = "UNKNOWN_URL"
     CALLER_TOO_SLOW = "CALLER_TOO_SLOW"
+    ADMIN_OFF = "ADMIN_OFF"
+    BAD_WEIGHTS = "BAD_WEIGHTS"
     # The same request may succeed later.
     OVERLOADED = "OVERLOADED"
     DRAINING = "DRAINING"
     NO_READY_SHARD = "NO_READY_SHARD"
     SHARDS_FAILED = "SHARDS_FAILED"
+    UPDATE_IN_PROGRESS = "UPDATE_IN_PROGRESS"
+    OUT_OF_MEMORY = "OUT_OF_MEMORY"
+    TRANSFER_FAILED = "TRANSFER_FAILED"
     # Only a shard says these, to a router.
     LOADING = "LOADING"
     OTHER_MODEL = "OTHER_MODEL"
+    PAUSED = "PAUSED"
     # The model computed NaN or infinity.
     NOT_FINITE = "NOT_FINITE"
 

@@ -53,6 +53,7 @@ class Reply:
     # On request, for each token, the log-probabilities of the likeliest tokens by their ids.
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     tail: Tail | None = None  # with return_tail
+    weights_version: str = ""  # empty until `Admin.update_weights` has named one
 
     @classmethod
     def from_message(cls, message: pb.GenerateResponse) -> "Reply":
@@ -89,6 +90,7 @@ class Event:
     stop_string: str | None = None
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     tail: Tail | None = None
+    weights_version: str | None = None
 
     @classmethod
     def from_message(cls, message: pb.GenerateStreamResponse) -> "Event":
@@ -126,6 +128,7 @@ def _ending(ending: pb.Ending) -> dict[str, Any]:
         "dtype": ending.dtype,
         "quantization": ending.quantization,
         "revision": ending.revision,
+        "weights_version": ending.weights_version,
         "stop_string": ending.stop_string,
         "tail": Tail.from_message(ending.tail) if ending.HasField("tail") else None,
     }

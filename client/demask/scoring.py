@@ -36,6 +36,7 @@ class Score:
     usage: pb.Usage
     stats: pb.Stats
     model: str
+    weights_version: str
 
     @classmethod
     def from_message(cls, message: pb.ScoreResponse) -> "Score":
@@ -48,6 +49,7 @@ class Score:
             usage=message.ending.usage,
             stats=message.ending.stats,
             model=message.ending.model,
+            weights_version=message.ending.weights_version,
         )
 
 

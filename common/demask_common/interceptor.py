@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from demask.errors import DemaskError, invalid
 from demask_common.errors import caller_too_slow
 from demask_common.metrics import Metrics
-from demask_common.security import Credentials, wrong_key
+from demask_common.security import Credentials, admin_off, wrong_key
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ MAX_STATUS_MESSAGE_BYTES = 1000
 MAX_STATUS_FIELD_BYTES = 200
 # A cancellation first looks like the end of the requests, and gRPC reports it a moment later.
 CANCELLATION_SECONDS = 0.25
+ADMIN_SERVICES = ("demask.v1.Admin", "demask.v1.ShardAdmin")
 
 
 async def abort(context: Context, error: DemaskError, *trailers: tuple[str, str]) -> None:
@@ -69,17 +70,28 @@ class Interceptor(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         details: grpc.HandlerCallDetails,
     ) -> Any:
-        if not self._may_enter(details):
-            return grpc.stream_stream_rpc_method_handler(self._refuse_key)
+        if refusal := self._refusal_of(details):
+
+            async def refuse(_: object, context: Context) -> None:
+                await self._refuse(context, refusal)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
         handler = await continuation(details)
         return None if handler is None else self._wrap(handler)
 
-    def _may_enter(self, details: grpc.HandlerCallDetails) -> bool:
+    def _refusal_of(self, details: grpc.HandlerCallDetails) -> DemaskError | None:
+        """Checks the call's key."""
+        service = details.method.lstrip("/").partition("/")[0]
+        authorization = str(dict(details.invocation_metadata or ()).get("authorization", ""))
+        if service in ADMIN_SERVICES:
+            admin_keys = self._credentials.admin_keys
+            if admin_keys is None:
+                return admin_off()
+            return None if admin_keys.accept(authorization) else wrong_key("admin")
         keys = self._credentials.keys
-        if keys is None or details.method.startswith("/grpc.health.v1.Health/"):
-            return True
-        metadata = dict(details.invocation_metadata or ())
-        return keys.accept(str(metadata.get("authorization", "")))
+        if keys is None or service == "grpc.health.v1.Health" or keys.accept(authorization):
+            return None
+        return wrong_key()
 
     def _wrap(self, handler: Any) -> Any:
         parse = handler.request_deserializer
@@ -141,9 +153,6 @@ class Interceptor(grpc.aio.ServerInterceptor):
             message = "the request is not a valid message of its type; strings must be UTF-8"
             error = invalid(message, None)
         await self._refuse(context, error)
-
-    async def _refuse_key(self, _: object, context: Context) -> None:
-        await self._refuse(context, wrong_key())
 
     async def _refuse(self, context: Context, error: DemaskError) -> None:
         request_id = uuid.uuid4().hex

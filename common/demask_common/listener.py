@@ -95,9 +95,10 @@ class Listener:
             milliseconds = int(1000 * options.max_connection_age)
             server_options.append(("grpc.max_connection_age_ms", milliseconds))
         self.server = grpc.aio.server(options=server_options, interceptors=[interceptor])
-        reflection.enable_server_reflection(
-            [service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server
-        )
+        services = [service, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        if self.credentials.admin_keys:
+            services.append("demask.v1.Admin")
+        reflection.enable_server_reflection(services, self.server)
         self._servers: list[grpc.aio.Server] = []
         self.address = self._bind(self.server, options.port, self.credentials.for_grpc())
         if options.health_port is not None:

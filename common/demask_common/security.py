@@ -32,6 +32,10 @@ class SecurityOptions:
         None, "Keys, between commas, of which callers need one.", secret=True
     )
     api_key_file: str | None = option(None, "A file of further keys, one per line.")
+    admin_key: str | None = option(
+        None, "Keys, between commas, that turn on the admin service and open it.", secret=True
+    )
+    admin_key_file: str | None = option(None, "A file of further admin keys, one per line.")
 
     def tls_context(self) -> ssl.SSLContext | None:
         if not (self.tls_cert or self.tls_key or self.tls_client_ca):
@@ -52,26 +56,34 @@ class SecurityOptions:
             raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
         return grpc.ssl_server_certificate_configuration([pair], authority)
 
-    def api_keys(self) -> "ApiKeys | None":
-        if self.api_key is None and self.api_key_file is None:
-            return None
-        entries = (self.api_key or "").split(",")
-        if self.api_key_file is not None:
-            try:
-                lines = decode_text(Path(self.api_key_file).read_bytes()).splitlines()
-            except (OSError, UnicodeError) as error:
-                reason = getattr(error, "strerror", "it is neither UTF-8 nor UTF-16")
-                raise StartupError(
-                    f"cannot read --api-key-file {self.api_key_file}: {reason}"
-                ) from None
-            for line in lines:
-                entries += _keys_on(line.strip())
-        keys = [entry.strip() for entry in entries if entry.strip()]
-        if not keys:
-            raise StartupError("--api-key or --api-key-file is set, but holds no key")
-        if not all(map(_is_printable_ascii, keys)):
-            raise StartupError("API keys must be printable ASCII")
-        return ApiKeys(keys)
+    def keys(self) -> tuple["ApiKeys | None", "ApiKeys | None"]:
+        """The callers' keys and the admin service's."""
+        api_keys = _read_keys(self.api_key, self.api_key_file, "--api-key")
+        admin_keys = _read_keys(self.admin_key, self.admin_key_file, "--admin-key")
+        if set(api_keys) & set(admin_keys):
+            raise StartupError("an admin key must not also be an API key")
+        return ApiKeys(api_keys) if api_keys else None, ApiKeys(admin_keys) if admin_keys else None
+
+
+def _read_keys(listed: str | None, file: str | None, flag: str) -> list[str]:
+    """The result is empty only if neither a list nor a file is given."""
+    if listed is None and file is None:
+        return []
+    entries = (listed or "").split(",")
+    if file is not None:
+        try:
+            lines = decode_text(Path(file).read_bytes()).splitlines()
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", "it is neither UTF-8 nor UTF-16")
+            raise StartupError(f"cannot read {flag}-file {file}: {reason}") from None
+        for line in lines:
+            entries += _keys_on(line.strip())
+    keys = [entry.strip() for entry in entries if entry.strip()]
+    if not keys:
+        raise StartupError(f"{flag} or {flag}-file is set, but holds no key")
+    if not all(map(_is_printable_ascii, keys)):
+        raise StartupError("API keys must be printable ASCII")
+    return keys
 
 
 def _keys_on(line: str) -> list[str]:
@@ -120,10 +132,11 @@ class Credentials:
         )
 
     def _load(self) -> None:
-        keys = self._options.api_keys()
+        keys, admin_keys = self._options.keys()
         tls_context = self._options.tls_context()
         certificates = self._options.grpc_certificates()
         self.keys = keys
+        self.admin_keys = admin_keys
         self.tls_context = tls_context
         self._certificates = certificates
 
@@ -163,8 +176,13 @@ class ApiKeys:
         return any(matches) and scheme.lower() == "bearer"
 
 
-def wrong_key() -> DemaskError:
-    message = "the API key is missing or wrong; send it as 'authorization: Bearer KEY'"
+def admin_off() -> DemaskError:
+    message = "the admin service is off; --admin-key-file or DEMASK_ADMIN_KEY turns it on"
+    return DemaskError(grpc.StatusCode.PERMISSION_DENIED, message, Reason.ADMIN_OFF)
+
+
+def wrong_key(kind: str = "API") -> DemaskError:
+    message = f"the {kind} key is missing or wrong; send it as 'authorization: Bearer KEY'"
     return DemaskError(grpc.StatusCode.UNAUTHENTICATED, message, Reason.INVALID_API_KEY)
 
 

@@ -25,4 +25,4 @@ class KeyFileCopy:
             shutil.copyfile(self._original, draft)
             draft.replace(self.path)
         except OSError as error:
-            log.error("cannot pass --api-key-file on to the shards: %s", error)
+            log.error("cannot pass %s on to the shards: %s", self._original, error)

@@ -54,11 +54,14 @@ async def run_shards(
     supervisor: Supervisor,
     fleet: FleetOptions,
     flags: dict[str, Any],
-    api_key: str | None,
+    keys: dict[str, str],
     pool: ShardPool,
 ) -> None:
-    """Starts the shards together, and restarts any that dies or hangs, until it is cancelled."""
-    secret = {"DEMASK_API_KEY": api_key} if api_key else {}  # not a flag, which any user could read
+    """Starts the shards together, and restarts any that dies or hangs, until it is cancelled.
+
+    `keys` are environment variables, since any user of the machine could read a flag.
+    """
+    secret = {name: value for name, value in keys.items() if value}
     # Every shard loads this commit, even one that is restarted after the branch has moved.
     commit = await resolve_revision_async(flags.get("model"), flags.get("revision"))
     flags = flags | {"revision": commit}

@@ -158,6 +158,7 @@ class Answer:
             dtype=self._shard_info.dtype,
             quantization=self._shard_info.quantization,
             revision=self._shard_info.revision,
+            weights_version=self._shard_info.weights_version,
             stop_string=self._reader.stop_string,
             tail=self._tail() if self._prepared.return_tail else None,
         )

@@ -25,7 +25,7 @@ class Deadline:
         return latest if self._at is None else min(latest, self._at - DEADLINE_MARGIN)
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """A call has `n` choices for each of its prompts, and one model answers them all."""
 
@@ -42,6 +42,11 @@ class Call:
     prompt_ids: Sequence[Sequence[int]] = ()  # for each request
     begun: bool = False
     earlier_crashes: int = 0  # under the models that it tried before this one
+
+    @classmethod
+    def for_scoring(cls, requests: Sequence[pb.ScoreRequest], deadline: Deadline) -> "Call":
+        """They differ only in their prompts and continuations."""
+        return cls([each.context for each in requests], deadline=deadline, scorings=requests)
 
     @property
     def choices(self) -> int:

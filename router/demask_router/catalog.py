@@ -1,6 +1,7 @@
 """The models behind a router, and which of them a name stands for."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Mapping
@@ -41,18 +42,31 @@ class Catalog:
     def is_ready(self, model: Model) -> bool:
         return any(shard.ready and shard.model is model for shard in self._shards.values())
 
+    def is_outdated(self, model: Model) -> bool:
+        """Whether a shard of one of its names reports a later update of the weights."""
+        own_number = max((shard.update_number for shard in self.shards_of(model)), default=0)
+        for shard in self._shards.values():
+            names = shard.model.names if shard.model else {shard.name}
+            if shard.update_number > own_number and not names.isdisjoint(model.names):
+                return True
+        return False
+
+    def takes_new_calls(self, shard: Shard) -> bool:
+        return shard.ready and not (shard.model and self.is_outdated(shard.model))
+
     def choose(self, name: str) -> Model | None:
         """The model for a call, whose `name` may be empty.
 
         Returns None if no shard of such a model has been admitted yet, so that the call can wait.
         """
         self._forget_departed()
-        candidates = self._models
+        candidates = [model for model in self._models if not self.is_outdated(model)]
         if name:
             full_name = self.full_name(name)
-            candidates = [model for model in self._models if full_name in model.names]
+            candidates = [model for model in candidates if full_name in model.names]
         for model in candidates:
-            if self.is_ready(model):
+            # Calls wait for a pause or a sleep to end, rather than go to another model.
+            if any(shard.is_up for shard in self.shards_of(model)):
                 return model
         return candidates[0] if candidates else None
 
@@ -81,11 +95,11 @@ class Catalog:
         return self.full_name(asked_for) if asked_for else model.info.name
 
     def listing(self) -> list[inference_pb2.ModelInfo]:
-        """One description for each name that has a ready shard, or for all if none has."""
-        ready = [shard for shard in self._shards.values() if shard.ready]
-        shown = ready or self._shards.values()
+        """One description for each name that has a shard which is up, or for all if none has."""
+        up = [shard for shard in self._shards.values() if shard.is_up]
+        shown = up or self._shards.values()
         infos: dict[str, inference_pb2.ModelInfo] = {}
-        for model in self._models:
+        for model in itertools.filterfalse(self.is_outdated, self._models):
             names = [shard.name for shard in shown if shard.model is model]
             for name in sorted(names, key=lambda name: name != model.info.name):
                 if name not in infos:
@@ -100,7 +114,10 @@ class Catalog:
             # Their ages tell a router that starts later what the others have served longest.
             served_since -= description.ready_seconds
         previous, shard.model = shard.model, None
+        if previous and description.update_number:
+            served_since = previous.served_since  # An update does not change the default model.
         shard.set_info(description.model)
+        shard.update_number = description.update_number
         try:
             model = self._find(description) or await self._add(shard, description, served_since)
             model.names.add(shard.name)
@@ -130,7 +147,7 @@ class Catalog:
 
         A model without a ready shard keeps its names, by which its shards find it again.
         """
-        ready = [shard for shard in self._shards.values() if shard.ready]
+        ready = list(filter(self.takes_new_calls, self._shards.values()))
         names_in_use = {shard.name for shard in ready}
         for model in self._models:
             if own_names := {shard.name for shard in ready if shard.model is model}:
@@ -146,21 +163,20 @@ class Catalog:
         async with self._admitting:
             if model := self._find(description):  # Another shard brought it meanwhile.
                 return model
-            files = await shard.tokenizer_files()
-            tokenizer = None
-            if files:
-                tokenizer = await asyncio.to_thread(ModelTokenizer, files, description.model)
+            tokenizer, compiler = await self._text_tools(shard, description)
             model = Model(
                 info=description.model,
                 fingerprint=description.fingerprint,
+                base_fingerprint=description.base_fingerprint,
                 tokenizer=tokenizer,
-                compiler=Compiler(files.get("tokenizer.json", b""), description.model),
+                compiler=compiler,
                 names={shard.name},
                 has_served_name=description.has_served_name,
                 served_since=served_since,
             )
             log.info("serving %s (fingerprint %.8s)", shard.name, model.fingerprint)
-            if any(shard.name in other.names for other in self._models):
+            shares_its_name = any(shard.name in other.names for other in self._models)
+            if shares_its_name and not any(each.update_number for each in self._shards.values()):
                 log.warning(
                     "shards named %s differ in weights, config or tokenizer. Those served longest "
                     "answer while any is ready; --served-model-name would let callers choose",
@@ -168,6 +184,19 @@ class Catalog:
                 )
             self._models.append(model)
             return model
+
+    async def _text_tools(
+        self, shard: Shard, description: shard_pb2.DescribeResponse
+    ) -> tuple[ModelTokenizer | None, Compiler]:
+        """An update keeps those of the weights before it, since new ones would take seconds."""
+        for model in self._models:
+            if description.update_number and model.base_fingerprint == description.base_fingerprint:
+                return model.tokenizer, model.compiler
+        files = await shard.tokenizer_files()
+        tokenizer = None
+        if files:
+            tokenizer = await asyncio.to_thread(ModelTokenizer, files, description.model)
+        return tokenizer, Compiler(files.get("tokenizer.json", b""), description.model)
 
     def _forget_departed(self) -> None:
         for model, left_at in list(self._left_at.items()):

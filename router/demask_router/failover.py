@@ -88,6 +88,12 @@ class Failover:
                 self._give_up_at = self.deadline.wait_until(self._options.shard_wait)
                 self._full.clear()
                 continue
+            if not ready and self._is_behind_a_pause():
+                # It lasts as long as the answers that are running, so --shard-wait does not count.
+                await self._pool.changed(RETRY_FULL_SECONDS)
+                self._give_up_at = self.deadline.wait_until(self._options.shard_wait)
+                self._full.clear()
+                continue
             patience = self._give_up_at - time.monotonic()
             # A new request is refused at once when all shards are full. One that has moved was
             # already admitted, so it waits for room.
@@ -112,7 +118,10 @@ class Failover:
             return False
         if error.code not in (*BROKEN, Code.FAILED_PRECONDITION):
             raise error
-        shard.ready = False  # until its next report says otherwise
+        # These hold until its next report says otherwise.
+        shard.ready = False
+        if shard.awaited_calls:
+            shard.awaited_calls.discard(self._call)
         if error.code == Code.FAILED_PRECONDITION:
             return False
 
@@ -145,6 +154,12 @@ class Failover:
             message = "the router shut down before the answer was complete (--drain-timeout)"
             raise DemaskError(Code.UNAVAILABLE, message, Reason.DRAINING)
 
+    def _is_behind_a_pause(self) -> bool:
+        return self.deadline.remaining() != 0 and any(
+            shard.is_paused and not shard.awaits(self._call) and self._pin in ("", shard.address)
+            for shard in self._pool.catalog.shards_of(self._model)
+        )
+
     def _check_model(self) -> None:
         """Raises if waiting for a shard of this model is pointless."""
         catalog = self._pool.catalog
@@ -154,6 +169,8 @@ class Failover:
             return
         other = self._pool.choose_model(self._call.requests[0].model, self._pin)
         if other and other is not self._model and catalog.is_ready(other):
+            raise ModelChangedError
+        if catalog.is_outdated(self._model):
             raise ModelChangedError
 
     def _usable_shards(self, request: shard_pb2.ShardGenerateRequest) -> list[Shard]:
@@ -170,13 +187,16 @@ class Failover:
         if refusals and not able and not self.moves:
             raise next(filter(None, refusals.values()))
 
-        ready = [shard for shard in able if shard.ready]
+        ready = [shard for shard in able if shard.ready or shard.awaits(self._call)]
         spare_the_last = self._suspect and self._has_peers and not self._pin
         if spare_the_last and len(ready) == 1:
             return []
         return ready
 
     def _why_none(self, request: shard_pb2.ShardGenerateRequest) -> DemaskError:
+        if any(shard.is_asleep for shard in self._pool.catalog.shards_of(self._model)):
+            message = "the model's shards are asleep, and were not woken in time (--shard-wait)"
+            return DemaskError(Code.UNAVAILABLE, message, Reason.NO_READY_SHARD)
         if self._pin or not self._pool.catalog.is_ready(self._model):
             return no_ready_shard(self._pin)
         if self._suspect:

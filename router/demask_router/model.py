@@ -14,6 +14,7 @@ class Model:
 
     info: inference_pb2.ModelInfo
     fingerprint: str
+    base_fingerprint: str  # An update of the weights leaves it as it is.
     tokenizer: ModelTokenizer | None
     compiler: Compiler
     # A name that a shard has given the model works until another model takes it. A copy of the

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Awaitable, Callable
 
 from demask.errors import DemaskError, invalid
+from demask_router.call import Call
 from demask_router.catalog import Catalog
 from demask_router.model import Model
 from demask_router.options import RouterOptions, ShardAccess
@@ -14,6 +16,7 @@ from demask_router.shard import Shard
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.25
+REWATCH_SECONDS = 0.01  # after a shard has ended its reports, or we have
 
 
 class ShardPool:
@@ -26,6 +29,7 @@ class ShardPool:
         self.shards: dict[str, Shard] = {}
         # A model is kept for as long as a stream would wait for one of its shards.
         self.catalog = Catalog(self.shards, max(options.shard_wait, options.shard_timeout))
+        self.calls: set[Call] = set()  # all that are in progress
         self.closed = False
         self._access = access
         self._timeout = options.shard_timeout
@@ -48,7 +52,7 @@ class ShardPool:
         self._wake_waiters()
 
     def ready_shards(self) -> list[Shard]:
-        return [shard for shard in self.shards.values() if shard.ready]
+        return list(filter(self.catalog.takes_new_calls, self.shards.values()))
 
     def choose_model(self, name: str, pin: str) -> Model | None:
         """As `Catalog.choose`, but a call that is pinned to a shard gets that shard's model."""
@@ -62,7 +66,7 @@ class ShardPool:
         model = self.shards[pin].model
         if model and name and self.catalog.full_name(name) not in model.names:
             raise invalid(f"shard {pin} serves {model.info.name}, not {name!r:.80}", "shard")
-        return model
+        return None if model and self.catalog.is_outdated(model) else model
 
     async def changed(self, timeout: float | None) -> None:
         """Returns when some shard's readiness changes, or the time is up."""
@@ -84,23 +88,51 @@ class ShardPool:
             while not shard.retired:
                 try:
                     await self.catalog.admit(shard, await shard.describe())
-                    async for ready in shard.reports():
-                        if shard.retired and not shard.requests:
-                            break
-                        problem = None if ready else "it is draining"
-                        logged = await self._set_state(shard, problem, logged)
+                    async with contextlib.aclosing(shard.reports()) as reports:
+                        async for ready in reports:
+                            if shard.retired and not shard.requests:
+                                break
+                            may_pause = shard.awaits_release and self._has_let_go_of(shard)
+                            logged = await self._set_state(shard, _problem(shard, ready), logged)
+                            if may_pause:
+                                break
+                    # Only a pause ends the reports, and it may have been too short to show.
+                    shard.is_paused |= shard.ready
                     shard.ready = False
+                    await asyncio.sleep(REWATCH_SECONDS)
+                    continue
                 except DemaskError as error:
-                    logged = await self._set_state(shard, error.message, logged)
+                    problem = error.message
                 except Exception as error:
                     # One cause is a tokenizer that this router's libraries cannot read.
-                    logged = await self._set_state(shard, repr(error), logged)
+                    problem = repr(error)
+                self._discount(shard)
+                logged = await self._set_state(shard, problem, logged)
                 await asyncio.sleep(RETRY_SECONDS)
-            await self._on_readiness(bool(self.ready_shards()))
+            await self._report_readiness()
         finally:
             self.catalog.note_departure(shard)  # It may have been admitted after its removal.
             del self._watchers[shard]
             await shard.close()
+
+    def _has_let_go_of(self, shard: Shard) -> bool:
+        """Whether all calls have ended that were using its weights when it paused."""
+        in_progress = {call for call in self.calls if call.model is shard.model}
+        if shard.awaited_calls is None:
+            shard.awaited_calls = in_progress
+        shard.awaited_calls &= in_progress
+        return not shard.awaited_calls
+
+    def _discount(self, shard: Shard) -> None:
+        """For a shard that cannot be reached. Its update outlasts a short break."""
+        shard.is_paused = shard.is_asleep = False
+        if shard.update_number and time.monotonic() - shard.last_heard > self._timeout:
+            shard.update_number = 0
+            self._wake_waiters()
+
+    async def _report_readiness(self) -> None:
+        """A router whose shards sleep counts as ready, or Kubernetes would let no one wake them."""
+        await self._on_readiness(any(shard.is_up for shard in self.shards.values()))
 
     def _wake_waiters(self) -> None:
         self._changed.set()
@@ -114,9 +146,17 @@ class ShardPool:
             self._has_been_ready |= shard.ready
             if shard.model:
                 self.catalog.refresh(shard.model)
-            await self._on_readiness(bool(self.ready_shards()))
+            await self._report_readiness()
             self._wake_waiters()
         if state != logged:
-            level = logging.WARNING if problem else logging.INFO
+            level = logging.INFO if shard.is_up else logging.WARNING
             log.log(level, "shard %s is %s", shard.address, state)
         return state
+
+
+def _problem(shard: Shard, is_ready: bool) -> str | None:
+    if is_ready:
+        return None
+    if shard.is_paused:
+        return "it has paused for the admin service"
+    return "it is asleep" if shard.is_asleep else "it is draining"

@@ -1,7 +1,7 @@
 """The path of a call, whatever protocol it came by."""
 
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack, aclosing, contextmanager, nullcontext
 
 import grpc
@@ -87,6 +87,8 @@ class Router:
 
             record_choices(1)  # A call that is refused counts once, however many choices it has.
             held.enter_context(self.admitting(call.choices))
+            self.pool.calls.add(call)
+            held.callback(self.pool.calls.remove, call)
             while True:
                 choices = await self._prepare(call)
                 record_choices(call.choices)
@@ -106,11 +108,7 @@ class Router:
                         raise
                     call.earlier_crashes = max(failover.crashes for _, failover in choices)
 
-    async def score(
-        self, requests: Sequence[pb.ScoreRequest], deadline: Deadline
-    ) -> list[pb.ScoreResponse]:
-        """They differ only in their prompts and continuations, and one model scores them all."""
-        call = Call([each.context for each in requests], deadline=deadline, scorings=requests)
+    async def score(self, call: Call) -> list[pb.ScoreResponse]:
         return [score_of(reply) for reply in await self.whole_replies(call)]
 
     async def whole_replies(self, call: Call) -> list[pb.GenerateResponse]:

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
+from demask.v1.admin_pb2_grpc import add_AdminServicer_to_server
 from demask.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from demask_common.lifetime import Lifetime, first_of
 from demask_common.listener import Listener, ListenOptions
 from demask_common.metrics import Metrics
+from demask_router.admin import AdminService
 from demask_router.options import RouterOptions, ShardAccess
 from demask_router.pool import ShardPool
 from demask_router.router import Router
@@ -33,6 +35,7 @@ async def run_router(
     )
     router: Router = Router(pool, options, metrics)
     add_InferenceServicer_to_server(InferenceService(router), listener.server)
+    add_AdminServicer_to_server(AdminService(pool, options.shard_timeout), listener.server)
     closing = AsyncExitStack()
     closing.push_async_callback(pool.close)
     closing.push_async_callback(listener.close)

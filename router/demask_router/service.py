@@ -57,7 +57,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
         async with reporting_errors(context):
-            [score] = await self._router.score([request], _deadline(context))
+            [score] = await self._router.score(Call.for_scoring([request], _deadline(context)))
             return score
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
@@ -90,10 +90,12 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             shards = [
                 pb.ShardInfo(
                     address=shard.address,
-                    ready=shard.ready,
+                    ready=pool.catalog.takes_new_calls(shard),
                     requests=shard.requests,
                     work=shard.work,
                     model=shard.name,
+                    weights_version=shard.info.weights_version,
+                    asleep=shard.is_asleep,
                 )
                 for shard in pool.shards.values()
             ]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import grpc
@@ -11,8 +11,10 @@ from demask.channels import key_metadata, open_async_channel
 from demask.errors import DemaskError, translating_errors
 from demask.v1 import inference_pb2
 from demask.v1 import shard_pb2 as pb
+from demask.v1.admin_pb2_grpc import AdminStub, ShardAdminStub
 from demask.v1.shard_pb2_grpc import ShardStub
 from demask_common.work import outstanding_work
+from demask_router.call import Call
 from demask_router.model import Model
 from demask_router.options import ShardAccess
 
@@ -29,6 +31,12 @@ class Shard:
         self.model: Model | None = None
         self.is_founder = False  # It joined before the router was first ready.
         self.ready = False
+        # These four follow the shard's last description and report.
+        self.update_number = 0
+        self.is_paused = False
+        self.is_asleep = False
+        self.awaits_release = False
+        self.awaited_calls: set[Call] | None = None  # those that its pause waits for
         self.joined = self.last_heard = time.monotonic()
         self.retired = False  # it has left the pool, but may still be finishing requests
         self._tls = access.tls(server_name)
@@ -42,6 +50,15 @@ class Shard:
     @property
     def name(self) -> str:
         return self.info.name
+
+    @property
+    def is_up(self) -> bool:
+        """Whether it is ready, or only the admin service keeps it from being so."""
+        return self.ready or self.is_paused or self.is_asleep
+
+    def awaits(self, call: Call) -> bool:
+        """Such a call can still use the shard."""
+        return call in (self.awaited_calls or ())
 
     @property
     def requests(self) -> int:
@@ -82,12 +99,15 @@ class Shard:
                 files[piece.name] = files.get(piece.name, b"") + piece.data
         return files
 
-    async def reports(self) -> AsyncIterator[bool]:
-        """Yields the shard's readiness several times a second.
+    async def reports(self) -> AsyncGenerator[bool, None]:
+        """Yields the shard's readiness several times a second, until its description may be stale.
+
+        The shard keeps its weights until the generator is closed.
 
         Silence means that the shard hangs, and ends every call to it.
         """
-        call: Any = self._stub.WatchLoad(pb.WatchLoadRequest(), metadata=self._metadata)
+        request = pb.WatchLoadRequest(update_number=self.update_number)
+        call: Any = self._stub.WatchLoad(request, metadata=self._metadata)
         try:
             with translating_errors():
                 while True:
@@ -97,6 +117,9 @@ class Shard:
                         return
                     self.last_heard = time.monotonic()
                     self._other_work = max(0, load.work - self._own_work)
+                    self.is_paused = load.paused
+                    self.is_asleep = load.asleep
+                    self.awaits_release = load.awaits_release
                     yield load.ready
         except TimeoutError:
             await self.close()
@@ -106,6 +129,7 @@ class Shard:
             ) from None
         finally:
             self._other_work = 0
+            self.awaited_calls = None
             call.cancel()
 
     async def generate(
@@ -149,3 +173,5 @@ class Shard:
     def _connect(self) -> None:
         self._channel = open_async_channel(self.address, self._tls, direct=True)
         self._stub = ShardStub(self._channel)
+        self.admin = AdminStub(self._channel)
+        self.staging = ShardAdminStub(self._channel)

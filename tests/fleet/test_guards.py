@@ -167,7 +167,7 @@ def test_an_oversized_message_is_refused(demo):
 def test_credentials_that_cannot_work_end_start_up(guarded, tmp_path):
     (tmp_path / "empty").write_text("\n# none\n")
     with pytest.raises(StartupError, match="holds no key"):
-        SecurityOptions(api_key_file=str(tmp_path / "empty")).api_keys()
+        SecurityOptions(api_key_file=str(tmp_path / "empty")).keys()
     with pytest.raises(StartupError, match="both --tls-cert and --tls-key"):
         SecurityOptions(tls_client_ca=guarded.ours.ca).tls_context()
     with pytest.raises(StartupError, match="cannot use the certificate"):

@@ -76,7 +76,7 @@ def hang_up(server, awaited):
 )
 def test_a_key_may_have_a_comment_after_it_or_a_hash_in_it(tmp_path, line, accepted, refused):
     (tmp_path / "keys").write_text(f"other\n{line}\n")
-    keys = SecurityOptions(api_key_file=str(tmp_path / "keys")).api_keys()
+    keys, _ = SecurityOptions(api_key_file=str(tmp_path / "keys")).keys()
     assert [key for key in accepted + refused if keys.accept(f"Bearer {key}")] == accepted
 
 

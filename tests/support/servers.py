@@ -102,15 +102,16 @@ class Server(Child):
 class Stack(ExitStack):
     """A router in front of shards, and a client of it."""
 
-    def __init__(self, shards=1, router_flags=None, **shard_flags):
+    def __init__(self, shards=1, router_flags=None, environment=None, **shard_flags):
         super().__init__()
         with ExitStack() as starting:
             self.shards = [
-                starting.enter_context(Server("shard", **shard_flags)) for _ in range(shards)
+                starting.enter_context(Server("shard", environment, **shard_flags))
+                for _ in range(shards)
             ]
             addresses = tuple(shard.address for shard in self.shards)
             self.router = starting.enter_context(
-                Server("router", shard=addresses, **(router_flags or {}))
+                Server("router", environment, shard=addresses, **(router_flags or {}))
             )
             self.shard, self.address = self.shards[0], self.router.address
             wait_until(lambda: self.router.log.count("is ready") == shards)

@@ -1164,6 +1164,7 @@ class Ending(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
     TAIL_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     """Why the answer ended."""
     seed: _builtins.int
@@ -1184,6 +1185,8 @@ class Ending(_message.Message):
     """As in ModelInfo."""
     stop_string: _builtins.str
     """The stop string that ended the answer, if one did."""
+    weights_version: _builtins.str
+    """As in ModelInfo. One set of weights wrote the whole answer."""
     @_builtins.property
     def usage(self) -> Global___Usage:
         """Token counts."""
@@ -1212,10 +1215,11 @@ class Ending(_message.Message):
         revision: _builtins.str = ...,
         stop_string: _builtins.str = ...,
         tail: Global___Tail | None = ...,
+        weights_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats", "tail", b"tail", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "failovers", b"failovers", "finish_reason", b"finish_reason", "model", b"model", "quantization", b"quantization", "request_id", b"request_id", "revision", b"revision", "seed", b"seed", "shard", b"shard", "stats", b"stats", "stop_string", b"stop_string", "tail", b"tail", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "failovers", b"failovers", "finish_reason", b"finish_reason", "model", b"model", "quantization", b"quantization", "request_id", b"request_id", "revision", b"revision", "seed", b"seed", "shard", b"shard", "stats", b"stats", "stop_string", b"stop_string", "tail", b"tail", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1614,6 +1618,8 @@ class ShardInfo(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    ASLEEP_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Its address, HOST:PORT."""
     ready: _builtins.bool
@@ -1624,6 +1630,10 @@ class ShardInfo(_message.Message):
     """All routers' outstanding work on it, in the unit of WatchLoadResponse.work."""
     model: _builtins.str
     """The name of its model; empty until it has answered."""
+    weights_version: _builtins.str
+    """As in ModelInfo."""
+    asleep: _builtins.bool
+    """Whether Admin.Sleep has freed its GPUs."""
     def __init__(
         self,
         *,
@@ -1632,10 +1642,12 @@ class ShardInfo(_message.Message):
         requests: _builtins.int = ...,
         work: _builtins.int = ...,
         model: _builtins.str = ...,
+        weights_version: _builtins.str = ...,
+        asleep: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "model", b"model", "ready", b"ready", "requests", b"requests", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "asleep", b"asleep", "model", b"model", "ready", b"ready", "requests", b"requests", "weights_version", b"weights_version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1709,6 +1721,7 @@ class ModelInfo(_message.Message):
     SHIFTED_FIELD_NUMBER: _builtins.int
     SCORE_METHODS_FIELD_NUMBER: _builtins.int
     HAS_TAIL_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The shard's --served-model-name, or else the hub id, or the name of the folder."""
     family: _builtins.str
@@ -1765,6 +1778,8 @@ class ModelInfo(_message.Message):
     """Whether a position is scored from the one before it, so that a text cannot begin with a hole."""
     has_tail: _builtins.bool
     """Whether a request may have return_tail. A router says so if any of its ready shards does."""
+    weights_version: _builtins.str
+    """The version that Admin.UpdateWeights gave the weights; empty for those that the shard began with."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end an answer."""
@@ -1834,10 +1849,11 @@ class ModelInfo(_message.Message):
         shifted: _builtins.bool = ...,
         score_methods: _abc.Iterable[_builtins.str] | None = ...,
         has_tail: _builtins.bool = ...,
+        weights_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "defaults", b"defaults", "mask_id", b"mask_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "dtype", b"dtype", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_grammar", b"has_grammar", "has_infill", b"has_infill", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_sampling", b"has_sampling", "has_tail", b"has_tail", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "loops", b"loops", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "quantization", b"quantization", "reserved_token_ids", b"reserved_token_ids", "revision", b"revision", "rules", b"rules", "score_methods", b"score_methods", "settings", b"settings", "shifted", b"shifted", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "whole_answer_blocks", b"whole_answer_blocks", "whole_blocks", b"whole_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id", "context_length", b"context_length", "default_max_tokens", b"default_max_tokens", "defaults", b"defaults", "dtype", b"dtype", "engine", b"engine", "family", b"family", "fixed_settings", b"fixed_settings", "has_cache_salt", b"has_cache_salt", "has_chat_template", b"has_chat_template", "has_drafts", b"has_drafts", "has_grammar", b"has_grammar", "has_infill", b"has_infill", "has_logprobs", b"has_logprobs", "has_prefix_cache", b"has_prefix_cache", "has_priority", b"has_priority", "has_sampling", b"has_sampling", "has_tail", b"has_tail", "has_tokenizer", b"has_tokenizer", "loop", b"loop", "loops", b"loops", "mask_id", b"mask_id", "name", b"name", "preset", b"preset", "quantization", b"quantization", "reserved_token_ids", b"reserved_token_ids", "revision", b"revision", "rules", b"rules", "score_methods", b"score_methods", "settings", b"settings", "shifted", b"shifted", "stop_token_ids", b"stop_token_ids", "vocab_size", b"vocab_size", "weights_version", b"weights_version", "whole_answer_blocks", b"whole_answer_blocks", "whole_blocks", b"whole_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mask_id: _TypeAlias = _typing.Literal["mask_id"]  # noqa: Y015
     _WhichOneofArgType__mask_id: _TypeAlias = _typing.Literal["_mask_id", b"_mask_id"]  # noqa: Y015

@@ -46,12 +46,18 @@ class DescribeResponse(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     HAS_SERVED_NAME_FIELD_NUMBER: _builtins.int
     READY_SECONDS_FIELD_NUMBER: _builtins.int
+    UPDATE_NUMBER_FIELD_NUMBER: _builtins.int
+    BASE_FINGERPRINT_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """A digest of the config, every weight and the tokenizer. Shards with the same one can stand in for each other."""
     has_served_name: _builtins.bool
     """Whether the operator chose the model's name. Such a shard is pooled only with shards of that name."""
     ready_seconds: _builtins.float
     """How long the shard has been ready, so that routers which start later agree on what has been served longest."""
+    update_number: _builtins.int
+    """Orders updates of the weights: a later one has a higher number. It is 0 for the weights that the shard began with."""
+    base_fingerprint: _builtins.str
+    """As fingerprint, but without the weights, so an update does not change it. Empty from a shard of an older release."""
     @_builtins.property
     def model(self) -> _inference_pb2.ModelInfo:
         """The model, its limits and its defaults."""
@@ -63,10 +69,12 @@ class DescribeResponse(_message.Message):
         fingerprint: _builtins.str = ...,
         has_served_name: _builtins.bool = ...,
         ready_seconds: _builtins.float = ...,
+        update_number: _builtins.int = ...,
+        base_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "has_served_name", b"has_served_name", "model", b"model", "ready_seconds", b"ready_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_fingerprint", b"base_fingerprint", "fingerprint", b"fingerprint", "has_served_name", b"has_served_name", "model", b"model", "ready_seconds", b"ready_seconds", "update_number", b"update_number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -121,14 +129,23 @@ class WatchLoadRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    UPDATE_NUMBER_FIELD_NUMBER: _builtins.int
+    update_number: _builtins.int
+    """The DescribeResponse.update_number that the caller knows. If the shard has another, the call ends at once. Otherwise
+    the shard keeps serving those weights until the call ends, unless it has paused already.
+    """
     def __init__(
         self,
+        *,
+        update_number: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_update_number", b"_update_number", "update_number", b"update_number"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_update_number", b"_update_number", "update_number", b"update_number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__update_number: _TypeAlias = _typing.Literal["update_number"]  # noqa: Y015
+    _WhichOneofArgType__update_number: _TypeAlias = _typing.Literal["_update_number", b"_update_number"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__update_number) -> _WhichOneofReturnType__update_number | None: ...
 
 Global___WatchLoadRequest: _TypeAlias = WatchLoadRequest  # noqa: Y015
 
@@ -145,6 +162,9 @@ class WatchLoadResponse(_message.Message):
     TOTAL_PAGES_FIELD_NUMBER: _builtins.int
     FORWARDS_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
+    AWAITS_RELEASE_FIELD_NUMBER: _builtins.int
+    ASLEEP_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """Whether it takes new requests."""
     running: _builtins.int
@@ -161,6 +181,14 @@ class WatchLoadResponse(_message.Message):
     """An eighth of the positions that its requests are expected still to forward, estimated from their prompts, block
     lengths, steps per block and the loop. With blocks of 32 and 8 steps each, one unit is about one token to generate.
     """
+    paused: _builtins.bool
+    """Whether it has paused to update its weights or to sleep, or is waking."""
+    awaits_release: _builtins.bool
+    """Whether the pause waits for this call to end. Until then the shard still takes requests, so that a router can
+    finish the calls that it has begun.
+    """
+    asleep: _builtins.bool
+    """Whether it sleeps."""
     def __init__(
         self,
         *,
@@ -171,10 +199,13 @@ class WatchLoadResponse(_message.Message):
         total_pages: _builtins.int = ...,
         forwards: _builtins.int = ...,
         work: _builtins.int = ...,
+        paused: _builtins.bool = ...,
+        awaits_release: _builtins.bool = ...,
+        asleep: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["forwards", b"forwards", "free_pages", b"free_pages", "ready", b"ready", "running", b"running", "total_pages", b"total_pages", "waiting", b"waiting", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asleep", b"asleep", "awaits_release", b"awaits_release", "forwards", b"forwards", "free_pages", b"free_pages", "paused", b"paused", "ready", b"ready", "running", b"running", "total_pages", b"total_pages", "waiting", b"waiting", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

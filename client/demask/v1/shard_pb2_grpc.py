@@ -88,7 +88,7 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WatchLoad(self, request, context):
-        """Reports the load at once, and then several times a second.
+        """Reports the load at once, and then several times a second. It ends when the description may have changed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,7 +96,7 @@ class ShardServicer:
 
     def Generate(self, request, context):
         """Generates one answer. Ending the call frees all that it holds. Refusals come at once, before any work:
-        RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining or serves another model.
+        RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining, paused or serves another model.
         A call that outlasts the drain ends with UNAVAILABLE and the reason DRAINING. An unknown field is refused.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -40,10 +40,10 @@ class ShardStub:
     FetchTokenizer: _grpc.UnaryStreamMultiCallable[_shard_pb2.FetchTokenizerRequest, _shard_pb2.FetchTokenizerResponse]
     """Streams the tokenizer's files, so that a router needs no copy of the checkpoint."""
     WatchLoad: _grpc.UnaryStreamMultiCallable[_shard_pb2.WatchLoadRequest, _shard_pb2.WatchLoadResponse]
-    """Reports the load at once, and then several times a second."""
+    """Reports the load at once, and then several times a second. It ends when the description may have changed."""
     Generate: _grpc.UnaryStreamMultiCallable[_shard_pb2.ShardGenerateRequest, _shard_pb2.ShardGenerateResponse]
     """Generates one answer. Ending the call frees all that it holds. Refusals come at once, before any work:
-    RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining or serves another model.
+    RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining, paused or serves another model.
     A call that outlasts the drain ends with UNAVAILABLE and the reason DRAINING. An unknown field is refused.
     """
     StartProfile: _grpc.UnaryUnaryMultiCallable[_shard_pb2.StartProfileRequest, _shard_pb2.StartProfileResponse]
@@ -63,10 +63,10 @@ class ShardAsyncStub(ShardStub):
     FetchTokenizer: _aio.UnaryStreamMultiCallable[_shard_pb2.FetchTokenizerRequest, _shard_pb2.FetchTokenizerResponse]  # type: ignore[assignment]
     """Streams the tokenizer's files, so that a router needs no copy of the checkpoint."""
     WatchLoad: _aio.UnaryStreamMultiCallable[_shard_pb2.WatchLoadRequest, _shard_pb2.WatchLoadResponse]  # type: ignore[assignment]
-    """Reports the load at once, and then several times a second."""
+    """Reports the load at once, and then several times a second. It ends when the description may have changed."""
     Generate: _aio.UnaryStreamMultiCallable[_shard_pb2.ShardGenerateRequest, _shard_pb2.ShardGenerateResponse]  # type: ignore[assignment]
     """Generates one answer. Ending the call frees all that it holds. Refusals come at once, before any work:
-    RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining or serves another model.
+    RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining, paused or serves another model.
     A call that outlasts the drain ends with UNAVAILABLE and the reason DRAINING. An unknown field is refused.
     """
     StartProfile: _aio.UnaryUnaryMultiCallable[_shard_pb2.StartProfileRequest, _shard_pb2.StartProfileResponse]  # type: ignore[assignment]
@@ -101,7 +101,7 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request: _shard_pb2.WatchLoadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_shard_pb2.WatchLoadResponse], _abc.AsyncIterator[_shard_pb2.WatchLoadResponse]]:
-        """Reports the load at once, and then several times a second."""
+        """Reports the load at once, and then several times a second. It ends when the description may have changed."""
 
     @_abc_1.abstractmethod
     def Generate(
@@ -110,7 +110,7 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_shard_pb2.ShardGenerateResponse], _abc.AsyncIterator[_shard_pb2.ShardGenerateResponse]]:
         """Generates one answer. Ending the call frees all that it holds. Refusals come at once, before any work:
-        RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining or serves another model.
+        RESOURCE_EXHAUSTED if the queue is full, FAILED_PRECONDITION if it is loading, draining, paused or serves another model.
         A call that outlasts the drain ends with UNAVAILABLE and the reason DRAINING. An unknown field is refused.
         """
 

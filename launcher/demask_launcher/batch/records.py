@@ -8,7 +8,7 @@ from typing import Any
 from demask import DemaskError, Reply
 
 Record = dict[str, Any]
-WEIGHTS_KEYS = ("dtype", "quantization", "revision")
+WEIGHTS_KEYS = ("dtype", "quantization", "revision", "weights_version")
 
 # JSON allows these as they are, but they would steer a terminal, end a line for some readers, or
 # not encode.

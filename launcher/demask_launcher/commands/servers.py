@@ -30,6 +30,8 @@ from demask_shard.server.options import ShardConfig, ShardOptions
 
 log = logging.getLogger(__name__)
 
+KEY_FILES = ("api_key_file", "admin_key_file")
+
 
 @click.command()
 @flags(ShardOptions, FleetOptions, ListenOptions, RouterOptions, LogOptions)
@@ -46,18 +48,21 @@ def serve(**values: Any) -> None:
     is_guarded = values["api_key"] or values["api_key_file"] or values["tls_client_ca"]
     key = secrets.token_hex() if is_guarded else None
     # The shards also accept the operator's keys, which `demask profile` sends.
-    shard_keys = ",".join(filter(None, [key, values["api_key"]]))
-    key_file = KeyFileCopy(values["api_key_file"]) if values["api_key_file"] else None
+    shard_keys = {
+        "DEMASK_API_KEY": ",".join(filter(None, [key, values["api_key"]])),
+        "DEMASK_ADMIN_KEY": values["admin_key"] or "",
+    }
+    key_files = {name: KeyFileCopy(values[name]) for name in KEY_FILES if values[name]}
     supervisor = Supervisor(Policy(restarts=True))
 
     async def membership(pool: ShardPool) -> None:
-        if key_file:
+        for name, key_file in key_files.items():
             key_file.update()
-            shard_flags["api_key_file"] = key_file.path
+            shard_flags[name] = key_file.path
         await run_shards(supervisor, collect(FleetOptions, values), shard_flags, shard_keys, pool)
 
     def reload_shards() -> None:
-        if key_file:
+        for key_file in key_files.values():
             key_file.update()
         supervisor.reload()
 

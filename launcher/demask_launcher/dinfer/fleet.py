@@ -13,7 +13,9 @@ from demask_launcher.supervisor import POLL_SECONDS, Policy, ServerExitedError, 
 
 
 class Fleet:
-    def __init__(self, ports: range, max_retries: int) -> None:
+    def __init__(self, ports: range, max_retries: int, admin_key: str | None) -> None:
+        # A key is no flag, which any user of the machine could read.
+        self._secrets = {"DEMASK_ADMIN_KEY": admin_key} if admin_key else {}
         self._ports = ports
         self._taken: set[int] = set()
         policy = Policy(
@@ -28,12 +30,14 @@ class Fleet:
         self._taken.add(port or 0)
         quiet = {"log_requests": False}
         shards = [
-            self._supervisor.start("shard", shard_flags | quiet, environment)
+            self._supervisor.start("shard", shard_flags | quiet, environment | self._secrets)
             for environment in environments
         ]
         self._wait_until_started()
         addresses = tuple(shard.address for shard in shards)
-        router = self._supervisor.start("router", {"shard": addresses, "port": port, **quiet}, {})
+        router = self._supervisor.start(
+            "router", {"shard": addresses, "port": port, **quiet}, self._secrets
+        )
         self._wait_until_started()
         assert router.address
         return router.address

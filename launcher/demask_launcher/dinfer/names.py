@@ -10,6 +10,8 @@ PARAMETERS = {
     "--device": "num_gpus, where 0 means the CPU",
     "--tp": "tpep_size",
     "--ep": "ep_size",
+    "--model": "model",
+    "--cuda-graphs": "SamplingParams.enable_torch_compile",
 }
 
 

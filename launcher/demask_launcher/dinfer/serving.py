@@ -2,6 +2,7 @@ import logging
 import os
 import time
 import weakref
+from collections.abc import Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
@@ -10,6 +11,7 @@ import grpc
 
 from demask import Client, DemaskError, Reply
 from demask_common.errors import StartupError
+from demask_launcher.dinfer.engine_options import checked_engine_options
 from demask_launcher.dinfer.fleet import Fleet
 from demask_launcher.dinfer.names import with_parameters
 from demask_launcher.dinfer.params import SamplingParams
@@ -32,6 +34,9 @@ class DiffusionLLMServing:
     The checkpoint tells its own type, and every backend runs on demask's engine. `timeout` bounds
     each call of `generate`, in seconds. Bad input raises ValueError; a worker's failure or a
     timeout raises RuntimeError.
+
+    `engine_options` are the shard's flags by their Python names, as in {"adapter": folder}.
+    With an `admin_key`, `demask.Admin(serving.address, api_key=admin_key)` can update the weights.
     """
 
     def __init__(
@@ -48,12 +53,16 @@ class DiffusionLLMServing:
         max_retries: int = 3,
         start_port: int = 30000,
         end_port: int = 60000,
+        *,
+        engine_options: Mapping[str, Any] | None = None,
+        admin_key: str | None = None,
     ) -> None:
         if backend not in BACKENDS:
             raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}")
         for name, size in (("dp_size", dp_size), ("tpep_size", tpep_size)):
             if size is not None and size < 1:
                 raise ValueError(f"{name} must be at least 1, not {size}")
+        engine_flags = checked_engine_options(engine_options or {})
         self.sample_params = params = sample_params or SamplingParams()
         self.num_forwards = 0  # the most that any row of the last call took part in
         self._timeout, self._shards = timeout, dp_size or 1
@@ -71,13 +80,13 @@ class DiffusionLLMServing:
             environments = shard_environments(gpus, self._shards, ranks)
         except StartupError as error:
             raise ValueError(str(error)) from None
-        commit = None
+        commit = engine_flags.get("revision")
         if model is not None and self._shards > 1:  # They must all load the same commit.
             try:
-                commit = resolve_revision(os.fspath(model), None)
+                commit = resolve_revision(os.fspath(model), commit)
             except StartupError as error:
                 raise RuntimeError(str(error)) from None
-        flags = {
+        flags = engine_flags | {
             "model": model,
             "revision": commit,
             "device": "cuda" if gpus else "cpu",
@@ -88,7 +97,7 @@ class DiffusionLLMServing:
             "cuda_graphs": params.enable_torch_compile,
         }
 
-        self._fleet = Fleet(range(start_port, end_port + 1), max_retries)
+        self._fleet = Fleet(range(start_port, end_port + 1), max_retries, admin_key)
         self._stop = weakref.finalize(self, self._fleet.stop)
         try:
             # The address is the router's, and any Client can use it.

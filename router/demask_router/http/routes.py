@@ -103,6 +103,7 @@ class Routes:
             "dtype": info.dtype,
             "quantization": info.quantization,
             "revision": info.revision,
+            "weights_version": info.weights_version,
         }
 
     async def _tokenize(self, request: web.Request) -> web.Response:

@@ -13,9 +13,17 @@ from demask_shard.engine.backend_choice import choose_backend, runs_fp8, wide_ex
 from demask_shard.engine.options import EngineOptions
 from demask_shard.kernels.weights import WeightFormat
 from demask_shard.models.gemma import Gemma
+from demask_shard.models.layers.backend import Backend
+from demask_shard.models.loading.adapter import LoraAdapter
 from demask_shard.models.loading.checkpoint import Checkpoint
 from demask_shard.models.loading.draft_adapter import read_draft_adapter
-from demask_shard.models.loading.sources import RandomSource, SafetensorsSource, WeightSource
+from demask_shard.models.loading.layout import Layout
+from demask_shard.models.loading.sources import (
+    RandomSource,
+    SafetensorsSource,
+    WeightSource,
+    tensors_of,
+)
 from demask_shard.models.loading.weights import bytes_held, load_weights
 from demask_shard.models.model import Model
 from demask_shard.models.transformer import Transformer
@@ -29,6 +37,9 @@ class LoadedModel(NamedTuple):
     model: Model
     digest: str  # It tells checkpoints of one shape apart, and a quantized one from its original.
     weight_bytes: int
+    layout: Layout
+    rounding: str  # how loading changed the weights, in the words with which `digest` ends
+    has_row_scales: bool  # whether the files hold every expert in FP8, with one scale for a row
 
 
 def load_model(
@@ -46,12 +57,11 @@ def load_model(
             f"the model's {config.max_positions} positions"
         )
     backend = choose_backend(checkpoint, options, rank)
+    adapter = _open_adapter(options)
 
     with explaining_out_of_memory(checkpoint):
         # The model comes first, so that one that does not fit is refused before any download.
-        layers = checkpoint.family.describe_layers(config)
-        kind: type[Model] = Gemma if config.gemma else Transformer
-        model = kind(config, layers, mask_id, backend)
+        model = empty_model(checkpoint, mask_id, backend)
         backend.group.connect(rendezvous, backend.device)
         precision = str(backend.dtype).removeprefix("torch.")
         if options.quantization == "fp8":
@@ -64,12 +74,14 @@ def load_model(
             precision,
         )
         source: WeightSource
+        has_row_scales = False
         if options.load_format == "random":
             source = RandomSource(checkpoint, mask_id, backend.device)
             rounds_experts = backend.expert_format is WeightFormat.FP8_ROWS
         else:
-            source = SafetensorsSource(checkpoint)
+            source = SafetensorsSource(checkpoint, tensors_of(checkpoint, adapter, backend.dtype))
             inexact_expert = source.expert_without_row_scales()
+            has_row_scales = bool(config.moe) and inexact_expert is None
             rounds_experts = options.quantization == "fp8" and inexact_expert is not None
             if checkpoint.is_fp8 and config.moe and not rounds_experts:
                 expert_format = wide_expert_format(options)
@@ -81,25 +93,50 @@ def load_model(
         # The files may hold a head, or experts of a format, that config.json did not announce.
         if checkpoint.config != config or backend.expert_format != model.backend.expert_format:
             del model  # Two may not fit.
-            model = kind(checkpoint.config, layers, mask_id, backend)
-        digest = _fill(model, source)
+            model = empty_model(checkpoint, mask_id, backend)
+        digest = fill(model, source)
         if isinstance(source, SafetensorsSource):
-            _load_draft_adapter(model, checkpoint, source)
+            load_draft_adapter(model, checkpoint, source.layout)
 
     weight_bytes = bytes_held(model.weight_copies(source.layout))
     log.info("weights: %.2f GiB%s", weight_bytes / 2**30, " per rank" if options.tp > 1 else "")
-    if rounds_experts:
-        digest += FP8_EXPERTS
+    rounding = FP8_EXPERTS if rounds_experts else ""
     if rounds_experts and options.tp > options.ep:
         # A rank scales its own part of a row, so the rounded weights depend on the cut.
-        digest += f" cut in {options.tp // options.ep}"
-    return LoadedModel(model, digest, weight_bytes)
+        rounding += f" cut in {options.tp // options.ep}"
+    return LoadedModel(
+        model,
+        digest=digest + rounding,
+        weight_bytes=weight_bytes,
+        layout=source.layout,
+        rounding=rounding,
+        has_row_scales=has_row_scales,
+    )
 
 
-def _fill(model: Model, source: WeightSource) -> str:
-    """Loads the weights, and returns their digest."""
+def open_checkpoint(options: EngineOptions) -> Checkpoint:
+    return Checkpoint(options.model, options.revision, is_adapted=bool(options.adapter))
+
+
+def empty_model(checkpoint: Checkpoint, mask_id: int | None, backend: Backend) -> Model:
+    config = checkpoint.config
+    kind: type[Model] = Gemma if config.gemma else Transformer
+    return kind(config, checkpoint.family.describe_layers(config), mask_id, backend)
+
+
+def _open_adapter(options: EngineOptions) -> LoraAdapter | None:
+    if not options.adapter:
+        return None
+    if options.load_format == "random":
+        raise StartupError("--adapter cannot go with --load-format random", flags=["--adapter"])
+    log.info("merging the adapter in %s", options.adapter)
+    return LoraAdapter(options.adapter)
+
+
+def fill(model: Model, source: WeightSource, hashes: bool = True) -> str:
+    """Loads the weights, and returns their digest if it `hashes`."""
     backend = model.backend
-    digest = load_weights(model.weight_copies(source.layout), source, backend.group)
+    digest = load_weights(model.weight_copies(source.layout), source, backend.group, hashes)
     if backend.expert_format is not WeightFormat.PACKED:
         return digest
 
@@ -108,7 +145,7 @@ def _fill(model: Model, source: WeightSource) -> str:
     replaced_anywhere = int(backend.group.all_reduce(torch.tensor(replaced, device=backend.device)))
     if replaced_anywhere:
         log.info("packing would change %d matrices too much; reading again", replaced_anywhere)
-        load_weights(model.weight_copies(source.layout), source, backend.group)
+        load_weights(model.weight_copies(source.layout), source, backend.group, hashes=False)
     formats = [each.format for layer in model.expert_layers for each in (layer.gate_up, layer.down)]
     packed = formats.count(WeightFormat.PACKED)
     log.info("%d of the experts' %d matrices are packed in 12 bits", packed, len(formats))
@@ -134,8 +171,8 @@ def _keeps_fp8_experts(inexact_expert: str | None, device: torch.device) -> bool
     return True
 
 
-def _load_draft_adapter(model: Model, checkpoint: Checkpoint, source: SafetensorsSource) -> None:
-    additions = read_draft_adapter(checkpoint, source.layout)
+def load_draft_adapter(model: Model, checkpoint: Checkpoint, layout: Layout) -> None:
+    additions = read_draft_adapter(checkpoint, layout)
     if additions:
         log.info("loaded the draft adapter in %s", checkpoint.family.draft_adapter_folder)
         for attention, addition in zip(model.attentions, additions, strict=True):

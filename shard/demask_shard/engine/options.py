@@ -11,6 +11,9 @@ class EngineOptions:
         None, "A checkpoint folder or hub id. Default: the bundled demo model."
     )
     revision: str | None = option(None, "A hub model's commit, tag or branch. Default: main.")
+    adapter: str | None = option(
+        None, "A folder with a PEFT LoRA adapter, to merge into the model."
+    )
     load_format: str = option(
         "safetensors",
         "'random' makes up the weights, for benchmarks.",

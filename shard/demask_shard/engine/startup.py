@@ -42,7 +42,7 @@ def build_engine(
     loop = LOOPS[checkpoint.family.loop]
     with explaining_out_of_memory(checkpoint):
         limits = _fit_limits(checkpoint, model, loop, options)
-        runner = _make_runner(model, loop, limits, options)
+        runner = make_runner(model, loop, limits, options)
         for tokens in _warm_up_sizes(model, loop, limits, options):
             warm_up(runner, tokens, _measures_of(checkpoint))
     traits = Traits(
@@ -62,7 +62,7 @@ def build_engine(
     )
 
 
-def _make_runner(model: Model, loop: type[Loop], limits: Limits, options: EngineOptions) -> Runner:
+def make_runner(model: Model, loop: type[Loop], limits: Limits, options: EngineOptions) -> Runner:
     cache = model.new_cache(
         limits.total_pages * PAGE_SIZE, loop.keeps_embeddings, limits.window_pages * PAGE_SIZE
     )

@@ -27,7 +27,7 @@ def spare_bytes(
     if backend.device.type == "cuda":
         spare = _spare_gpu_bytes(model, largest_step, keeps_embeddings, measures, gpu_fraction)
     else:
-        spare = int(_free_host_bytes() * CPU_SHARE / backend.group.size)
+        spare = int(free_host_bytes() * CPU_SHARE / backend.group.size)
     return int(backend.group.all_gather(torch.tensor([spare], device=backend.device)).min())
 
 
@@ -51,7 +51,7 @@ def _spare_gpu_bytes(
     return int(free - (1 - fraction) * total - 2 * step_bytes)
 
 
-def _free_host_bytes() -> int:
+def free_host_bytes() -> int:
     """In a container, psutil sees the whole host, but the cgroup's limit ends the process."""
     free = psutil.virtual_memory().available
     try:

@@ -61,6 +61,13 @@ class PagePool:
             else:
                 self._blank.append(page)
 
+    def forget(self) -> None:
+        """Withdraws all that is published. Pages that are held stay with their holders."""
+        self._blank += self._unheld
+        self._unheld.clear()
+        self._page_of_key.clear()
+        self._key_of_page.clear()
+
     def _evict(self) -> int:
         page, _ = self._unheld.popitem(last=False)
         del self._page_of_key[self._key_of_page.pop(page)]

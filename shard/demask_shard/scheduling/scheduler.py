@@ -52,6 +52,10 @@ class Scheduler:
         else:
             self.waiting.remove(job)
 
+    def forget_prefixes(self) -> None:
+        self.pool.forget()
+        self.window_pool.forget()
+
     def schedule(self) -> Schedule:
         # Reusing a prefix frees pages, so it comes before anything that may preempt for them.
         for job in self._prompts():

@@ -14,7 +14,15 @@ from demask_common.lifetime import first_of
 from demask_shard.models.loading.hub import remove_partial_files, resolve_revision_async
 from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Update
 from demask_shard.server.launch import RankGroup
-from demask_shard.server.link import Pause, ProfilingSet, Ready, SetProfiling
+from demask_shard.server.link import (
+    Chore,
+    Done,
+    FlushCache,
+    Pause,
+    ProfilingSet,
+    Ready,
+    SetProfiling,
+)
 from demask_shard.server.mailbox import Mailbox
 from demask_shard.server.options import ShardConfig
 
@@ -31,6 +39,7 @@ class EngineProcess:
         self._leader, *self._followers = self._group.ranks
         self._mailboxes: dict[int, Mailbox] = {}  # of the requests that the engine holds
         self._profile_calls: deque[asyncio.Future[ProfilingSet]] = deque()
+        self._order: asyncio.Future[Done | DemaskError] | None = None  # the one being done
         self._is_loading = True
         self._owes_report = False
         self._silent_ticks = 0
@@ -103,6 +112,20 @@ class EngineProcess:
             raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, result.error)
         return result.path
 
+    async def order(self, chore: Chore | FlushCache) -> None:
+        """Returns once the ranks have done it. Only FlushCache may come while requests run."""
+        while self._order:
+            await asyncio.wait([self._order])
+        self._order = asyncio.get_running_loop().create_future()
+        self._leader.send(chore)
+        result = await asyncio.shield(self._order)
+        if isinstance(result, DemaskError):
+            raise result
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._mailboxes)
+
     def give_up_requests(self) -> None:
         """Ends every request after the updates that it already has."""
         for key, mailbox in self._mailboxes.items():
@@ -127,7 +150,9 @@ class EngineProcess:
 
     async def _relay(self) -> None:
         while True:
-            message: Report | Pause | ProfilingSet = await self._leader.receive()
+            message: (
+                Report | Pause | ProfilingSet | Done | DemaskError
+            ) = await self._leader.receive()
             self._silent_ticks = 0
             self._pause_seconds = 0.0
             if isinstance(message, Pause):
@@ -135,6 +160,11 @@ class EngineProcess:
                 continue
             if isinstance(message, ProfilingSet):
                 self._profile_calls.popleft().set_result(message)
+                continue
+            if isinstance(message, Done | DemaskError):
+                assert self._order
+                self._order.set_result(message)
+                self._order = None
                 continue
             if message.load.forwards > self.load.forwards:
                 self._on_step(message.seconds)
@@ -147,9 +177,10 @@ class EngineProcess:
             self._owes_report = bool(self._mailboxes or self.load.running)
 
     def _check_pulses(self) -> None:
+        is_loading = self._is_loading or self._order is not None
         for number, rank in enumerate(self._group.ranks):
-            if rank.pulse.is_frozen(self._is_loading):
-                state = "loads" if self._is_loading else "is idle"
+            if rank.pulse.is_frozen(is_loading):
+                state = "loads" if is_loading else "is idle"
                 raise FatalError(
                     f"rank {number} has frozen while the shard {state}: it has shown no sign of "
                     "life within --step-timeout",

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+from demask.v1.admin_pb2_grpc import add_AdminServicer_to_server, add_ShardAdminServicer_to_server
 from demask.v1.shard_pb2 import ShardGenerateRequest
 from demask.v1.shard_pb2_grpc import add_ShardServicer_to_server
 from demask_common.lifetime import Lifetime, first_of
 from demask_common.listener import Listener, ListenOptions
 from demask_common.metrics import Metrics
+from demask_shard.server.admin import AdminService
 from demask_shard.server.engine_process import EngineProcess
 from demask_shard.server.options import ShardConfig
 from demask_shard.server.service import ShardService
@@ -26,6 +28,9 @@ async def run_shard(
     engine = EngineProcess(config, on_step=step_seconds.observe)
     service = ShardService(engine, metrics)
     add_ShardServicer_to_server(service, listener.server)
+    admin = AdminService(service, engine, config.logs)
+    add_AdminServicer_to_server(admin, listener.server)
+    add_ShardAdminServicer_to_server(admin, listener.server)
 
     async def serve() -> None:
         service.set_loaded(await engine.start())
@@ -48,6 +53,7 @@ async def run_shard(
     finally:
         service.draining = True
         engine.kill()
+        admin.stager.kill()
         await listener.close()
 
 

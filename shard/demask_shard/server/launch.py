@@ -7,6 +7,7 @@ import shutil
 import socket
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,50 +25,63 @@ RANK_MAIN = "demask_shard.server.rank_main"
 SHARED_MEMORY_BYTES = 512 << 20
 
 
-class Rank(Tethered):
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+class LinkedProcess(Tethered):
+    """A process that runs a module's `main`, with a link to this one."""
+
+    def __init__(
+        self, name: str, module: str, environment: Mapping[str, str], sockets: Sequence[int] = ()
+    ) -> None:
+        self._name = name
         self._socket, theirs = socket.socketpair()
-        options = setup.config.options
-        module = ENGINES[options.engine]
         with theirs:
             super().__init__(
                 [sys.executable, "-P", "-m", RANK_MAIN, module, str(theirs.fileno())],
-                _environment(setup),
-                pass_fds=[theirs.fileno(), *setup.peers],
+                environment,
+                pass_fds=[theirs.fileno(), *sockets],
                 stdout=sys.stderr,
             )
-        self.pulse = Pulse(self, options.step_timeout, with_descendants=True)
 
-    async def start(self, config: ShardConfig) -> Any:
-        """Returns its first message, which it sends once it is warm.
-
-        `config` adds what was found out since the process began: the commit to load.
-        """
+    async def connect(self) -> None:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
-        self.send(replace(self._setup, config=config))
-        return await self.receive()
 
     def send(self, message: object) -> None:
         if not self._writer.is_closing():
             self._writer.write(encode(message))
 
     async def receive(self) -> Any:
-        """Raises FatalError if the rank sends one, or exits."""
+        """Raises FatalError if the process sends one, or exits."""
         try:
             message = await receive_async(self._reader)
         except EOFError:
             self._writer.close()
             status = await asyncio.to_thread(self.process.wait)
-            raise FatalError(f"rank {self._setup.rank} ended with status {status}") from None
+            raise FatalError(f"{self._name} ended with status {status}") from None
         if isinstance(message, FatalError):
             raise message
         return message
 
 
+class Rank(LinkedProcess):
+    def __init__(self, setup: Setup, module: str) -> None:
+        super().__init__(f"rank {setup.rank}", module, _environment(setup), setup.peers)
+        self._setup = setup
+        self.pulse = Pulse(self, setup.config.options.step_timeout, with_descendants=True)
+
+    async def start(self, config: ShardConfig) -> Any:
+        """Returns its first message, which it sends once it is warm.
+
+        `config` adds what was found out since the process began: the commit to load.
+        """
+        await self.connect()
+        self.send(replace(self._setup, config=config))
+        return await self.receive()
+
+
 class RankGroup:
-    def __init__(self, config: ShardConfig) -> None:
+    def __init__(self, config: ShardConfig, module: str | None = None) -> None:
+        """The ranks run the engine's module, unless another is given."""
         options = config.options
+        module = module or ENGINES[options.engine]
         if options.tp > 1 and options.device != "cpu":
             _check_shared_memory()
         processes = options.tp if options.engine == "native" else 1  # SGLang starts its own ranks
@@ -80,7 +94,8 @@ class RankGroup:
         peers_by_rank = [[leader.fileno() for leader, _ in links]]
         peers_by_rank += [[follower.fileno()] for _, follower in links]
         self.ranks = [
-            Rank(Setup(config, rank, scratch, peers)) for rank, peers in enumerate(peers_by_rank)
+            Rank(Setup(config, rank, scratch, peers), module)
+            for rank, peers in enumerate(peers_by_rank)
         ]
         for leader, follower in links:
             leader.close()

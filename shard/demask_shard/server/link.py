@@ -2,7 +2,8 @@
 
 This is also all that an engine is to the front: a process that answers Setup with Ready or a
 StartupError, then takes Request, Cancel and SetProfiling, and keeps sending Report for as long as
-it has work. Pings travel apart; see `pulse`.
+it has work. The native engine also takes FlushCache, Install, Sleep and Wake, and answers each with
+Done or a DemaskError. Pings travel apart; see `pulse`.
 """
 
 import asyncio
@@ -11,9 +12,11 @@ import select
 import socket
 import struct
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from demask.v1 import shard_pb2
+from demask.v1 import admin_pb2, shard_pb2
+from demask_common.logs import LogOptions
 from demask_shard.scheduling.messages import Load
 from demask_shard.server.options import ShardConfig
 
@@ -54,6 +57,56 @@ class Ready:
     tokenizer_files: dict[str, bytes]
     load: Load
     trained_block_length: int | None = None  # of a block-causal model
+    served: bytes = b""  # a pickled `Served`, which only a process with torch can open
+
+
+@dataclass(frozen=True)
+class FlushCache:
+    pass
+
+
+@dataclass(frozen=True)
+class Install:
+    path: Path  # of a safetensors file
+
+
+@dataclass(frozen=True)
+class Sleep:
+    pass
+
+
+@dataclass(frozen=True)
+class Wake:
+    pass
+
+
+Chore = Install | Sleep | Wake  # The engine must be idle for these.
+
+
+@dataclass(frozen=True)
+class Done:
+    pass
+
+
+@dataclass(frozen=True)
+class StagerSetup:
+    """The first message to the stager, which then answers Stage with Staged or a DemaskError."""
+
+    served: bytes  # as in Ready
+    logs: LogOptions
+
+
+@dataclass(frozen=True)
+class Stage:
+    request: admin_pb2.StageWeightsRequest
+    path: Path  # of an empty file, which is to hold the update
+
+
+@dataclass(frozen=True)
+class Staged:
+    digest: str
+    transfer_seconds: float
+    check_seconds: float
 
 
 def encode(message: object) -> bytes:

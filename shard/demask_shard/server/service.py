@@ -22,6 +22,7 @@ from demask_common.work import outstanding_work
 from demask_shard.decoding.answer import Finish, Scoring
 from demask_shard.scheduling.messages import Failure, Load, Request, Update
 from demask_shard.server.engine_process import EngineProcess
+from demask_shard.server.gate import Gate
 from demask_shard.server.link import Ready
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self.loaded: Ready | None = None
         self.draining = False
         self.work: dict[int, int] = {}  # what is left of each open request
+        self.gate = Gate(lambda: engine.has_requests)
         self._loaded_at = 0.0
         self._engine = engine
         self._metrics = metrics
@@ -81,6 +83,10 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         kv_use = metrics.gauge("kv_use", "The share of KV pages in use")
         kv_use.set_function(lambda: _kv_use(engine.load))
 
+    @property
+    def _update_number(self) -> int:
+        return self.loaded.description.update_number if self.loaded else 0
+
     def set_loaded(self, loaded: Ready) -> None:
         self.loaded = loaded
         self._loaded_at = time.monotonic()
@@ -89,7 +95,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with reporting_errors(context):
             refuse_unknown_fields(request)
-            description = copy(self._serving().description)
+            description = copy(self.serving().description)
             description.ready_seconds = time.monotonic() - self._loaded_at
             return description
 
@@ -97,19 +103,30 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self, request: pb.FetchTokenizerRequest, context: Context
     ) -> AsyncIterator[pb.FetchTokenizerResponse]:
         async with reporting_errors(context):
-            for name, data in self._serving().tokenizer_files.items():
+            for name, data in self.serving().tokenizer_files.items():
                 for start in range(0, len(data), FILE_PIECE_BYTES):
                     piece = data[start : start + FILE_PIECE_BYTES]
                     yield pb.FetchTokenizerResponse(name=name, data=piece)
 
-    async def WatchLoad(
-        self, request: pb.WatchLoadRequest, context: Context
-    ) -> AsyncIterator[pb.WatchLoadResponse]:
-        while True:
-            ready = bool(self.loaded) and not self.draining
-            work = sum(self.work.values())
-            yield pb.WatchLoadResponse(ready=ready, work=work, **vars(self._engine.load))
-            await asyncio.sleep(LOAD_REPORT_SECONDS)
+    async def WatchLoad(self, request: pb.WatchLoadRequest, context: Context) -> None:  # type: ignore[override]
+        gate = self.gate
+        pauses_ended = gate.pauses_ended
+        wants_to_hold = request.HasField("update_number")
+        if wants_to_hold and request.update_number != self._update_number:
+            return
+        with gate.holding(wants_to_hold) as holds:
+            while gate.pauses_ended == pauses_ended:
+                is_up = bool(self.loaded) and not self.draining
+                report = pb.WatchLoadResponse(
+                    ready=is_up and not (gate.is_paused or gate.is_asleep),
+                    paused=is_up and gate.is_paused,
+                    awaits_release=holds and gate.is_paused,
+                    asleep=is_up and gate.is_asleep,
+                    work=sum(self.work.values()),
+                    **vars(self._engine.load),
+                )
+                await context.write(report)
+                await asyncio.sleep(LOAD_REPORT_SECONDS)
 
     async def Generate(self, request: pb.ShardGenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Writing to the context, where the others yield, makes sure that a cancellation runs the
@@ -117,13 +134,16 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         async with reporting_errors(context):
             request_id = request.request_id[:64]
             with self._metrics.recording(request_id, context.time_remaining()) as record:
-                description = self._serving().description
+                description = self.serving().description
                 if request.fingerprint not in ("", description.fingerprint):
                     raise DemaskError(
                         grpc.StatusCode.FAILED_PRECONDITION,
                         "the shard serves another model",
                         Reason.OTHER_MODEL,
                     )
+                if self.gate.is_closed:
+                    message = f"the shard is {'asleep' if self.gate.is_asleep else 'paused'}"
+                    raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, message, Reason.PAUSED)
                 refuse_unknown_fields(request)
                 check_generation(request, description.model)
                 if request.decoding.HasField("block_length"):
@@ -134,7 +154,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self, request: pb.StartProfileRequest, context: Context
     ) -> pb.StartProfileResponse:
         async with reporting_errors(context):
-            self._serving()
+            self.serving()
             await self._engine.set_profiling(True)
             return pb.StartProfileResponse()
 
@@ -142,7 +162,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self, request: pb.StopProfileRequest, context: Context
     ) -> pb.StopProfileResponse:
         async with reporting_errors(context):
-            self._serving()
+            self.serving()
             return pb.StopProfileResponse(path=await self._engine.set_profiling(False))
 
     async def _generate(self, request: Request, context: Context, record: RequestRecord) -> None:
@@ -187,7 +207,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             committed=committed,
         )
 
-    def _serving(self) -> Ready:
+    def serving(self) -> Ready:
         if self.loaded is None or self.draining:
             reason = Reason.DRAINING if self.draining else Reason.LOADING
             message = f"the shard is {reason.lower()}"

@@ -3,21 +3,23 @@
 import contextlib
 import gc
 import logging
+import pickle
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NoReturn
+from functools import partial
+from typing import NamedTuple, NoReturn
 
+from demask.errors import DemaskError
 from demask.v1 import inference_pb2, shard_pb2
 from demask_common.checks import room_for_answer
 from demask_common.errors import StartupError
 from demask_common.grammar.tokenizer import GrammarTokenizer
 from demask_common.logs import configure_logging
 from demask_shard.engine.engine import Engine
-from demask_shard.engine.model_setup import load_model
+from demask_shard.engine.model_setup import load_model, open_checkpoint
 from demask_shard.engine.startup import build_engine
-from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.engine.upkeep import Upkeep
 from demask_shard.models.loading.vocabulary import Vocabulary
-from demask_shard.running.runner import Runner
 from demask_shard.scheduling.messages import Cancel, Report, Request
 from demask_shard.server.description import (
     describe,
@@ -25,26 +27,55 @@ from demask_shard.server.description import (
     log_description,
     trained_block_length,
 )
-from demask_shard.server.link import BlockingLink, Ready, SetProfiling, Setup
+from demask_shard.server.link import (
+    BlockingLink,
+    Chore,
+    Done,
+    FlushCache,
+    Install,
+    Ready,
+    SetProfiling,
+    Setup,
+    Sleep,
+)
 from demask_shard.server.profiler import Profiler
+from demask_shard.updating.served import Served
 
 log = logging.getLogger(__name__)
 
 
-class LinkedFront:
-    """The front process, as the engine sees it. Calls to the profiler are answered on the way."""
+class Worker(NamedTuple):
+    engine: Engine
+    upkeep: Upkeep
+    ready: Ready | None  # Only rank 0 describes the shard.
 
-    def __init__(self, link: BlockingLink, profile_dir: str) -> None:
+
+class LinkedFront:
+    """The front process, as the engine sees it. The operator's calls are answered on the way."""
+
+    def __init__(self, link: BlockingLink, worker: Worker, profile_dir: str) -> None:
         self._link = link
+        self._worker = worker
         self._profiler = Profiler(profile_dir, link.send)
+        self._chore: Chore | None = None
 
     def receive(self, wait: bool) -> Iterator[Request | Cancel]:
+        # The engine waits only when it is idle. At other times, a step may be on the GPU.
+        if wait and self._chore:
+            self._worker.engine.broadcast(self._chore)
+            self._link.send(do_chore(self._chore, self._worker.upkeep))
+            self._chore = None
         if wait:
             self._link.has_message(timeout=None)
         while self._link.has_message():
             message = self._link.receive()
             if isinstance(message, SetProfiling):
                 self._link.send(self._profiler.switch(message.on))
+            elif isinstance(message, FlushCache):
+                self._worker.engine.scheduler.forget_prefixes()
+                self._link.send(Done())
+            elif isinstance(message, Chore):
+                self._chore = message
             else:
                 yield message
 
@@ -61,7 +92,7 @@ def main(descriptor: int) -> None:
         logs = setup.config.logs
         configure_logging("shard", replace(logs, log_level="error") if setup.rank else logs)
         try:
-            engine, ready = start(setup)
+            worker = start(setup)
         except StartupError as error:
             link.send(error)
             # Staying alive keeps the other ranks from failing too, with a less useful message.
@@ -69,28 +100,29 @@ def main(descriptor: int) -> None:
             return
         # A full collection of torch's objects would stall a step for a tenth of a second.
         gc.freeze()
-        link.send(ready)
+        link.send(worker.ready)
 
         peers = [BlockingLink(peer) for peer in setup.peers]
         if setup.rank == 0:
-            lead(engine, LinkedFront(link, setup.config.options.profile_dir or ""), followers=peers)
+            worker.engine.broadcast = partial(broadcast, peers)
+            worker.engine.run(LinkedFront(link, worker, setup.config.options.profile_dir or ""))
         else:
-            follow(engine.runner, leader=peers[0])
+            follow(worker, leader=peers[0])
 
 
-def start(setup: Setup) -> tuple[Engine, Ready | None]:
-    """Only rank 0 describes the shard."""
+def start(setup: Setup) -> Worker:
     options = setup.config.options
     if options.engine_option or options.trust_remote_code:
         raise StartupError("--engine-option and --trust-remote-code apply only to --engine sglang")
-    checkpoint = Checkpoint(options.model, options.revision)
+    checkpoint = open_checkpoint(options)
     vocabulary = Vocabulary(checkpoint)
     info = describe(checkpoint, vocabulary, setup.config)
     mask_id = info.mask_id if info.HasField("mask_id") else None
     rendezvous = f"{setup.scratch}/rendezvous"
     loaded = load_model(checkpoint, mask_id, options, rank=setup.rank, rendezvous=rendezvous)
     if setup.rank:
-        return build_engine(checkpoint, loaded.model, options), None
+        engine = build_engine(checkpoint, loaded.model, options)
+        return Worker(engine, Upkeep(engine, checkpoint, loaded, options), ready=None)
 
     files = vocabulary.files()
     tokenizer = _grammar_tokenizer(files, info)
@@ -105,11 +137,22 @@ def start(setup: Setup) -> tuple[Engine, Ready | None]:
             "with a prompt"
         )
     log_description(info)
-    identity = fingerprint(checkpoint, loaded.digest, info, files)
     description = shard_pb2.DescribeResponse(
-        model=info, fingerprint=identity, has_served_name=bool(options.served_model_name)
+        model=info,
+        fingerprint=fingerprint(checkpoint, loaded.digest, info, files),
+        base_fingerprint=fingerprint(checkpoint, loaded.rounding, info, files),
+        has_served_name=bool(options.served_model_name),
     )
-    return engine, Ready(description, files, engine.load, trained_block_length(checkpoint, info))
+    served = Served(
+        checkpoint,
+        token_ids=vocabulary.token_ids(),
+        chat_template=vocabulary.chat_template,
+        dtype=loaded.model.backend.dtype,
+        has_row_scales=loaded.has_row_scales,
+    )
+    trained_length = trained_block_length(checkpoint, info)
+    ready = Ready(description, files, engine.load, trained_length, pickle.dumps(served))
+    return Worker(engine, Upkeep(engine, checkpoint, loaded, options), ready)
 
 
 def _grammar_tokenizer(
@@ -126,17 +169,32 @@ def _grammar_tokenizer(
         return None
 
 
-def lead(engine: Engine, front: LinkedFront, followers: list[BlockingLink]) -> NoReturn:
-    def broadcast(launched: object) -> None:
-        for follower in followers:
-            follower.send(launched)
-
-    engine.broadcast = broadcast
-    engine.run(front)
+def broadcast(followers: list[BlockingLink], message: object) -> None:
+    for follower in followers:
+        follower.send(message)
 
 
-def follow(runner: Runner, leader: BlockingLink) -> NoReturn:
+def follow(worker: Worker, leader: BlockingLink) -> NoReturn:
+    engine = worker.engine
     while True:
-        runner.launch_layers(leader.receive())
-        runner.launch_head(leader.receive())
-        list(runner.collect())
+        message = leader.receive()
+        if isinstance(message, Chore):
+            do_chore(message, worker.upkeep)
+            continue
+        engine.runner.launch_layers(message)
+        engine.runner.launch_head(leader.receive())
+        list(engine.runner.collect())
+
+
+def do_chore(chore: Chore, upkeep: Upkeep) -> Done | DemaskError:
+    """Any other error leaves the weights in doubt, so it ends the rank."""
+    try:
+        if isinstance(chore, Install):
+            upkeep.install(chore.path)
+        elif isinstance(chore, Sleep):
+            upkeep.sleep()
+        else:
+            upkeep.wake()
+    except DemaskError as error:
+        return error
+    return Done()

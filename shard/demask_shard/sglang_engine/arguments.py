@@ -14,7 +14,10 @@ from demask_shard.server.options import ShardOptions
 from demask_shard.sglang_engine.folder import SglangCheckpoint, stage_folder
 
 ALGORITHMS = {"threshold": "LowConfidence", "joint": "JointThreshold"}
-NATIVE_ONLY = ("step_tokens", "ranks_share_gpu", "profile_dir", "quantization", "pack_weights")
+NATIVE_ONLY = (
+    *("step_tokens", "ranks_share_gpu", "profile_dir"),
+    *("quantization", "pack_weights", "adapter"),
+)
 
 
 def restrict(model: pb.ModelInfo, checkpoint: SglangCheckpoint) -> None:

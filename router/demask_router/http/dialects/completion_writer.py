@@ -73,6 +73,7 @@ class Completion(TypedDict):
     dtype: NotRequired[str]
     quantization: NotRequired[str]
     revision: NotRequired[str]
+    weights_version: NotRequired[str]
 
 
 class CompletionWriter(Writer):
@@ -155,6 +156,7 @@ class CompletionWriter(Writer):
             reply["dtype"] = ending.dtype
             reply["quantization"] = ending.quantization
             reply["revision"] = ending.revision
+            reply["weights_version"] = ending.weights_version
         return reply
 
     def _choice(self, index: int, added: Added) -> Choice:

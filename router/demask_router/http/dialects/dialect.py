@@ -82,6 +82,7 @@ class Work(TypedDict):
 
     steps: NotRequired[int]
     seed: NotRequired[int]
+    weights_version: NotRequired[str]
     token_ids: NotRequired[list[int]]
     prompt_token_ids: NotRequired[list[int]]
 

@@ -41,19 +41,27 @@ async def echoing(
     call.model = model
     call.model_name = router.pool.catalog.name_of(model, first.model)
     call.prompt_ids = [echo.token_ids for echo in echoes]
-    if top_logprobs is not None:
-        await _add_scores(router, call, echoes, top_logprobs)
-
-    if wants_answers:
+    while True:
+        scorer = await _add_scores(router, call, echoes, top_logprobs)
+        if not wants_answers:
+            break
         async with aclosing(router.generate(call)) as events:
+            first_event = await anext(events)
+            if scorer not in (None, call.model):
+                call.begun = False
+                continue  # The weights changed in between, so the prompts are scored again.
+            yield first_event
             async for event in events:
                 yield event
         return
+
+    call.model = scorer or model
     ending = pb.Ending(
         finish_reason=pb.FINISH_REASON_LENGTH,
-        dtype=model.info.dtype,
-        quantization=model.info.quantization,
-        revision=model.info.revision,
+        dtype=call.model.info.dtype,
+        quantization=call.model.info.quantization,
+        revision=call.model.info.revision,
+        weights_version=call.model.info.weights_version,
     )
     for index in range(call.choices):
         yield index, pb.GenerateStreamResponse(ending=ending)
@@ -67,17 +75,24 @@ def _shortest(request: pb.GenerateRequest) -> pb.GenerateRequest:
     return shortest
 
 
-async def _add_scores(router: Router, call: Call, echoes: list[Echo], top_logprobs: int) -> None:
+async def _add_scores(
+    router: Router, call: Call, echoes: list[Echo], top_logprobs: int | None
+) -> Model | None:
+    """Returns the model that gave the scores, if any were needed."""
+    if top_logprobs is None:
+        return None
     assert call.model and call.model.tokenizer
     # Nothing precedes the first token, so it has no score.
     scored = [index for index, echo in enumerate(echoes) if len(echo.token_ids) > 1]
     requests = [_score_request(call.requests[i], echoes[i].token_ids, top_logprobs) for i in scored]
-    responses = await router.score(requests, call.deadline) if requests else []
+    scoring = Call.for_scoring(requests, call.deadline)
+    responses = await router.score(scoring) if requests else []
     scores = dict(zip(scored, responses, strict=True))
     for index, echo in enumerate(echoes):
         score = scores.get(index, pb.ScoreResponse())
         arguments = (call.model.tokenizer, echo.token_ids, score)
         echoes[index] = echo._replace(logprobs=await asyncio.to_thread(prompt_logprobs, *arguments))
+    return scoring.model
 
 
 async def _read(request: pb.GenerateRequest, model: Model) -> Echo:

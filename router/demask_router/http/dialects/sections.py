@@ -44,7 +44,9 @@ class SectionWriter(Writer):
 
     def work(self) -> Work:
         ending = self.endings[0]
-        work = Work(steps=ending.stats.steps, seed=ending.seed)
+        work = Work(
+            steps=ending.stats.steps, seed=ending.seed, weights_version=ending.weights_version
+        )
         if self._with_token_ids:
             work["token_ids"] = list(self.answer().token_ids)
             work["prompt_token_ids"] = list(self.call.prompt_ids[0])

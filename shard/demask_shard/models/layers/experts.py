@@ -3,7 +3,7 @@ from torch import Tensor
 
 from demask_shard.kernels.batch import TokenBatch
 from demask_shard.kernels.experts import ExpertOutputs, RoutingRule
-from demask_shard.kernels.weights import Weight
+from demask_shard.kernels.weights import Weight, WeightFormat
 from demask_shard.models.config import MoeConfig
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.loading.layout import FfnLayout, MoeLayout
@@ -64,6 +64,14 @@ class Experts:
             logits, self.bias, self.routing_rule, batch.slots, counts, self.gains
         )
         return self._kernels.run_experts(x, self.gate_up, self.down, routing, self._spec.activation)
+
+    def replace_unpacked(self) -> None:
+        """Undoes `replace_badly_packed`, so that other weights get their own chance."""
+        packed = WeightFormat.PACKED
+        if self.gate_up.format is not packed:
+            self.gate_up = self._backend.empty_weight(*self.gate_up.shape, format=packed)
+        if self.down.format is not packed:
+            self.down = self._backend.empty_weight(*self.down.shape, format=packed)
 
     def replace_badly_packed(self) -> int:
         """Replaces matrices that packing moved too far with empty plain ones, and counts them."""

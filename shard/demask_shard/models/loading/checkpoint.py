@@ -3,10 +3,10 @@
 Code inside a checkpoint is never fetched or run.
 """
 
-import json
 import logging
 import re
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,8 @@ from safetensors import SafetensorError, safe_open
 
 from demask_common.errors import StartupError
 from demask_common.settings import MAX_BLOCK_LENGTH
-from demask_common.text import decode_text
-from demask_shard.models.families import find_family
-from demask_shard.models.loading import hub
+from demask_shard.models.families import FAMILIES, find_family
+from demask_shard.models.loading import files, hub
 from demask_shard.models.loading.config_reader import ConfigReader
 from demask_shard.models.loading.quantization import MODELOPT_FILE, Fp8Scheme, read_fp8_scheme
 from demask_shard.models.loading.rotary_scaling import read_rotary_scaling
@@ -33,17 +32,21 @@ SMALL_FILES = [
     "vocab.json", "merges.txt", "chat_template.jinja",
 ]  # fmt: skip
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
-MERGE_ADVICE = "merge it into its base model with PEFT's merge_and_unload(), and serve the result"
+MERGE_ADVICE = (
+    "merge it with --model BASE --adapter FOLDER, or beforehand with PEFT's merge_and_unload()"
+)
 
 
 class Checkpoint:
     """A recognised model.
 
     Only small files are read at first, so an unsupported one is refused before any download.
-    `revision` applies to a hub id.
+    `revision` applies to a hub id. `is_adapted` tells that the operator has chosen an adapter.
     """
 
-    def __init__(self, model: str | None, revision: str | None = None) -> None:
+    def __init__(
+        self, model: str | None, revision: str | None = None, is_adapted: bool = False
+    ) -> None:
         self.commit: str | None = None  # on the hub
         self.fp8_scheme: Fp8Scheme | None = None
         if model is None:
@@ -76,13 +79,29 @@ class Checkpoint:
         self._recognize(reader)
         # The block length that it was trained with, if its config or its name tells.
         self.block_length = self._find_block_length(reader)
-        if self._adapter_file:
+        if self._adapter_file and not is_adapted:
             log.warning(
                 "%s holds an adapter (%s), which is not applied: %s",
                 self.name,
                 self._adapter_file,
                 MERGE_ADVICE,
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A family holds functions that cannot be pickled, so it travels by its name."""
+        return vars(self) | {"family": self.family.name}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.family = next(family for family in FAMILIES if family.name == state["family"])
+
+    def with_files_in(self, folder: Path) -> "Checkpoint":
+        """This model's config over the files of another folder."""
+        other = copy(self)
+        other.name = str(folder)
+        other.folder = folder
+        other.commit = other._adapter_file = None
+        return other
 
     @property
     def is_fp8(self) -> bool:
@@ -118,20 +137,11 @@ class Checkpoint:
         return (self.folder / name).is_file()
 
     def read_text(self, name: str) -> str:
-        try:
-            return decode_text((self.folder / name).read_bytes())
-        except (OSError, UnicodeError) as error:
-            raise StartupError(f"cannot read {self.folder / name}: {error}") from None
+        return files.read_text(self.folder / name)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The file's object, which is empty if there is no such file."""
-        try:
-            values = json.loads(self.read_text(name)) if self.has(name) else {}
-        except ValueError as error:
-            raise StartupError(f"{self.folder / name} is not valid JSON: {error}") from None
-        if not isinstance(values, dict):
-            raise StartupError(f"{self.folder / name} must hold a JSON object")
-        return values
+        return files.read_json(self.folder / name) if self.has(name) else {}
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, downloaded if need be.

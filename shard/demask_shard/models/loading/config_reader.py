@@ -28,6 +28,10 @@ class ConfigReader:
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
 
+    def raw(self, key: str) -> object:
+        """For a key whose values have several types. It is None if the key is absent."""
+        return self._values.get(key)
+
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self._required(key, default)
         if type(value) is not kind and not (kind is float and type(value) is int):

@@ -1,4 +1,4 @@
-"""Safetensors files, as tensors at known offsets.
+"""A checkpoint's files: text, JSON, and safetensors as tensors at known offsets.
 
 Values are read with system calls. Through a memory map, a failing volume or a truncated file would
 kill the process with SIGBUS, and each page fault would be one small request to the volume.
@@ -8,18 +8,43 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from demask_common.errors import StartupError
+from demask_common.text import decode_text
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 E4M3 = "F8_E4M3"
 DTYPES = FLOATS | {E4M3: torch.float8_e4m3fn, "U8": torch.uint8}
 LENGTH_BYTES = 8  # A file begins with the length of its header.
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes())
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(read_text(path))
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return values
+
+
+class Readable(Protocol):
+    @property
+    def path(self) -> Path: ...
+
+    def read_into(self, buffer: Tensor, offset: int) -> None: ...
 
 
 class WeightsFile:
@@ -75,7 +100,7 @@ def _version_of(descriptor: int) -> tuple[int, int]:
 class SavedTensor(NamedTuple):
     """A tensor in a file. Its rows run along the last axis, and are counted over all others."""
 
-    file: WeightsFile
+    file: Readable
     offset: int
     nbytes: int
     dtype: str  # as safetensors spells it

@@ -27,6 +27,7 @@ SLOW_READ_SECONDS = 30.0  # A volume that hangs cannot be told from a slow one, 
 CPU = torch.device("cpu")
 
 Span = list[Chunk]  # neighbours in a file, which one read fetches
+Inspect = Callable[[Chunk, Contents], int]
 
 
 def read_chunks(
@@ -35,15 +36,21 @@ def read_chunks(
     use: Callable[[Chunk, Contents], None] = lambda chunk, contents: None,
     group: Group = ALONE,
     device: torch.device = CPU,
+    inspect: Inspect | None = hash_chunk,
 ) -> str:
     """Returns the digest of all chunks. The group's ranks must call this together.
 
     Each wanted chunk is passed to `use`, with contents that are valid only during that call.
     `device` is where the group's collectives run. Both happen on the calling thread alone.
+    `inspect` hashes a chunk, on any thread. Without it only the wanted chunks are read, and the
+    digest means nothing.
     """
     spans = _plan_spans(chunks)
     largest = max(map(_bytes_of, spans), default=0)
-    buffers = [torch.empty(largest, dtype=torch.uint8) for _ in spans[:SPANS_AHEAD]]
+    is_pinned = device.type == "cuda"  # A GPU copies from pinned memory several times as fast.
+    buffers = [
+        torch.empty(largest, dtype=torch.uint8, pin_memory=is_pinned) for _ in spans[:SPANS_AHEAD]
+    ]
     progress = Progress(_bytes_of(chunks))
     reads: dict[int, Future[tuple[list[Contents], int]]] = {}
     threads = ThreadPoolExecutor(STREAMS, thread_name_prefix="read-ahead")
@@ -51,10 +58,10 @@ def read_chunks(
     def start_reading(number: int) -> None:
         if number >= len(spans):
             return
-        should_hash = number % group.size == group.rank  # The ranks take turns.
-        if should_hash or any(chunk in wanted for chunk in spans[number]):
+        own_inspect = inspect if number % group.size == group.rank else None  # Ranks take turns.
+        if own_inspect or any(chunk in wanted for chunk in spans[number]):
             buffer = buffers[number % SPANS_AHEAD]
-            reads[number] = threads.submit(_read_span, spans[number], buffer, should_hash)
+            reads[number] = threads.submit(_read_span, spans[number], buffer, own_inspect)
 
     hash_sum = 0
     try:
@@ -103,7 +110,7 @@ def _bytes_of(chunks: Iterable[Chunk]) -> int:
     return sum(chunk.nbytes for chunk in chunks)
 
 
-def _read_span(span: Span, buffer: Tensor, should_hash: bool) -> tuple[list[Contents], int]:
+def _read_span(span: Span, buffer: Tensor, inspect: Inspect | None) -> tuple[list[Contents], int]:
     """Returns each chunk's contents, and the sum of their hashes or else 0."""
     sizes = [chunk.nbytes for chunk in span]
     filled = buffer[: sum(sizes)]
@@ -115,7 +122,7 @@ def _read_span(span: Span, buffer: Tensor, should_hash: bool) -> tuple[list[Cont
         # in memory, and their small reads overlap with the other threads'.
         scales = chunk.scales.read(chunk.rows) if chunk.scales else None
         contents.append(Contents(chunk.saved.as_rows(part), scales))
-    return contents, sum(map(hash_chunk, span, contents)) if should_hash else 0
+    return contents, sum(map(inspect, span, contents)) if inspect else 0
 
 
 def _add_up(hash_sum: int, group: Group, device: torch.device) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from demask_common.errors import StartupError
+from demask_shard.models.loading.adapter import LoraAdapter
 from demask_shard.models.loading.checkpoint import INDEX, MERGE_ADVICE, Checkpoint
 from demask_shard.models.loading.chunks import Chunk, chunks_of
 from demask_shard.models.loading.files import E4M3, FLOATS, SavedTensor, WeightsFile
@@ -33,10 +34,12 @@ class SafetensorsSource:
     """A checkpoint's files. Every name and shape is checked before any weight is loaded.
 
     It corrects `checkpoint.config` if that ties the head and the files hold one of its own.
+    `saved` takes the place of the tensors in the checkpoint's own files.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        saved = _saved_tensors(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, saved: dict[str, SavedTensor] | None = None) -> None:
+        if saved is None:
+            saved = _saved_tensors(checkpoint)
         self._tensors = _without_wrappers(saved)
         if checkpoint.config.tied_head:
             self._settle_tied_head(checkpoint)
@@ -148,6 +151,14 @@ class SafetensorsSource:
             if not torch.equal(first.read(rows).float(), second.read(rows).float()):
                 return
         del self._tensors[name]
+
+
+def tensors_of(
+    checkpoint: Checkpoint, adapter: LoraAdapter | None, dtype: torch.dtype
+) -> dict[str, SavedTensor]:
+    """The checkpoint's tensors, with any adapter merged in for a model of that dtype."""
+    saved = _saved_tensors(checkpoint)
+    return adapter.merged_into(_without_wrappers(saved), checkpoint, dtype) if adapter else saved
 
 
 def _expert_weights(layout: Layout) -> Iterator[Stored]:

@@ -50,6 +50,9 @@ class Vocabulary:
             "tokenizer_config.json": json.dumps(settings, sort_keys=True).encode(),
         }
 
+    def token_ids(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab() if self._tokenizer else {}
+
     def control_ids(
         self, mask_id: int | None, stop_ids: Sequence[int]
     ) -> tuple[int | None, list[int]]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from demask_shard.kernels.weights import Weight, WeightFormat
-from demask_shard.models.loading.chunks import Chunk, Contents
+from demask_shard.models.loading.chunks import Chunk, Contents, hash_chunk
 from demask_shard.models.loading.layout import Stored
 from demask_shard.models.loading.read_ahead import read_chunks
 from demask_shard.models.loading.scales import expand
@@ -30,8 +30,10 @@ def stacked(destination: Weight, *parts: Stored) -> list[WeightCopy]:
     return copies
 
 
-def load_weights(copies: Sequence[WeightCopy], source: WeightSource, group: Group = ALONE) -> str:
-    """Returns the digest of the whole source. The group's ranks must call this together.
+def load_weights(
+    copies: Sequence[WeightCopy], source: WeightSource, group: Group = ALONE, hashes: bool = True
+) -> str:
+    """Returns the whole source's digest, if it `hashes`. The group's ranks must call this together.
 
     It writes one tensor at a time, so that a card need never hold more than one beside the model.
     """
@@ -48,7 +50,14 @@ def load_weights(copies: Sequence[WeightCopy], source: WeightSource, group: Grou
             _write_copy(copy, chunk, contents)
 
     device = copies[0].destination.values.device
-    return read_chunks(chunks, wanted=copies_by_chunk, use=write, group=group, device=device)
+    return read_chunks(
+        chunks,
+        wanted=copies_by_chunk,
+        use=write,
+        group=group,
+        device=device,
+        inspect=hash_chunk if hashes else None,
+    )
 
 
 def _write_copy(copy: WeightCopy, chunk: Chunk, contents: Contents) -> None:

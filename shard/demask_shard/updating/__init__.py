@@ -1,0 +1,1 @@
+"""Brings new weights into the host's memory and checks them, while the old ones serve."""
