@@ -120,9 +120,10 @@ class Receiver:
         store = TCPStore(host, port, timeout=PATIENCE)
         store.set("world_size", str(world_size))
         store.add("joined", 1)
-        self._group: Any = ProcessGroupGloo(store, rank, world_size, PATIENCE)
+        group: Any = ProcessGroupGloo(store, rank, world_size, PATIENCE)
         size = torch.zeros(1, dtype=torch.int64)
-        self._group.broadcast(size, 0).wait()
+        group.broadcast(size, 0).wait()
+        self._group = group
         self.size = int(size)  # in bytes
 
     def pieces(self) -> Iterator[Tensor]:

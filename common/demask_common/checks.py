@@ -76,6 +76,10 @@ def loop_of(decoding: pb.Decoding, model: pb.ModelInfo) -> LoopDescription:
     raise invalid(f"loop must be {names} for this model, not {decoding.loop!r:.40}", "loop")
 
 
+def settings_of(decoding: pb.Decoding) -> Settings:
+    return Settings(**{field.name: value for field, value in decoding.ListFields()})
+
+
 def settings_among(decoding: pb.Decoding, names: Sequence[str]) -> list[str]:
     """Those of the names that are set in the message."""
     return [field.name for field, _ in decoding.ListFields() if field.name in names]

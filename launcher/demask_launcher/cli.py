@@ -15,6 +15,7 @@ from demask_launcher.commands.generate import generate
 from demask_launcher.commands.profile import profile
 from demask_launcher.commands.servers import prepare_process, router, serve, shard
 from demask_launcher.commands.tune import tune
+from demask_launcher.commands.verify import verify
 from demask_launcher.flags import KNOWN_VARIABLES, is_service_link
 
 
@@ -47,7 +48,18 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[serve, shard, router, generate, evaluate_command, compare, bench, profile, tune],
+    commands=[
+        serve,
+        shard,
+        router,
+        generate,
+        evaluate_command,
+        compare,
+        bench,
+        profile,
+        tune,
+        verify,
+    ],
 )
 @click.version_option(package_name="demask")
 def main() -> None:

@@ -72,28 +72,52 @@ class GemmaLayer:
 
 class Gemma(Model):
     def forward(self, inputs: StepInputs[Tensor], cache: Cache) -> Tensor:
-        kernels = self.backend.kernels
         self.expert_load.zero_()
         attention_by_spec = {attention.spec: attention for attention in self.attentions}
         views = {
             spec: self._view_of(inputs, cache, each) for spec, each in attention_by_spec.items()
         }
         batch, _ = views[self.attentions[-1].spec]  # The last layer is global.
-        in_canvas = (batch.kinds == Pass.CANVAS)[:, None]
+        in_canvas = _in_canvas(batch)
 
         states = self._embed(batch, in_canvas, cache.kept)
-        for layer, kv, expert_load in zip(self.layers, cache.kv, self.expert_load, strict=True):
-            update = self._norm(states, layer.attention_input_norm)
-            update = layer.attention(update, kv, *views[layer.attention.spec])
-            update = self._norm(self._all_reduce(update), layer.attention_output_norm)
-            update = kernels.add_rms_norm(update, states, layer.dense_input_norm, self._eps)
-            dense = self._norm(
-                self._all_reduce(layer.dense(update, batch)), layer.dense_output_norm
-            )
-            experts = self._run_experts(layer, states, batch, expert_load)
-            states += kernels.add_rms_norm(experts, dense, layer.output_norm, self._eps)
-            states *= torch.where(in_canvas, layer.decoder_scalar, layer.encoder_scalar)
+        for number, attention in enumerate(self.attentions):
+            self._run_layer(number, states, cache, in_canvas, views[attention.spec])
         return self._norm(states, self.final_norm)
+
+    def embed(self, inputs: StepInputs[Tensor], cache: Cache) -> Tensor:
+        batch = self.backend.kernels.place_tokens(inputs)
+        return self._embed(batch, _in_canvas(batch), cache.kept)
+
+    def run_layer(
+        self, number: int, states: Tensor, inputs: StepInputs[Tensor], cache: Cache
+    ) -> Tensor:
+        self.expert_load.zero_()
+        batch, work = self._view_of(inputs, cache, self.attentions[number])
+        states = states.clone()
+        self._run_layer(number, states, cache, _in_canvas(batch), (batch, work))
+        return states
+
+    def _run_layer(
+        self,
+        number: int,
+        states: Tensor,
+        cache: Cache,
+        in_canvas: Tensor,
+        view: tuple[TokenBatch, AttentionWork],
+    ) -> None:
+        """Changes `states` in place."""
+        kernels = self.backend.kernels
+        layer = self.layers[number]
+        batch, work = view
+        update = self._norm(states, layer.attention_input_norm)
+        update = layer.attention(update, cache.kv[number], batch, work)
+        update = self._norm(self._all_reduce(update), layer.attention_output_norm)
+        update = kernels.add_rms_norm(update, states, layer.dense_input_norm, self._eps)
+        dense = self._norm(self._all_reduce(layer.dense(update, batch)), layer.dense_output_norm)
+        experts = self._run_experts(layer, states, batch, self.expert_load[number])
+        states += kernels.add_rms_norm(experts, dense, layer.output_norm, self._eps)
+        states *= torch.where(in_canvas, layer.decoder_scalar, layer.encoder_scalar)
 
     def _view_of(
         self, inputs: StepInputs[Tensor], cache: Cache, attention: Attention
@@ -155,3 +179,8 @@ class Gemma(Model):
         for layer, stored in zip(self.layers, layout.layers, strict=True):
             copies += layer.weight_copies(stored)
         return copies
+
+
+def _in_canvas(batch: TokenBatch) -> Tensor:
+    """[T, 1] Whether each token goes through the decoder."""
+    return (batch.kinds == Pass.CANVAS)[:, None]

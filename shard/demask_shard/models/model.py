@@ -68,6 +68,25 @@ class Model(ABC):
     def forward(self, inputs: StepInputs[Tensor], cache: Cache) -> Tensor:
         """Writes the step's KV to the cache, and returns its normalised final states, [T, D]."""
 
+    # The next three do the work of `forward` in stages, which `demask verify` compares.
+
+    @abstractmethod
+    def embed(self, inputs: StepInputs[Tensor], cache: Cache) -> Tensor:
+        """The first layer's input, [T, D]."""
+
+    @abstractmethod
+    def run_layer(
+        self, number: int, states: Tensor, inputs: StepInputs[Tensor], cache: Cache
+    ) -> Tensor:
+        """The next layer's input. It leaves `states` as they are."""
+
+    def logits(self, states: Tensor) -> Tensor:
+        """From the last layer's output, float32 [T, vocabulary], before any cap."""
+        kernels = self.backend.kernels
+        normalized = kernels.add_rms_norm(states, None, self.final_norm, self.config.norm_eps)
+        own = kernels.linear_float32(normalized, self.tables.head)
+        return self.backend.group.all_gather(own).flatten(1)
+
     def weight_copies(self, layout: Layout) -> list[WeightCopy]:
         final_norm = WeightCopy(Weight(self.final_norm), layout.final_norm)
         return [*self._layer_copies(layout), final_norm, *self.tables.weight_copies(layout)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from demask_shard.kernels.batch import TokenBatch
+from demask_shard.kernels.batch import AttentionWork, TokenBatch
 from demask_shard.kernels.experts import ExpertOutputs
 from demask_shard.kernels.weights import Weight
 from demask_shard.models.config import MoeConfig
@@ -37,18 +37,55 @@ class Transformer(Model):
         attention_by_spec = {attention.spec: attention for attention in self.attentions}
         work = {spec: attention.plan(batch) for spec, attention in attention_by_spec.items()}
 
-        embedded = self.tables.embed(inputs.token_ids)
-        residual = kernels.blend_inputs(embedded, self.tables.mask_embedding, cache.kept, batch)
-        del embedded
+        residual = self._embed(batch, cache)
         update: Tensor | ExpertOutputs = torch.zeros_like(residual)
         # Reusing the name `update` frees each tensor early.
-        for layer, kv, expert_load in zip(self.layers, cache.kv, self.expert_load, strict=True):
+        for number, layer in enumerate(self.layers):
             update = kernels.add_rms_norm(update, residual, layer.attention_norm, eps)
-            update = layer.attention(update, kv, batch, work[layer.attention.spec])
-            update = self._all_reduce(update)
-            update = kernels.add_rms_norm(update, residual, layer.mlp_norm, eps)
-            update = self._all_reduce(_run_mlp(layer.mlp, update, batch, expert_load))
+            update = self._mix(number, update, residual, cache, batch, work[layer.attention.spec])
         return kernels.add_rms_norm(update, residual, self.final_norm, eps)
+
+    def embed(self, inputs: StepInputs[Tensor], cache: Cache) -> Tensor:
+        return self._embed(self.backend.kernels.place_tokens(inputs), cache)
+
+    def run_layer(
+        self, number: int, states: Tensor, inputs: StepInputs[Tensor], cache: Cache
+    ) -> Tensor:
+        kernels = self.backend.kernels
+        eps = self.config.norm_eps
+        layer = self.layers[number]
+        self.expert_load.zero_()
+        batch = kernels.place_tokens(inputs)
+        residual = states.clone()
+        x = kernels.add_rms_norm(residual, None, layer.attention_norm, eps)
+        update = self._mix(number, x, residual, cache, batch, layer.attention.plan(batch))
+        kernels.add_rms_norm(update, residual, self.final_norm, eps)  # Only its sum is wanted.
+        return residual
+
+    def _embed(self, batch: TokenBatch, cache: Cache) -> Tensor:
+        embedded = self.tables.embed(batch.inputs.token_ids)
+        mask_embedding = self.tables.mask_embedding
+        return self.backend.kernels.blend_inputs(embedded, mask_embedding, cache.kept, batch)
+
+    def _mix(
+        self,
+        number: int,
+        x: Tensor,
+        residual: Tensor,
+        cache: Cache,
+        batch: TokenBatch,
+        work: AttentionWork,
+    ) -> Tensor | ExpertOutputs:
+        """A layer after its first norm. Attention's output is added to `residual` in place.
+
+        The feed-forward's is returned, so that the next norm can add it in the same kernel.
+        """
+        layer = self.layers[number]
+        update = self._all_reduce(layer.attention(x, cache.kv[number], batch, work))
+        x = self.backend.kernels.add_rms_norm(
+            update, residual, layer.mlp_norm, self.config.norm_eps
+        )
+        return self._all_reduce(_run_mlp(layer.mlp, x, batch, self.expert_load[number]))
 
     def _build_layers(self, specs: Sequence[LayerSpec]) -> list[Experts]:
         backend = self.backend

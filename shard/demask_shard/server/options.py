@@ -12,7 +12,9 @@ class ShardOptions(EngineOptions):
     engine_option: tuple[str, ...] = option(
         (), "KEY=VALUE, an argument of sglang.Engine; repeatable."
     )
-    trust_remote_code: bool = option(False, "Let SGLang run code from the checkpoint.")
+    trust_remote_code: bool = option(
+        False, "Let SGLang, or the reference of `demask verify`, run code from the checkpoint."
+    )
     served_model_name: str | None = option(
         None, "The name that requests use for the model. Default: the hub id or the folder's name."
     )

@@ -14,10 +14,9 @@ import grpc
 from demask.errors import DemaskError, Reason
 from demask.v1 import inference_pb2, shard_pb2_grpc
 from demask.v1 import shard_pb2 as pb
-from demask_common.checks import check_generation, refuse_unknown_fields
+from demask_common.checks import check_generation, refuse_unknown_fields, settings_of
 from demask_common.listener import Context, reporting_errors
 from demask_common.metrics import Metrics, RequestRecord
-from demask_common.settings import Settings
 from demask_common.work import outstanding_work
 from demask_shard.decoding.answer import Finish, Scoring
 from demask_shard.scheduling.messages import Failure, Load, Request, Update
@@ -215,12 +214,11 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return self.loaded
 
     def _engine_request(self, request: pb.ShardGenerateRequest) -> Request:
-        settings = Settings(**{field.name: value for field, value in request.decoding.ListFields()})
         return Request(
             key=next(self._keys),
             prompt=list(request.prompt_ids),
             max_tokens=request.max_tokens,
-            settings=settings,
+            settings=settings_of(request.decoding),
             stop_ids=frozenset(request.stop_token_ids),
             drafts=request.drafts,
             logprobs=request.logprobs,

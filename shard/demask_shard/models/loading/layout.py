@@ -146,6 +146,9 @@ class Layout(NamedTuple):
         """
         return list(dict.fromkeys(_leaves(self)))
 
+    def names_in_layer(self, number: int) -> set[str]:
+        return {stored.name for stored in _leaves(self.layers[number])}
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that the checkpoint must hold."""
         return {stored.name: stored.full_shape for stored in _leaves(self)}

@@ -50,6 +50,18 @@ class Vocabulary:
             "tokenizer_config.json": json.dumps(settings, sort_keys=True).encode(),
         }
 
+    def encode(self, message: str) -> list[int]:
+        """An operator's sample: a chat of one message, or without a template the text itself."""
+        assert self._tokenizer
+        if self.chat_template is None:
+            return list(self._tokenizer.encode(message).ids)
+        template = ChatTemplate(self.chat_template, self.named_tokens)
+        text = template.render([{"role": "user", "content": message}])
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(token_ids) if self._tokenizer else str(list(token_ids))
+
     def token_ids(self) -> dict[str, int]:
         return self._tokenizer.get_vocab() if self._tokenizer else {}
 

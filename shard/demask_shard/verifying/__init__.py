@@ -1,0 +1,1 @@
+"""`demask verify`: the engine as it is configured, against a reference."""
