@@ -117,9 +117,9 @@ def report_failure(error: FatalError) -> None:
 
 
 @contextmanager
-def serving(**flags: Any) -> Iterator[str]:
+def serving(environment: Mapping[str, str] | None = None, /, **flags: Any) -> Iterator[str]:
     """Runs `demask serve` on a free port, and gives its address once it is ready."""
-    child = Child("serve", {"port": 0, "log_requests": False, **flags})
+    child = Child("serve", {"port": 0, "log_requests": False, **flags}, environment)
     try:
         if (address := child.wait_ready()) is None:
             raise SystemExit(1)  # the server has said why
