@@ -5,6 +5,7 @@ take the shard down.
 """
 
 import contextlib
+import gc
 import pickle
 import time
 
@@ -27,6 +28,7 @@ def main(descriptor: int) -> None:
         setup: StagerSetup = link.receive()
         configure_logging("shard", setup.logs)
         served: Served = pickle.loads(setup.served)
+        gc.freeze()  # An update makes many objects, and each collection would visit torch's too.
         while True:
             try:
                 link.send(stage(link.receive(), served))

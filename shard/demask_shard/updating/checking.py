@@ -1,14 +1,16 @@
 """Checks every tensor of an update, so that installing it cannot fail half-way."""
 
 from copy import copy
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from demask_common.errors import StartupError
-from demask_shard.models.loading.chunks import Chunk, Contents, hash_chunk
-from demask_shard.models.loading.files import WeightsFile
-from demask_shard.models.loading.read_ahead import read_chunks
+from demask_shard.models.loading.chunks import Contents
+from demask_shard.models.loading.files import DTYPES, WeightsFile
+from demask_shard.models.loading.read_ahead import Span, read_chunks
 from demask_shard.models.loading.sources import SafetensorsSource
 from demask_shard.updating.served import Served
 
@@ -25,15 +27,22 @@ def check_update_file(path: Path, served: Served) -> str:
     has_row_scales = bool(checkpoint.config.moe) and source.expert_without_row_scales() is None
     if has_row_scales != served.has_row_scales:
         raise StartupError("its experts are quantized in another way than those that are served")
-    largest = torch.finfo(served.dtype).max
+    return read_chunks(source.chunks(), check=partial(_check_finite, served.dtype))
 
-    def inspect(chunk: Chunk, contents: Contents) -> int:
-        values = contents.values
-        if contents.scales is not None:
-            values = values.float() * contents.scales.abs().amax(-1, keepdim=True)
-        low, high = map(float, values.aminmax())
-        if not -largest <= low <= high <= largest:  # NaN fails every comparison.
-            raise StartupError(f"tensor {chunk.name} is not finite in {served.dtype}")
-        return hash_chunk(chunk, contents)
 
-    return read_chunks(source.chunks(), inspect=inspect)
+def _check_finite(dtype: torch.dtype, span: Span, data: Tensor, contents: list[Contents]) -> None:
+    first = span[0]
+    if not first.scales and _is_finite_in(dtype, data.view(DTYPES[first.saved.dtype])):
+        return  # One look at the whole span is quicker than one at each chunk.
+    for chunk, each in zip(span, contents, strict=True):
+        values = each.values
+        if each.scales is not None:
+            values = values.float() * each.scales.abs().amax(-1, keepdim=True)
+        if not _is_finite_in(dtype, values):
+            raise StartupError(f"tensor {chunk.name} is not finite in {dtype}")
+
+
+def _is_finite_in(dtype: torch.dtype, values: Tensor) -> bool:
+    low, high = map(float, values.aminmax())
+    largest = torch.finfo(dtype).max
+    return -largest <= low <= high <= largest  # NaN fails every comparison.

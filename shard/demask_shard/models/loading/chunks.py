@@ -7,11 +7,13 @@ of an FP8 chunk also covers its scales.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 from torch import Tensor
 
-from demask_shard.models.loading.files import SavedTensor
+from demask_shard.models.loading.files import DTYPES, SavedTensor
 from demask_shard.models.loading.layout import Stored
 from demask_shard.models.loading.scales import Scales
 
@@ -43,8 +45,16 @@ class Chunk(NamedTuple):
 class Contents(NamedTuple):
     """What has been read of a chunk."""
 
-    values: Tensor  # [rows, last axis]
+    # Every call into PyTorch hands the GIL to another thread, which for thousands of chunks costs
+    # seconds. So the reading threads pass bytes around, and a tensor is made only where it is used.
+    data: NDArray[np.uint8]
+    saved: SavedTensor
     scales: Tensor | None  # float32 [rows, tiles across], if the values are FP8
+
+    @property
+    def values(self) -> Tensor:
+        """They are [rows, last axis]."""
+        return self.saved.as_rows(torch.from_numpy(self.data))
 
 
 def chunks_of(
@@ -60,9 +70,12 @@ def chunks_of(
 
 
 def hash_chunk(chunk: Chunk, contents: Contents) -> int:
-    values = contents.values if chunk.scales else _narrowest(contents.values)
-    hasher = xxhash.xxh3_128(f"{chunk.label}, {values.dtype}:".encode())
-    hasher.update(values.view(torch.uint8).numpy().data)  # This releases the GIL.
+    data, dtype = contents.data, DTYPES[chunk.saved.dtype]
+    if not chunk.scales and dtype != torch.bfloat16:
+        values = _narrowest(contents.values)
+        data, dtype = values.view(torch.uint8).numpy(), values.dtype
+    hasher = xxhash.xxh3_128(f"{chunk.label}, {dtype}:".encode())
+    hasher.update(data.data)  # This releases the GIL.
     if chunk.scales and contents.scales is not None:
         # Each row's scales are hashed, so it does not count how the files group or type them.
         hasher.update(f"scales for {chunk.scales.tile_columns or 'all'} columns:".encode())

@@ -6,6 +6,7 @@ A weight of shape [out, in] maps x to x·Wᵀ.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from demask_shard.models.config import ModelConfig
@@ -23,7 +24,7 @@ class Stored:
     def whole(cls, name: str, *shape: int) -> "Stored":
         return cls(name, shape, tuple(range(size) for size in shape))
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(axis) for axis in self.index if isinstance(axis, range))
 
@@ -33,7 +34,7 @@ class Stored:
             slice(axis.start, axis.stop) if isinstance(axis, range) else axis for axis in self.index
         )
 
-    @property
+    @cached_property
     def rows(self) -> range:
         """The tensor's rows that it touches, counted over all axes but the last."""
         assert len(self.shape) <= 2 and isinstance(self.index[-1], range)

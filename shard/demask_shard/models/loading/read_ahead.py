@@ -27,7 +27,7 @@ SLOW_READ_SECONDS = 30.0  # A volume that hangs cannot be told from a slow one, 
 CPU = torch.device("cpu")
 
 Span = list[Chunk]  # neighbours in a file, which one read fetches
-Inspect = Callable[[Chunk, Contents], int]
+CheckSpan = Callable[[Span, Tensor, list[Contents]], None]  # The tensor holds all its bytes.
 
 
 def read_chunks(
@@ -36,14 +36,15 @@ def read_chunks(
     use: Callable[[Chunk, Contents], None] = lambda chunk, contents: None,
     group: Group = ALONE,
     device: torch.device = CPU,
-    inspect: Inspect | None = hash_chunk,
+    hashes: bool = True,
+    check: CheckSpan | None = None,
 ) -> str:
     """Returns the digest of all chunks. The group's ranks must call this together.
 
     Each wanted chunk is passed to `use`, with contents that are valid only during that call.
     `device` is where the group's collectives run. Both happen on the calling thread alone.
-    `inspect` hashes a chunk, on any thread. Without it only the wanted chunks are read, and the
-    digest means nothing.
+    Without `hashes`, only the wanted chunks are read and the digest means nothing. `check` sees
+    what is read, on any thread.
     """
     spans = _plan_spans(chunks)
     largest = max(map(_bytes_of, spans), default=0)
@@ -58,10 +59,10 @@ def read_chunks(
     def start_reading(number: int) -> None:
         if number >= len(spans):
             return
-        own_inspect = inspect if number % group.size == group.rank else None  # Ranks take turns.
-        if own_inspect or any(chunk in wanted for chunk in spans[number]):
+        should_hash = hashes and number % group.size == group.rank  # The ranks take turns.
+        if should_hash or any(chunk in wanted for chunk in spans[number]):
             buffer = buffers[number % SPANS_AHEAD]
-            reads[number] = threads.submit(_read_span, spans[number], buffer, own_inspect)
+            reads[number] = threads.submit(_read_span, spans[number], buffer, should_hash, check)
 
     hash_sum = 0
     try:
@@ -110,19 +111,23 @@ def _bytes_of(chunks: Iterable[Chunk]) -> int:
     return sum(chunk.nbytes for chunk in chunks)
 
 
-def _read_span(span: Span, buffer: Tensor, inspect: Inspect | None) -> tuple[list[Contents], int]:
+def _read_span(
+    span: Span, buffer: Tensor, should_hash: bool, check: CheckSpan | None
+) -> tuple[list[Contents], int]:
     """Returns each chunk's contents, and the sum of their hashes or else 0."""
-    sizes = [chunk.nbytes for chunk in span]
-    filled = buffer[: sum(sizes)]
+    filled = buffer[: _bytes_of(span)]
     span[0].saved.file.read_into(filled, span[0].offset)
-    parts = filled.split_with_sizes(sizes)
+    data = filled.numpy()
     contents = []
-    for chunk, part in zip(span, parts, strict=True):
+    for chunk in span:
         # Scales lie elsewhere in the files. Reading them here keeps only those of the spans ahead
         # in memory, and their small reads overlap with the other threads'.
         scales = chunk.scales.read(chunk.rows) if chunk.scales else None
-        contents.append(Contents(chunk.saved.as_rows(part), scales))
-    return contents, sum(map(inspect, span, contents)) if inspect else 0
+        start = chunk.offset - span[0].offset
+        contents.append(Contents(data[start : start + chunk.nbytes], chunk.saved, scales))
+    if check:
+        check(span, filled, contents)
+    return contents, sum(map(hash_chunk, span, contents)) if should_hash else 0
 
 
 def _add_up(hash_sum: int, group: Group, device: torch.device) -> str:

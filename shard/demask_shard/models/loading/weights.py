@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from demask_shard.kernels.weights import Weight, WeightFormat
-from demask_shard.models.loading.chunks import Chunk, Contents, hash_chunk
+from demask_shard.models.loading.chunks import Chunk, Contents
 from demask_shard.models.loading.layout import Stored
 from demask_shard.models.loading.read_ahead import read_chunks
 from demask_shard.models.loading.scales import expand
@@ -51,12 +51,7 @@ def load_weights(
 
     device = copies[0].destination.values.device
     return read_chunks(
-        chunks,
-        wanted=copies_by_chunk,
-        use=write,
-        group=group,
-        device=device,
-        inspect=hash_chunk if hashes else None,
+        chunks, wanted=copies_by_chunk, use=write, group=group, device=device, hashes=hashes
     )
 
 
