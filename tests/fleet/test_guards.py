@@ -176,3 +176,8 @@ def test_credentials_that_cannot_work_end_start_up(guarded, tmp_path):
         b"DEMASK_API_KEY is set but empty"
         in run_demask("serve", port=0, environment={"DEMASK_API_KEY": ""}).stderr
     )
+
+
+def test_an_api_key_cannot_be_an_admin_key():
+    with pytest.raises(StartupError, match="must not also be an API key"):
+        SecurityOptions(api_key="a,b", admin_key="b").keys()

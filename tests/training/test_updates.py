@@ -5,12 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import grpc
+import httpx
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from demask import Admin, Client, DemaskError, Reason
-from tests.support.checkpoints import DATA, copy_checkpoint, reference_flags
+from demask_launcher import DiffusionLLMServing, SamplingParams
+from demask_shard.models.loading.checkpoint import DEMO_MODEL
+from tests.support.checkpoints import DATA, EOS, MASK, copy_checkpoint, reference_flags
 from tests.support.servers import Server, Stack, is_serving, wait_until
 from tests.support.updates import (
     ADMIN,
@@ -261,3 +264,49 @@ def test_a_shard_that_restarts_waits_for_its_update(stack, admin, folders, expec
         admin.update_weights(folders["a"], version="a")
         wait_until(lambda: [shard.ready for shard in client.shards()] == [False, True])
         assert_same(served_answers(client), expected["a"])
+
+
+def test_every_http_reply_names_its_version():
+    chat = [{"role": "user", "content": "Sort 3, 1, 2"}]
+    bodies = {
+        "chat/completions": {"messages": chat},
+        "completions": {"prompt": "Sort 3, 1", "echo": True, "logprobs": 1, "max_tokens": 4},
+        "responses": {"input": chat},
+        "messages": {"messages": chat, "max_tokens": 8},
+    }
+    with Server("serve", ADMIN, http_port=0) as server, Admin(server.address, api_key=KEY) as admin:
+        admin.update_weights(DEMO_MODEL, version="step-1")
+        for route, body in bodies.items():
+            url = f"{server.http_url.removesuffix('/v1')}/v1/{route}"
+            assert httpx.post(url, json=body, trust_env=False).json()["weights_version"] == "step-1"
+
+
+def test_dinfers_class_reaches_the_engines_options_and_the_admin_service(folders, tmp_path):
+    module = "model.layers.1.attention.dense"
+    shape = tensors_in(DATA / NAME)[f"{module}.weight"].shape
+    adapter = save_adapter(tmp_path / "adapter", {module: shape})
+    for options, complaint in [
+        ({"adaptor": adapter}, "has no 'adaptor'"),
+        ({"tp": 2}, "use tpep_size"),
+        ({"dtype": "int4"}, "must be one of"),
+        ({"max_running": "2"}, "takes int"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            DiffusionLLMServing(DATA / NAME, engine_options=options)
+
+    params = SamplingParams(mask_id=MASK, eos_id=EOS)
+    with (
+        DiffusionLLMServing(
+            DATA / NAME,
+            None,
+            params,
+            num_gpus=0,
+            engine_options={"adapter": adapter},
+            admin_key=KEY,
+        ) as server,
+        Client(server.address) as client,
+        Admin(server.address, api_key=KEY) as admin,
+    ):
+        assert_same(served_answers(client), fresh_answers(NAME, adapter=str(adapter)))
+        admin.update_weights(folders["a"])
+        assert_same(served_answers(client), fresh_answers(folders["a"]))

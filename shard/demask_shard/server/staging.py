@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import threading
 from pathlib import Path
 
 import grpc
@@ -32,7 +33,8 @@ class MemoryFile:
         return MemoryFile(os.dup(self._descriptor))
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        """Freeing 32 GB takes seconds, during which the front must go on answering."""
+        threading.Thread(target=os.close, args=[self._descriptor], daemon=True).start()
 
 
 class StagedUpdate:
