@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,26 +18,21 @@ from demask.channels import (
     key_metadata,
     open_channel,
 )
-from demask.errors import DemaskError, Reason, invalid, translating_errors
+from demask.errors import DemaskError, invalid, translating_errors
 from demask.fields import build
 from demask.requests import deadline_in
 from demask.v1 import admin_pb2 as pb
 from demask.v1.admin_pb2_grpc import AdminStub
 
 Folder = str | os.PathLike[str]
-EXPLANATION_SECONDS = 10  # After a transfer breaks, a shard gets so long to say why.
 
 
 @dataclass(frozen=True)
 class Reach:
-    """Which of a router's shards took part in a call. For a lone shard, both lists are empty."""
+    """The addresses of the shards that took part in a call, and of those that did not."""
 
     shards: list[str]
     missed: list[str]  # those that were down, loading or draining
-
-    @classmethod
-    def from_message(cls, message: pb.Reach) -> "Reach":
-        return cls(list(message.shards), list(message.missed))
 
 
 @dataclass(frozen=True)
@@ -88,7 +83,7 @@ class Admin:
                 request.folder = _absolute("weights", weights)
             response = self._call(self._stub.UpdateWeights, request, timeout)
         return WeightsUpdate(
-            **vars(Reach.from_message(response.reach)),
+            **vars(self._reach(response.reach)),
             version=response.version,
             transfer_seconds=response.transfer_seconds,
             check_seconds=response.check_seconds,
@@ -98,19 +93,23 @@ class Admin:
     def sleep(self, *, model: str | None = None, timeout: float | None = None) -> Reach:
         """Lets running answers finish, and then frees the GPUs' memory."""
         request = build(pb.SleepRequest, model=model)
-        return Reach.from_message(self._call(self._stub.Sleep, request, timeout).reach)
+        return self._reach(self._call(self._stub.Sleep, request, timeout).reach)
 
     def wake(self, *, model: str | None = None, timeout: float | None = None) -> Reach:
         request = build(pb.WakeRequest, model=model)
-        return Reach.from_message(self._call(self._stub.Wake, request, timeout).reach)
+        return self._reach(self._call(self._stub.Wake, request, timeout).reach)
 
     def flush_cache(self, *, model: str | None = None, timeout: float | None = None) -> Reach:
         """Empties the prefix cache, which an update and a sleep do anyway."""
         request = build(pb.FlushCacheRequest, model=model)
-        return Reach.from_message(self._call(self._stub.FlushCache, request, timeout).reach)
+        return self._reach(self._call(self._stub.FlushCache, request, timeout).reach)
+
+    def _reach(self, message: pb.Reach) -> Reach:
+        """A shard that is called directly lists nobody."""
+        return Reach(list(message.shards) or [self._address], list(message.missed))
 
     def _call(self, method: Any, request: object, timeout: float | None) -> Any:
-        with translating_errors():
+        with _explaining_errors():
             return method(request, timeout=deadline_in(timeout), metadata=self._metadata)
 
     def _send(
@@ -123,19 +122,23 @@ class Admin:
         from demask.broadcast import Sender  # It loads PyTorch.
 
         host = host or self._own_host()
-        with closing(Sender(tensors, host)) as sender, translating_errors():
-            request.trainer.host = host
-            request.trainer.port = sender.port
-            call = self._stub.UpdateWeights.future(
-                request, timeout=deadline_in(timeout), metadata=self._metadata
-            )
-            try:
-                with _explaining_break(call):
-                    sender.send(has_ended=call.done)
+        sender = Sender(tensors, host)
+        request.trainer.host = host
+        request.trainer.port = sender.port
+        call = self._stub.UpdateWeights.future(
+            request, timeout=deadline_in(timeout), metadata=self._metadata
+        )
+        try:
+            sender.start(has_ended=call.done)
+            with _explaining_errors():
                 response: pb.UpdateWeightsResponse = call.result()
-                return response
-            finally:
-                call.cancel()
+            return response
+        except DemaskError as error:
+            if sender.failure:
+                error.add_note(f"Sending the tensors failed: {sender.failure}")
+            raise
+        finally:
+            call.cancel()
 
     def _own_host(self) -> str:
         if is_this_machine(self._address):
@@ -157,19 +160,20 @@ class Admin:
 
 
 @contextmanager
-def _explaining_break(call: grpc.Future) -> Iterator[None]:  # type: ignore[type-arg]
-    """The call's own error tells more than gloo's, which only says that a peer has gone."""
+def _explaining_errors() -> Iterator[None]:
     try:
-        yield
-    except RuntimeError as error:
-        with suppress(grpc.FutureTimeoutError):
-            call.result(EXPLANATION_SECONDS)
-        message = f"the tensors could not be sent: {error}"
-        raise DemaskError(grpc.StatusCode.UNAVAILABLE, message, Reason.TRANSFER_FAILED) from None
+        with translating_errors():
+            yield
+    except DemaskError as error:
+        if error.code != grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise
+        message = "the timeout has passed; some shards may have acted, and it is safe to repeat"
+        raise DemaskError(error.code, message) from None
 
 
 def _absolute(name: str, folder: Folder) -> str:
     """A shard's working directory is not the caller's."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise invalid(f"{name} cannot be {folder!r:.80}", name)
+        wanted = "a folder, or a mapping such as state_dict()" if name == "weights" else "a folder"
+        raise invalid(f"{name} must be {wanted}, not {folder!r:.80}", name)
     return str(Path(folder).expanduser().absolute())

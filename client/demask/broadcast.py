@@ -5,6 +5,7 @@ Only this module of the client needs PyTorch.
 
 import json
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -48,9 +49,10 @@ def safetensors_header(entries: Mapping[str, Entry]) -> bytes:
 
 
 class Sender:
-    """The trainer's end. It listens on `host`, and leaves the default process group alone."""
+    """The trainer's end. It listens on `host` until it is freed, in a process group of its own."""
 
     def __init__(self, tensors: Mapping[str, Tensor], host: str) -> None:
+        self.failure = ""  # what went wrong on this side, if anything has
         self._tensors = tensors
         self._header = safetensors_header(
             {name: _entry_of(name, tensor) for name, tensor in tensors.items()}
@@ -70,11 +72,22 @@ class Sender:
             master_listen_fd=listening.detach(),
         )
 
-    def send(self, has_ended: Callable[[], bool]) -> None:
-        """Waits for the shards, unless the call that summons them `has_ended`.
+    def start(self, has_ended: Callable[[], bool]) -> None:
+        """Sends once the shards have joined, unless the call that summons them `has_ended`.
 
-        Raises RuntimeError if one leaves.
+        It does so in a thread, because neither a deadline nor Ctrl-C can interrupt gloo.
         """
+        for device in {tensor.device for tensor in self._tensors.values() if tensor.is_cuda}:
+            torch.cuda.synchronize(device)  # That thread does not wait for the caller's streams.
+        threading.Thread(target=self._run, args=[has_ended], daemon=True).start()
+
+    def _run(self, has_ended: Callable[[], bool]) -> None:
+        try:
+            self._send(has_ended)
+        except RuntimeError as error:
+            self.failure = str(error)  # The group is gone now, so the shards end the call.
+
+    def _send(self, has_ended: Callable[[], bool]) -> None:
         while not (world_size := self._size_once_all_joined()):
             if has_ended():
                 return
@@ -84,9 +97,6 @@ class Sender:
         group.broadcast(torch.tensor([size], device="cpu"), 0).wait()
         for piece in self._pieces():
             group.broadcast(piece, 0).wait()
-
-    def close(self) -> None:
-        del self._store  # A store stops listening when it is freed.
 
     def _size_once_all_joined(self) -> int | None:
         if not self._store.check(["world_size", "joined"]):
@@ -138,6 +148,8 @@ class Receiver:
 def _entry_of(name: str, tensor: Tensor) -> Entry:
     if not isinstance(name, str):
         raise invalid(f"weights must be keyed by name, not by {name!r:.80}", "weights")
+    if not isinstance(tensor, Tensor):
+        raise invalid(f"{name} must be a torch.Tensor, not {type(tensor).__name__}", "weights")
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_sparse:
         message = f"{name} must be a whole tensor with values; gather a sharded model first"
         raise invalid(message, "weights")

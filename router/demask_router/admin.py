@@ -64,14 +64,14 @@ class AdminService(AdminServicer):
         return pb.FlushCacheResponse(reach=reach)
 
     async def _relay(
-        self, method: str, request: Any, context: Context, shows: Callable[[Shard], bool]
+        self, method: str, request: Any, context: Context, is_reported: Callable[[Shard], bool]
     ) -> pb.Reach:
         """Makes the same call of every shard. One that fails does not stop the others."""
         async with reporting_errors(context):
             refuse_unknown_fields(request)
             shards, missed = self._shards_for(request.model, is_for_one_model=False)
             calls = [
-                _from(
+                _reply_of(
                     shard, getattr(shard.admin, method)(type(request)(), metadata=_key_of(context))
                 )
                 for shard in shards
@@ -79,7 +79,7 @@ class AdminService(AdminServicer):
             for result in await asyncio.gather(*calls, return_exceptions=True):
                 if isinstance(result, BaseException):
                     raise result
-            await self._until_reported(shards, shows)
+            await self._until_reported(shards, is_reported)
             return _reach(shards, missed)
 
     async def _install(
@@ -90,7 +90,7 @@ class AdminService(AdminServicer):
         calls = []
         for shard, response in staged.items():
             request = pb.InstallWeightsRequest(ticket=response.ticket, update_number=number)
-            calls.append(_from(shard, shard.staging.InstallWeights(request, metadata=metadata)))
+            calls.append(_reply_of(shard, shard.staging.InstallWeights(request, metadata=metadata)))
 
         installed = {}
         errors = []
@@ -106,11 +106,13 @@ class AdminService(AdminServicer):
         await self._until_reported(list(installed), lambda shard: shard.update_number >= number)
         return installed
 
-    async def _until_reported(self, shards: list[Shard], shows: Callable[[Shard], bool]) -> None:
+    async def _until_reported(
+        self, shards: list[Shard], is_reported: Callable[[Shard], bool]
+    ) -> None:
         """Waits for the shards' reports, so that the caller's next request meets the new state."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self._report_timeout):
-                while not all(shows(shard) and not shard.is_paused for shard in shards):
+                while not all(is_reported(shard) and not shard.is_paused for shard in shards):
                     await self._pool.changed(POLL_SECONDS)
 
     def _shards_for(self, name: str, is_for_one_model: bool) -> tuple[list[Shard], list[Shard]]:
@@ -148,7 +150,7 @@ async def _stage(
     for rank, shard in enumerate(shards, start=1):
         request = pb.StageWeightsRequest(update=update, rank=rank, world_size=len(shards) + 1)
         call: Any = shard.staging.StageWeights(request, metadata=metadata)
-        read = asyncio.ensure_future(_from(shard, call.read()))
+        read = asyncio.ensure_future(_reply_of(shard, call.read()))
         staging.callback(call.cancel)
         staging.callback(read.cancel)
         reads.append(read)
@@ -159,7 +161,7 @@ async def _stage(
     return dict(zip(shards, responses, strict=True))
 
 
-async def _from(shard: Shard, reply: Awaitable[T]) -> T:
+async def _reply_of(shard: Shard, reply: Awaitable[T]) -> T:
     """A shard's reply, or an error that names the shard."""
     try:
         with translating_errors():

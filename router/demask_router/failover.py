@@ -89,7 +89,10 @@ class Failover:
                 self._full.clear()
                 continue
             if not ready and self._is_behind_a_pause():
-                # It lasts as long as the answers that are running, so --shard-wait does not count.
+                # No shard may await a call that awaits another, or two pauses could deadlock.
+                for shard in self._pool.catalog.shards_of(self._model):
+                    shard.stop_awaiting(self._call)
+                # A pause lasts as long as the running answers, so --shard-wait does not count.
                 await self._pool.changed(RETRY_FULL_SECONDS)
                 self._give_up_at = self.deadline.wait_until(self._options.shard_wait)
                 self._full.clear()
@@ -120,8 +123,7 @@ class Failover:
             raise error
         # These hold until its next report says otherwise.
         shard.ready = False
-        if shard.awaited_calls:
-            shard.awaited_calls.discard(self._call)
+        shard.stop_awaiting(self._call)
         if error.code == Code.FAILED_PRECONDITION:
             return False
 

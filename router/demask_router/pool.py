@@ -92,13 +92,13 @@ class ShardPool:
                         async for ready in reports:
                             if shard.retired and not shard.requests:
                                 break
-                            may_pause = shard.awaits_release and self._has_let_go_of(shard)
+                            self._note_awaited_calls(shard)
                             logged = await self._set_state(shard, _problem(shard, ready), logged)
-                            if may_pause:
-                                break
-                    # Only a pause ends the reports, and it may have been too short to show.
-                    shard.is_paused |= shard.ready
-                    shard.ready = False
+                            if shard.awaits_release and not shard.awaited_calls:
+                                break  # Closing the reports releases our hold on its weights.
+                    if shard.ready:  # It counts as paused until its next report, so calls wait.
+                        shard.is_paused = True
+                        shard.ready = False
                     await asyncio.sleep(REWATCH_SECONDS)
                     continue
                 except DemaskError as error:
@@ -106,7 +106,7 @@ class ShardPool:
                 except Exception as error:
                     # One cause is a tokenizer that this router's libraries cannot read.
                     problem = repr(error)
-                self._discount(shard)
+                self._mark_unreachable(shard)
                 logged = await self._set_state(shard, problem, logged)
                 await asyncio.sleep(RETRY_SECONDS)
             await self._report_readiness()
@@ -115,16 +115,18 @@ class ShardPool:
             del self._watchers[shard]
             await shard.close()
 
-    def _has_let_go_of(self, shard: Shard) -> bool:
-        """Whether all calls have ended that were using its weights when it paused."""
+    def _note_awaited_calls(self, shard: Shard) -> None:
+        """A pause awaits the calls that were using the shard's weights when we learned of it."""
+        if not shard.awaits_release:
+            shard.awaited_calls = None
+            return
         in_progress = {call for call in self.calls if call.model is shard.model}
         if shard.awaited_calls is None:
             shard.awaited_calls = in_progress
         shard.awaited_calls &= in_progress
-        return not shard.awaited_calls
 
-    def _discount(self, shard: Shard) -> None:
-        """For a shard that cannot be reached. Its update outlasts a short break."""
+    def _mark_unreachable(self, shard: Shard) -> None:
+        """Its update goes on counting for --shard-timeout, since the break may be short."""
         shard.is_paused = shard.is_asleep = False
         if shard.update_number and time.monotonic() - shard.last_heard > self._timeout:
             shard.update_number = 0

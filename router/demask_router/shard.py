@@ -60,6 +60,10 @@ class Shard:
         """Such a call can still use the shard."""
         return call in (self.awaited_calls or ())
 
+    def stop_awaiting(self, call: Call) -> None:
+        if self.awaited_calls:
+            self.awaited_calls.discard(call)
+
     @property
     def requests(self) -> int:
         return len(self._calls)

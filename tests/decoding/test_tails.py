@@ -8,10 +8,12 @@ from tests.support.checkpoints import MASK, random_prompt
 from tests.support.engines import make_engine, request, run
 from tests.support.ways import OWN_WAYS
 
+WAYS = OWN_WAYS | {"full attention": ("llada", {"rule": "threshold", "block_length": 8})}
 
-@pytest.mark.parametrize("way", OWN_WAYS)
+
+@pytest.mark.parametrize("way", WAYS)
 def test_a_tail_has_no_masks_and_changes_no_token_of_the_answer(way):
-    name, settings = OWN_WAYS[way]
+    name, settings = WAYS[way]
     driver = make_engine(name)
     asked = request(random_prompt(9), 16, logprobs=True, temperature=1.0, **settings)
     [whole] = run(driver, [asked])

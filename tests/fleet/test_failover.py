@@ -290,3 +290,15 @@ def test_asking_for_a_profile_does_not_excuse_a_hung_step(tmp_path):
         with stack.shard.engine_frozen():
             assert run_demask("profile", address=stack.shard.address).returncode == 1
         assert stack.shard.process.wait(30) == 1
+
+
+def test_a_score_moves_from_a_killed_shard():
+    with Stack(2, **reference_flags("llada2")) as stack, ThreadPoolExecutor() as threads:
+        expected = stack.client.score(PROMPT, random_prompt(20))
+        with ExitStack() as freezing:
+            for shard in stack.shards:
+                freezing.enter_context(shard.engine_frozen())
+            scoring = threads.submit(stack.client.score, PROMPT, random_prompt(20))
+            wait_until(lambda: any(shard.load().work for shard in stack.shards))
+            next(shard for shard in stack.shards if shard.load().work).process.kill()
+        assert scoring.result().token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-4)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from demask_common.errors import StartupError
 from demask_shard.engine.model_setup import load_model, open_checkpoint
@@ -79,11 +80,19 @@ def test_an_adapter_that_cannot_be_merged_is_refused(tmp_path, shapes, config, c
         load(DATA / "sdar", adapter=str(adapter))
 
 
-def test_a_tied_head_is_not_changed_through_the_embedding(tmp_path):
+@pytest.mark.parametrize("module", ["model.embed_tokens", "lm_head"])
+@pytest.mark.parametrize("is_trained_whole", [False, True])
+def test_one_of_a_tied_pair_is_never_changed_with_the_other(tmp_path, module, is_trained_whole):
     folder = llama_checkpoint(tmp_path)
     config = json.loads((folder / "config.json").read_text())
     shape = (config["vocab_size"], config["hidden_size"])
-    adapter = save_adapter(tmp_path / "adapter", {"model.embed_tokens": shape})
+    adapter = save_adapter(tmp_path / "adapter", {module: shape})
+    if is_trained_whole:
+        whole = {f"base_model.model.{module}.weight": torch.ones(shape)}
+        save_file(whole, adapter / "adapter_model.safetensors")
+    if (module, is_trained_whole) == ("lm_head", True):
+        assert not load(folder, adapter=str(adapter)).model.config.tied_head
+        return
     with pytest.raises(StartupError, match="ties its head"):
         load(folder, adapter=str(adapter))
 

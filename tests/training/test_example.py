@@ -9,7 +9,7 @@ from examples.rl.train import Problem, learn, sample_group
 from tests.support.servers import user
 
 # The prompt ends so near a block's end that the answer takes two blocks.
-PROBLEM = Problem(user("Order 42, 7, 93, 15, 61, 28, 70, 3, 55"), answer="")
+PROBLEM = Problem(user("Order 42, 7, 93, 15, 61, 28"), answer="")
 
 
 def test_the_trainer_replays_the_servers_logprobs_and_learns_from_them(demo):

@@ -1,11 +1,13 @@
 """The admin service, through a router with two shards."""
 
+import json
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from urllib.request import ProxyHandler, Request, build_opener
 
 import grpc
-import httpx
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -177,6 +179,16 @@ def test_a_trainer_that_dies_in_mid_transfer_leaves_the_old_weights(
     assert_same(served_answers(stack.client), expected["a"])
 
 
+def test_a_timeout_holds_while_the_trainer_waits_in_gloo(stack, admin, folders, monkeypatch):
+    is_over = threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr("demask.broadcast.Sender._send", lambda *_: is_over.wait())
+        error = refusal_of(admin.update_weights, tensors_in(folders["b"]), timeout=0.5)
+        is_over.set()
+    assert error.code == grpc.StatusCode.DEADLINE_EXCEEDED
+    assert admin.update_weights(tensors_in(folders["a"]), version="a").version == "a"
+
+
 def test_an_update_can_be_bare_tensors_or_an_adapter(stack, admin, folders, expected, tmp_path):
     (tmp_path / "bare").mkdir()
     tensors = tensors_in(folders["b"])
@@ -278,7 +290,9 @@ def test_every_http_reply_names_its_version():
         admin.update_weights(DEMO_MODEL, version="step-1")
         for route, body in bodies.items():
             url = f"{server.http_url.removesuffix('/v1')}/v1/{route}"
-            assert httpx.post(url, json=body, trust_env=False).json()["weights_version"] == "step-1"
+            request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+            with build_opener(ProxyHandler({})).open(request) as reply:
+                assert json.load(reply)["weights_version"] == "step-1"
 
 
 def test_dinfers_class_reaches_the_engines_options_and_the_admin_service(folders, tmp_path):
@@ -310,3 +324,24 @@ def test_dinfers_class_reaches_the_engines_options_and_the_admin_service(folders
         assert_same(served_answers(client), fresh_answers(NAME, adapter=str(adapter)))
         admin.update_weights(folders["a"])
         assert_same(served_answers(client), fresh_answers(folders["a"]))
+
+
+def test_a_group_keeps_its_weights_through_a_pause_that_is_given_up(
+    stack, admin, folders, expected
+):
+    admin.update_weights(folders["a"], version="a")
+    shard = stack.shard
+    options = OPTIONS | {"ignore_eos": True, "shard": shard.address}
+    with ThreadPoolExecutor() as threads:
+        with shard.engine_frozen():
+            # Most of its answers are not on the shard yet, whose queue is full.
+            group = threads.submit(stack.client.generate_group, PROMPTS[0], n=12, **options)
+            wait_until(lambda: shard.load().work)
+            sleeping = threads.submit(refusal_of, admin.sleep, timeout=3)
+            wait_until(lambda: shard.load().paused or sleeping.done())
+            updating = threads.submit(admin.update_weights, folders["b"], version="b")
+            sleeping.result()
+            wait_until(lambda: shard.load().paused)
+        updating.result()
+    assert_same(contents(group.result()), [expected["a"][0]] * 12)
+    assert_same(served_answers(stack.client), expected["b"])

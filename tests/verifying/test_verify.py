@@ -135,6 +135,8 @@ def test_two_runs_are_compared_through_a_dump(tmp_path):
     changed = verified(reference_flags("sdar") | {"model": str(folder)}, compare=dump)
     assert (changed.agrees, changed.differing) == (False, ["layer 1"])
 
+    with pytest.raises(StartupError, match="would overwrite"):
+        verified(reference_flags("sdar"), compare=dump, dump=dump)
     for flags, file, complaint in [
         (reference_flags("llada2"), dump, "another shape"),
         (reference_flags("sdar") | {"mask_id": 509}, dump, "other prompts"),

@@ -41,6 +41,7 @@ class Model(ABC):
         self, config: ModelConfig, specs: Sequence[LayerSpec], mask_id: int | None, backend: Backend
     ) -> None:
         self.config = config
+        self.specs = specs
         self.backend = backend
         shapes = {spec.attention for spec in specs}
         tables = {shape: position_tables(shape, backend.device) for shape in shapes}

@@ -15,7 +15,7 @@ class Gate:
     """
 
     def __init__(self, has_requests: Callable[[], bool]) -> None:
-        self.is_paused = False
+        self.is_paused = False  # It turns true while holders may still send requests.
         self.is_asleep = False
         self.pauses_ended = 0
         self._has_requests = has_requests
@@ -23,12 +23,12 @@ class Gate:
         self._turn = asyncio.Lock()
 
     @property
-    def is_closed(self) -> bool:
+    def refuses_requests(self) -> bool:
         return self.is_asleep or (self.is_paused and not self._holders)
 
     @contextmanager
     def holding(self, is_wanted: bool) -> Iterator[bool]:
-        """Gives whether it holds the weights. During a pause, that is too late."""
+        """Yields whether the hold was granted. None is granted during a pause."""
         holds = is_wanted and not self.is_paused
         self._holders += holds
         try:

@@ -114,7 +114,8 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         if wants_to_hold and request.update_number != self._update_number:
             return
         with gate.holding(wants_to_hold) as holds:
-            while gate.pauses_ended == pauses_ended:
+            # A pause that ends under a hold was given up, so it has changed nothing.
+            while holds or gate.pauses_ended == pauses_ended:
                 is_up = bool(self.loaded) and not self.draining
                 report = pb.WatchLoadResponse(
                     ready=is_up and not (gate.is_paused or gate.is_asleep),
@@ -140,7 +141,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                         "the shard serves another model",
                         Reason.OTHER_MODEL,
                     )
-                if self.gate.is_closed:
+                if self.gate.refuses_requests:
                     message = f"the shard is {'asleep' if self.gate.is_asleep else 'paused'}"
                     raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, message, Reason.PAUSED)
                 refuse_unknown_fields(request)

@@ -15,7 +15,7 @@ import torch
 from demask.errors import DemaskError, Reason
 from demask_common.errors import StartupError
 from demask_common.logs import configure_logging
-from demask_shard.server.link import BlockingLink, Stage, Staged, StagerSetup
+from demask_shard.server.link import BlockingLink, Done, Stage, Staged, StagerSetup
 from demask_shard.updating.checking import check_update_file
 from demask_shard.updating.served import Served
 from demask_shard.updating.transfer import copy_folder, receive_tensors
@@ -29,6 +29,7 @@ def main(descriptor: int) -> None:
         configure_logging("shard", setup.logs)
         served: Served = pickle.loads(setup.served)
         gc.freeze()  # An update makes many objects, and each collection would visit torch's too.
+        link.send(Done())
         while True:
             try:
                 link.send(stage(link.receive(), served))

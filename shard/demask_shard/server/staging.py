@@ -1,6 +1,7 @@
 """Updates between their arrival and their installation, as the front process keeps them."""
 
 import asyncio
+import logging
 import os
 import secrets
 import threading
@@ -13,6 +14,8 @@ from demask.v1 import admin_pb2 as pb
 from demask_common.errors import FatalError
 from demask_shard.server.launch import LinkedProcess
 from demask_shard.server.link import Stage, Staged, StagerSetup
+
+log = logging.getLogger(__name__)
 
 STAGER = "demask_shard.server.stager"
 
@@ -56,23 +59,20 @@ class Stager:
 
     def __init__(self) -> None:
         self._process: LinkedProcess | None = None
+        self._starting: asyncio.Task[None] | None = None
 
     async def stage(
         self, request: pb.StageWeightsRequest, file: MemoryFile, setup: StagerSetup
     ) -> StagedUpdate:
         try:
             process = await self._live_process(setup)
-            process.send(Stage(request, file.path))
-            result: Staged | DemaskError = await process.receive()
+            result = await self._exchange(process, Stage(request, file.path))
         except FatalError as error:
             self.kill()
-            message = f"{error}, and the old weights go on serving; is there enough memory?"
+            message = f"{error}, and the old weights go on serving; see the shard's log"
             raise DemaskError(
                 grpc.StatusCode.UNAVAILABLE, message, Reason.TRANSFER_FAILED
             ) from None
-        except asyncio.CancelledError:
-            self.kill()  # Nothing else would stop a transfer.
-            raise
         if isinstance(result, DemaskError):
             raise result
         return StagedUpdate(file, result, request.update.version)
@@ -83,10 +83,28 @@ class Stager:
             self._process.process.wait()
             self._process = None
 
+    async def _exchange(self, process: LinkedProcess, order: Stage) -> Staged | DemaskError:
+        process.send(order)
+        try:
+            result: Staged | DemaskError = await process.receive()
+            return result
+        except asyncio.CancelledError:
+            log.warning("an update was given up before it had been checked")
+            self.kill()  # Nothing else would stop a transfer.
+            raise
+
     async def _live_process(self, setup: StagerSetup) -> LinkedProcess:
         if self._process is None or self._process.process.poll() is not None:
             self.kill()
             self._process = LinkedProcess("the process that reads updates", STAGER, os.environ)
-            await self._process.connect()
-            self._process.send(setup)
+            self._starting = asyncio.create_task(_start(self._process, setup))
+        assert self._starting
+        # A start outlives its caller, or calls with short timeouts would never see one finish.
+        await asyncio.shield(self._starting)
         return self._process
+
+
+async def _start(process: LinkedProcess, setup: StagerSetup) -> None:
+    await process.connect()
+    process.send(setup)
+    await process.receive()

@@ -72,6 +72,8 @@ def _open(update: pb.UpdateWeightsRequest, served: Served) -> tuple[Checkpoint, 
     if not update.folder:
         return copy(served.checkpoint), adapter
     folder = Path(update.folder)
+    if folder.is_file():
+        raise StartupError(f"{folder} is a file; give the folder that holds it")
     if not folder.is_dir():
         raise StartupError(f"the shard sees no folder {folder}")
 

@@ -14,7 +14,7 @@ from demask_shard.models.layers.backend import Backend
 # errors that were measured against these.
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2, "fp8": 0.2}
 MEDIAN_SHARE = 1 / 3  # of a tolerance, which the typical token may use
-# Rounding may give this share of tokens other experts, in ways that other tries do not find again.
+# This share of tokens may exceed the bound, because rounding changed their experts.
 REROUTED_SHARE = 0.02
 WHOLE_MODEL_FACTOR = 3  # A generation's errors have added up over all layers.
 
@@ -67,7 +67,7 @@ class Difference(NamedTuple):
         )
 
 
-class Choices(NamedTuple):
+class Predictions(NamedTuple):
     """What the engine made of some rows: each one's likeliest token, and its log-probability."""
 
     token_ids: Tensor
@@ -75,7 +75,7 @@ class Choices(NamedTuple):
 
 
 class Agreement(NamedTuple):
-    """Between the engine's choices in a generation and the reference's logits for the same rows."""
+    """Between the engine's predictions and the reference's logits for the same rows."""
 
     rows: int
     same_tokens: int
@@ -88,17 +88,19 @@ class Agreement(NamedTuple):
 
     @classmethod
     def of(
-        cls, steps: Iterable[tuple[Choices, Tensor]], mask_id: int, precision: str
+        cls, steps: Iterable[tuple[Predictions, Tensor]], mask_id: int, precision: str
     ) -> "Agreement":
         """Errors are in standard deviations of a row's logits, since models differ in scale."""
         errors, regrets = [], []
-        for choices, logits in steps:
+        for predictions, logits in steps:
             logprobs = logits.log_softmax(-1)
-            chosen = logprobs.gather(1, choices.token_ids.long()[:, None])[:, 0]
+            chosen = logprobs.gather(1, predictions.token_ids.long()[:, None])[:, 0]
             if mask_id >= 0:
                 logprobs[:, mask_id] = -math.inf  # It is never chosen.
             regret = logprobs.amax(-1) - chosen
-            errors.append(torch.maximum(regret, (choices.logprobs - chosen).abs()) / logits.std(-1))
+            errors.append(
+                torch.maximum(regret, (predictions.logprobs - chosen).abs()) / logits.std(-1)
+            )
             regrets.append(regret)
         # In 16 bits, many tokens meet other experts somewhere, so only the typical row counts.
         quantile = 0.95 if precision == "float32" else 0.5

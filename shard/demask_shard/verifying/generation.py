@@ -16,14 +16,14 @@ from demask_shard.running.runner import Runner
 from demask_shard.scheduling.messages import Request, Update
 from demask_shard.step.pages import PAGE_SIZE
 from demask_shard.step.rows import COLUMN, HeadInputs, Summaries
-from demask_shard.verifying.differences import Choices
+from demask_shard.verifying.differences import Predictions
 
 
 class Step(NamedTuple):
     inputs: HostInputs
     kept: Tensor | None  # the cache's expected embeddings before the step, if it reads any
     rows: Tensor  # their places among the step's tokens
-    choices: Choices
+    predictions: Predictions
 
 
 @dataclass
@@ -64,9 +64,9 @@ class RecordingRunner(Runner):
             [np.empty((0, 3), np.float32), *(each[:, columns] for each in waves)]
         )
         token_ids, logits, log_norms = torch.from_numpy(summaries).T
-        choices = Choices(token_ids.long(), logits - log_norms)
+        predictions = Predictions(token_ids.long(), logits - log_norms)
         rows = torch.tensor(self._rows, dtype=torch.long)
-        self.steps.append(Step(self._inputs, self._kept, rows, choices))
+        self.steps.append(Step(self._inputs, self._kept, rows, predictions))
         yield from waves
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from demask_shard.models.config import MoeConfig
 from demask_shard.models.model import Model
 from demask_shard.running.staging import to_device
 from demask_shard.step.segments import StepInputs
@@ -80,7 +81,8 @@ class LayerRunner:
         tolerance = max(tolerance, min(2 * spread / MEDIAN_SHARE, MOST_WIDENING * tolerance))
 
         # Where two experts nearly tie, rounding decides between them, so a token's best try counts.
-        has_experts = bool(self._model.expert_layers)
+        model = self._model
+        has_experts = model.config.gemma or isinstance(model.specs[number].mlp, MoeConfig)
         for _ in range(TRIES if has_experts else 0):
             if errors.max() <= tolerance or errors.median() > tolerance:
                 break

@@ -25,7 +25,7 @@ from demask_shard.running.packing import HostInputs
 from demask_shard.running.parking import WeightMemory
 from demask_shard.running.staging import to_device
 from demask_shard.step.segments import StepInputs
-from demask_shard.verifying.differences import Choices
+from demask_shard.verifying.differences import Predictions
 from demask_shard.verifying.generation import Generation
 from demask_shard.verifying.samples import Sample
 from demask_shard.verifying.stages import EMBEDDING, LOGITS, Stages, layer_name
@@ -66,8 +66,8 @@ class PlainReference:
         return Stages(sample, outputs)
 
     @torch.no_grad()
-    def replay(self, generation: Generation) -> Iterator[tuple[Choices, Tensor]]:
-        """Yields the engine's choices in each step, and our logits for the same rows.
+    def replay(self, generation: Generation) -> Iterator[tuple[Predictions, Tensor]]:
+        """Yields the engine's predictions in each step, and our logits for the same rows.
 
         All steps pass a layer before the next is read. That works since their inputs are known.
         """
@@ -87,7 +87,7 @@ class PlainReference:
         for step, final in zip(steps, states, strict=True):
             if len(step.rows):
                 logits = model.logits(final[step.rows])
-                yield step.choices, cap * (logits / cap).tanh() if cap else logits
+                yield step.predictions, cap * (logits / cap).tanh() if cap else logits
 
     def _each_layer(self) -> Iterator[int]:
         """Yields each layer's number while its matrices are loaded."""

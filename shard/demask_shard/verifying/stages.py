@@ -27,9 +27,11 @@ class Stages:
     outputs: dict[str, Tensor]
     precision: str = "float32"  # a key of TOLERANCES
     answers: list[list[int]] = field(default_factory=list)
+    max_tokens: int = 0  # the limit of those answers
 
     def write(self, path: Path) -> None:
-        details = {**self.sample._asdict(), "precision": self.precision, "answers": self.answers}
+        details = self.sample._asdict()
+        details |= {name: getattr(self, name) for name in ("precision", "answers", "max_tokens")}
         metadata = {"format": FORMAT, "details": json.dumps(details)}
         try:
             path.write_bytes(save(self.outputs, metadata))
@@ -47,5 +49,5 @@ class Stages:
         except (OSError, SafetensorError) as error:
             raise StartupError(f"cannot read {path}: {error}") from None
         details = json.loads(metadata["details"])
-        sample = Sample(details["texts"], details["is_causal"])
-        return cls(sample, outputs, details["precision"], details["answers"])
+        sample = Sample(details.pop("texts"), details.pop("is_causal"))
+        return cls(sample, outputs, **details)

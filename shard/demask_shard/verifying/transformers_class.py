@@ -12,7 +12,7 @@ from demask_common.errors import StartupError
 from demask_shard.models.loading.checkpoint import Checkpoint
 from demask_shard.scheduling.messages import Update
 from demask_shard.server.options import ShardOptions
-from demask_shard.verifying.differences import Choices
+from demask_shard.verifying.differences import Predictions
 from demask_shard.verifying.samples import Sample
 from demask_shard.verifying.stages import EMBEDDING, LOGITS, Stages, layer_name
 
@@ -60,12 +60,12 @@ class TransformersReference:
 
     def replay(
         self, prompts: Sequence[list[int]], answers: Sequence[Update]
-    ) -> Iterator[tuple[Choices, Tensor]]:
+    ) -> Iterator[tuple[Predictions, Tensor]]:
         """For a causal model: each answer's tokens, and our logits for their positions."""
         for prompt, answer in zip(prompts, answers, strict=True):
             logits = self._outputs_on(prompt + answer.token_ids, is_causal=True)[LOGITS]
-            choices = Choices(torch.tensor(answer.token_ids), torch.tensor(answer.logprobs))
-            yield choices, logits[len(prompt) - 1 : -1]
+            predictions = Predictions(torch.tensor(answer.token_ids), torch.tensor(answer.logprobs))
+            yield predictions, logits[len(prompt) - 1 : -1]
 
     @torch.no_grad()
     def _outputs_on(self, text: list[int], is_causal: bool) -> dict[str, Tensor]:

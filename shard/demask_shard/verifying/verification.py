@@ -61,14 +61,15 @@ class Verification:
         outcome = run_trial(self._config, trial)
         answers = [answer.token_ids for answer in outcome.generation.answers]
         if options.dump and outcome.stages:
-            replace(outcome.stages, answers=answers).write(Path(options.dump))
+            stages = replace(outcome.stages, answers=answers, max_tokens=options.max_tokens)
+            stages.write(Path(options.dump))
 
         against = options.compare or ("transformers" if self._transformers else "the plain path")
         self._say(f"{self._model.name} in {outcome.precision}, against {against}:\n")
         checks = [self._layers_agree(outcome), self._generations_agree(outcome)]
         if options.compare:
             checks.append(self._answers_agree(answers, reference, outcome.precision))
-        self._say("\nThe engine agrees." if all(checks) else "\nThe engine DIFFERS.")
+        self._say(f"\nThis run {'agrees with' if all(checks) else 'DIFFERS from'} {against}.")
         return all(checks)
 
     def _reference_stages(self, sample: Sample) -> Stages:
@@ -115,10 +116,9 @@ class Verification:
 
     def _answers_agree(self, answers: list[list[int]], other: Stages, precision: str) -> bool:
         """Only float32 promises the same tokens on another machine. The shorter limit counts."""
-        same = 0
-        for ours, theirs in zip(answers, other.answers, strict=True):
-            length = min(len(ours), len(theirs))
-            same += ours[:length] == theirs[:length]
+        limit = min(self._options.max_tokens, other.max_tokens)
+        pairs = zip(answers, other.answers, strict=True)
+        same = sum(ours[:limit] == theirs[:limit] for ours, theirs in pairs)
         self._say(f"{same} of {len(answers)} answers equal the other run's.")
         return same == len(answers) or {precision, other.precision} != {"float32"}
 
@@ -130,5 +130,11 @@ def _check_options(config: ShardConfig, options: VerifyOptions) -> None:
         raise StartupError("--compare takes the place of --reference; give one of them")
     if config.options.trust_remote_code and options.reference != "transformers":
         raise StartupError("--trust-remote-code applies only to --reference transformers")
+    if (
+        options.dump
+        and options.compare
+        and Path(options.dump).resolve() == Path(options.compare).resolve()
+    ):
+        raise StartupError("--dump would overwrite the file of --compare")
     if options.dump and not Path(options.dump).absolute().parent.is_dir():
         raise StartupError(f"cannot write {options.dump}: its folder does not exist")

@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 DOWN_MATRIX = re.compile(r"(.+)\.(lora_A\.weight|lora_embedding_A)")
+AFTER_MODULE = re.compile(r"(\.base_layer)?\.weight$|\.lora_.*")
 UNSUPPORTED = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "layer_replication"),
     *("alora_invocation_tokens", "trainable_token_indices", "target_parameters", "arrow_config"),
@@ -57,6 +59,8 @@ class MergedMatrix:
 class LoraAdapter:
     def __init__(self, folder: str | Path) -> None:
         self._folder = Path(folder).expanduser()
+        if not self._folder.is_dir():
+            raise StartupError(f"there is no adapter folder {folder}", flags=["--adapter"])
         for name in (CONFIG_FILE, WEIGHTS_FILE):
             if not (self._folder / name).is_file():
                 raise StartupError(
@@ -89,6 +93,9 @@ class LoraAdapter:
         for name in [name for name in unread if "lora_" not in name]:
             tensors[name.replace(".base_layer.", ".")] = unread.pop(name)
 
+        changed = {f"{AFTER_MODULE.sub('', name)}.weight" for name in self._tensors}
+        _check_tied_head(checkpoint, tensors, changed)
+
         for match in filter(None, map(DOWN_MATRIX.fullmatch, list(unread))):
             module, suffix = match.groups()
             down = self._take_matrix(unread, match[0])
@@ -101,7 +108,6 @@ class LoraAdapter:
             tensors[name] = MergedMatrix(tensors[name], down, up, scale, dtype).as_saved()
         if unread:
             raise StartupError(f"the adapter's tensor {min(unread)} is not supported")
-        _check_tied_head(checkpoint, base, tensors)
         return tensors
 
     def _take_matrix(self, unread: dict[str, SavedTensor], name: str) -> Tensor:
@@ -141,11 +147,16 @@ def _check_fit(name: str, base: SavedTensor | None, down: Tensor, up: Tensor) ->
 
 
 def _check_tied_head(
-    checkpoint: Checkpoint, base: dict[str, SavedTensor], merged: dict[str, SavedTensor]
+    checkpoint: Checkpoint, tensors: dict[str, SavedTensor], changed: Container[str]
 ) -> None:
-    """In training, a LoRA on the embedding leaves a tied head as it was. Merging would not."""
+    """In training, PEFT changes one of a tied pair alone. Merging would change both."""
     if not checkpoint.config.tied_head:
         return
-    name = checkpoint.family.layout(checkpoint.config, base).embedding.name
-    if name in merged and isinstance(merged[name].file, MergedMatrix):
-        raise StartupError(f"the adapter changes {name}, to which this model ties its head")
+    layout = checkpoint.family.layout(replace(checkpoint.config, tied_head=False), tensors)
+    pair = (layout.embedding.name, layout.head.name)
+    is_stored_once = not all(name in tensors for name in pair)
+    for name in pair:
+        if name in changed and is_stored_once:
+            raise StartupError(
+                f"the adapter changes {name}, and this model ties its head to its embedding"
+            )

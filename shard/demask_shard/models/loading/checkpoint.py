@@ -33,7 +33,8 @@ SMALL_FILES = [
 ]  # fmt: skip
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
 MERGE_ADVICE = (
-    "merge it with --model BASE --adapter FOLDER, or beforehand with PEFT's merge_and_unload()"
+    "merge it with PEFT's merge_and_unload(), or give its folder apart from the base model, "
+    "as --adapter or as an update's adapter"
 )
 
 
