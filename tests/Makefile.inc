@@ -4,7 +4,7 @@ GRPCURL := .tools/grpcurl
 CPP_PACKAGES := g++ pkgconf libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
 APT_INSTALL := apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends
 
-.PHONY: test-clients test-compat test-faults test-languages test-installs test-lm-eval
+.PHONY: test-clients test-compat test-faults test-hosts test-languages test-installs test-lm-eval
 
 test-clients: .venv/installed-dev .venv-clients/installed  ## Agent frameworks and guidellm, in an environment of their own.
 	$(BIN)/pytest tests/clients
@@ -16,6 +16,10 @@ test-compat: .venv/installed-dev  ## Today's code against each release. It needs
 test-faults: .venv/installed-dev  ## 10,000 streams through an upgrade and many faults. It needs the git history.
 	command -v git >/dev/null || { $(APT_INSTALL) git; }
 	$(BIN)/pytest tests/faults
+
+test-hosts: .venv/installed-dev  ## A shard over two network namespaces, with hosts that die and a link that is cut.
+	command -v ip >/dev/null || { $(APT_INSTALL) iproute2; }
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest tests/hosts'
 
 test-languages: .venv/installed-dev $(GRPCURL)/bin/grpcurl  ## The commands of examples/README.md, on a live server.
 	dpkg -s $(CPP_PACKAGES) >/dev/null 2>&1 || { $(APT_INSTALL) $(CPP_PACKAGES); }

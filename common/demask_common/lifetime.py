@@ -17,10 +17,16 @@ class Lifetime:
         self.stopping = asyncio.Event()
         self._hurrying = asyncio.Event()
         self._reload_asked = asyncio.Event()
+        self._has_had_sigterm = False
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, self._reload_asked.set)
-        loop.add_signal_handler(signal.SIGTERM, lambda: self.stop(drain=not self.stopping.is_set()))
+        loop.add_signal_handler(signal.SIGTERM, self._on_sigterm)
         loop.add_signal_handler(signal.SIGINT, self.stop)
+
+    def _on_sigterm(self) -> None:
+        """Another node may have begun the drain already, which is no reason to hurry."""
+        self.stop(drain=not self._has_had_sigterm)
+        self._has_had_sigterm = True
 
     def stop(self, drain: bool = False) -> None:
         self.stopping.set()

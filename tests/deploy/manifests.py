@@ -10,6 +10,8 @@ ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools/kubernetes/bin"
 K8S = ROOT / "deploy/k8s"
 OVERLAYS = sorted(folder.name for folder in (K8S / "overlays").iterdir())
+TWO_NODES = "llada2-flash-two-nodes"
+ON_ONE_NODE = [name for name in OVERLAYS if name != TWO_NODES]
 DNS_CACHE_SECONDS = 30  # the `ttl` and `cache` of Kubernetes' default CoreDNS configuration
 
 
@@ -31,6 +33,9 @@ class Manifests:
         return found
 
     def pod(self, role):
+        if role == "shard" and any(item["kind"] == "LeaderWorkerSet" for item in self.objects):
+            group = self.get("LeaderWorkerSet", "demask-shard")
+            return group["spec"]["leaderWorkerTemplate"]["workerTemplate"]
         return self.get({"router": "Deployment", "shard": "StatefulSet"}[role], f"demask-{role}")[
             "spec"
         ]["template"]
@@ -51,7 +56,7 @@ class Manifests:
         for entry in container.get("env", []):
             if "value" in entry:
                 variables[entry["name"]] = entry["value"]
-            else:
+            elif "fieldRef" not in entry["valueFrom"]:
                 assert entry["valueFrom"]["secretKeyRef"]["optional"]
         return variables
 

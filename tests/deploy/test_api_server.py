@@ -8,13 +8,15 @@ import os
 import secrets
 import subprocess
 from contextlib import ExitStack
+from copy import deepcopy
 
 import pytest
 import trustme
 import yaml
 
-from tests.deploy.manifests import K8S, OVERLAYS, TOOLS, overlay
+from tests.deploy.manifests import K8S, ON_ONE_NODE, TOOLS, TWO_NODES, overlay
 from tests.support.certificates import issue
+from tests.support.checkpoints import PUBLISHED, needs_published
 from tests.support.servers import free_port, wait_until
 
 
@@ -97,7 +99,7 @@ def api(tmp_path_factory):
         yield api
 
 
-@pytest.mark.parametrize("path", ["base", *(f"overlays/{name}" for name in OVERLAYS)])
+@pytest.mark.parametrize("path", ["base", *(f"overlays/{name}" for name in ON_ONE_NODE)])
 def test_dry_run_passes_without_a_warning(api, path):
     assert "statefulset.apps/demask-shard" in api.kubectl(
         "apply", "--dry-run=server", "-k", K8S / path
@@ -122,7 +124,7 @@ def test_dry_run_catches_a_mistake(api, right, wrong, complaint):
 
 
 @pytest.mark.parametrize(
-    ("name", "tls"), [*((name, False) for name in OVERLAYS), ("llada2-flash", True)]
+    ("name", "tls"), [*((name, False) for name in ON_ONE_NODE), ("llada2-flash", True)]
 )
 def test_pods_are_admitted_and_selectors_find_the_right_ones(api, tmp_path, name, tls):
     namespace = f"{name}-with-tls" if tls else name
@@ -193,3 +195,38 @@ def test_a_shards_address_is_published_while_it_loads_and_while_it_stops(api, tm
     api.kubectl("patch", *pod, "--patch", json.dumps(held))
     api.kubectl("delete", *pod, "--wait=false")
     wait_until(lambda: conditions() == [{"ready": True, "serving": False, "terminating": True}])
+
+
+@needs_published
+def test_a_shard_on_two_nodes_is_accepted_and_routers_find_only_its_first(api):
+    api.kubectl("apply", "--server-side", "-f", PUBLISHED / "kubernetes/leaderworkersets.yaml")
+    wait_until(lambda: api.attempt("get", "leaderworkersets").returncode == 0)
+    accepted = api.kubectl("apply", "--dry-run=server", "-k", K8S / "overlays" / TWO_NODES)
+    assert "leaderworkerset.x-k8s.io/demask-shard" in accepted and "statefulset" not in accepted
+
+    # The controller does not run here, so the test makes pods as it would.
+    manifests = overlay(TWO_NODES)
+    group = manifests.get("LeaderWorkerSet", "demask-shard")["spec"]["leaderWorkerTemplate"]
+    assert str(group["size"]) == manifests.environment("shard")["DEMASK_NNODES"]
+    api.kubectl("create", "serviceaccount", "node", "--namespace=demask")
+    for index in range(group["size"]):
+        pod = deepcopy(group["workerTemplate"]) | {"apiVersion": "v1", "kind": "Pod"}
+        pod["metadata"] |= {"name": f"node-{index}", "namespace": "demask"}
+        pod["metadata"]["labels"] |= {
+            "leaderworkerset.sigs.k8s.io/name": "demask-shard",
+            "leaderworkerset.sigs.k8s.io/worker-index": str(index),
+        }
+        pod["spec"]["serviceAccountName"] = "node"
+        for claim in group["volumeClaimTemplates"]:
+            pod["spec"]["volumes"].append({"name": claim["metadata"]["name"], "emptyDir": {}})
+        api.kubectl("create", "-f-", stdin=yaml.safe_dump(pod))
+
+    def selected(labels):
+        selector = ",".join(map("=".join, labels.items()))
+        return api.kubectl("get", "pods", "--namespace=demask", "-oname", "-l", selector).split()
+
+    assert selected(manifests.get("Service", "demask-shards")["spec"]["selector"]) == ["pod/node-0"]
+    policy = manifests.get("NetworkPolicy", "demask-nodes")["spec"]
+    [[peer]] = [rule["from"] for rule in policy["ingress"]]
+    for selector in (policy["podSelector"], peer["podSelector"]):
+        assert selected(selector["matchLabels"]) == ["pod/node-0", "pod/node-1"]

@@ -10,7 +10,15 @@ import yaml
 from demask_launcher.cli import main
 from demask_router.discovery import LOOKUP_SECONDS
 from demask_shard.server.launch import SHARED_MEMORY_BYTES
-from tests.deploy.manifests import DNS_CACHE_SECONDS, K8S, OVERLAYS, ROOT, Manifests, overlay
+from tests.deploy.manifests import (
+    DNS_CACHE_SECONDS,
+    K8S,
+    OVERLAYS,
+    ROOT,
+    TWO_NODES,
+    Manifests,
+    overlay,
+)
 from tests.support.servers import DEMASK
 
 each_overlay = pytest.mark.parametrize("name", OVERLAYS)
@@ -52,7 +60,7 @@ def test_grace_period_fits_the_pause_and_the_drain(name, role):
     assert grace > pause + float(settings["DEMASK_DRAIN_TIMEOUT"])
 
 
-@pytest.mark.parametrize("name", ["llada2-mini", "llada2-flash"])
+@pytest.mark.parametrize("name", ["llada2-mini", "llada2-flash", TWO_NODES])
 def test_the_manual_pins_the_revision_that_an_overlay_leaves_at_main(name, tmp_path):
     assert overlay(name).environment("shard")["DEMASK_REVISION"] == "main"
     blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
@@ -69,6 +77,7 @@ def test_the_manual_pins_the_revision_that_an_overlay_leaves_at_main(name, tmp_p
 def test_a_shard_has_a_gpu_for_each_rank(name):
     settings = overlay(name).environment("shard")
     ranks = int(settings.get("DEMASK_TP", 1)) if settings["DEMASK_DEVICE"] == "cuda" else 0
+    ranks //= int(settings.get("DEMASK_NNODES", 1))
     assert overlay(name).container("shard")["resources"]["limits"].get("nvidia.com/gpu", 0) == ranks
 
 

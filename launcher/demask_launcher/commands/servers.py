@@ -26,7 +26,7 @@ from demask_router.options import RouterOptions, ShardAccess
 from demask_router.pool import ShardPool
 from demask_router.server import Membership, run_router
 from demask_shard.server.front import run_shard
-from demask_shard.server.options import ShardConfig, ShardOptions
+from demask_shard.server.options import NodeOptions, ShardConfig, ShardOptions
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def serve(**values: Any) -> None:
 
 
 @click.command()
-@flags(ShardOptions, ListenOptions, LogOptions, port=50052)
+@flags(ShardOptions, NodeOptions, ListenOptions, LogOptions, port=50052)
 @flags(Settings, unset=True)
 def shard(**values: Any) -> None:
     """Run one model replica, for routers to use.
@@ -79,7 +79,10 @@ def shard(**values: Any) -> None:
     """
     on_ready = _begin("shard", values)
     config = ShardConfig(
-        collect(ShardOptions, values), collect(LogOptions, values), given(Settings, values)
+        collect(ShardOptions, values),
+        collect(LogOptions, values),
+        given(Settings, values),
+        collect(NodeOptions, values),
     )
     uvloop.run(run_shard(collect(ListenOptions, values), config, on_ready))
 
@@ -150,7 +153,12 @@ def prepare_process(command: click.Command, arguments: list[str]) -> None:
 
 def _begin(role: str, values: dict[str, Any]) -> Callable[[str], None]:
     """Sets the process up, and returns what announces that it is ready."""
-    for name in ("DEMASK_API_KEY", "DEMASK_API_KEY_FILE", "DEMASK_TLS_CLIENT_CA"):
+    for name in (
+        "DEMASK_API_KEY",
+        "DEMASK_API_KEY_FILE",
+        "DEMASK_TLS_CLIENT_CA",
+        "DEMASK_DIST_KEY",
+    ):
         # Other empty variables count as unset, which here would open the door.
         if os.environ.get(name) == "":
             raise StartupError(f"{name} is set but empty")

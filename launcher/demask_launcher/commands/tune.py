@@ -23,6 +23,7 @@ def tune(**values: Any) -> None:
     from demask_shard.engine.device import count_gpus
     from demask_shard.engine.model_setup import explaining_out_of_memory
     from demask_shard.models.loading.checkpoint import Checkpoint
+    from demask_shard.parallel.group import Group
 
     if not count_gpus():
         raise StartupError("tuning needs a GPU, and PyTorch sees none")
@@ -36,4 +37,8 @@ def tune(**values: Any) -> None:
     if not checkpoint.config.moe:
         raise StartupError(f"{checkpoint.name} has no experts, and other products tune themselves")
     with explaining_out_of_memory(checkpoint):
-        tune_experts(checkpoint, choose_backend(checkpoint, options, rank=0), report=click.echo)
+        tune_experts(
+            checkpoint,
+            choose_backend(checkpoint, options, Group(size=options.tp)),
+            report=click.echo,
+        )

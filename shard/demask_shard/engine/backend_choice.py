@@ -13,9 +13,9 @@ from demask_shard.parallel.group import Group
 from demask_shard.parallel.split import Split
 
 
-def choose_backend(checkpoint: Checkpoint, options: EngineOptions, rank: int) -> Backend:
-    split = Split(rank, ranks=options.tp, expert_groups=options.ep)
-    device = _choose_device(options, rank)
+def choose_backend(checkpoint: Checkpoint, options: EngineOptions, group: Group) -> Backend:
+    split = Split(group.rank, ranks=options.tp, expert_groups=options.ep)
+    device = _choose_device(options, group)
     if options.dtype != "auto":
         dtype = getattr(torch, options.dtype)
     else:
@@ -34,7 +34,7 @@ def choose_backend(checkpoint: Checkpoint, options: EngineOptions, rank: int) ->
         dtype=dtype,
         kernels=kernels_for(device),
         split=split,
-        group=Group(rank, size=options.tp),
+        group=group,
         expert_format=expert_format,
     )
 
@@ -44,15 +44,16 @@ def wide_expert_format(options: EngineOptions) -> WeightFormat:
     return WeightFormat.PACKED if options.pack_weights else WeightFormat.PLAIN
 
 
-def _choose_device(options: EngineOptions, rank: int) -> torch.device:
+def _choose_device(options: EngineOptions, group: Group) -> torch.device:
     gpus = count_gpus_for(options.device)
     if not gpus:
         return torch.device("cpu")
-    if options.tp > gpus and not options.ranks_share_gpu:
+    if group.ranks_per_node > gpus and not options.ranks_share_gpu:
+        needed = "as many GPUs" if group.nodes == 1 else f"{group.ranks_per_node} GPUs on each host"
         raise StartupError(
-            f"--tp {options.tp} needs as many GPUs, but PyTorch sees {gpus}", flags=["--tp"]
+            f"--tp {options.tp} needs {needed}, but PyTorch sees {gpus}", flags=["--tp"]
         )
-    return open_gpu(0 if options.ranks_share_gpu else rank)
+    return open_gpu(0 if options.ranks_share_gpu else group.local_rank)
 
 
 def _may_keep_fp8_experts(checkpoint: Checkpoint, device: torch.device) -> bool:

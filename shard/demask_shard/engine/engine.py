@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from demask_common.grammar.tokenizer import GrammarTokenizer
 from demask_shard.decoding.loops import LOOPS, SCORERS
@@ -64,7 +64,7 @@ class Engine:
         self.limits = limits
         self.scheduler = Scheduler(limits)
         # With several ranks, this hands the others all that is launched.
-        self.broadcast: Callable[[object], None] = lambda _: None
+        self.broadcast: Callable[[Any], None] = lambda _: None
         self._loop = loop
         self._traits = traits
         self._prefix_cache = prefix_cache

@@ -27,6 +27,8 @@ from demask_shard.models.loading.sources import (
 from demask_shard.models.loading.weights import bytes_held, load_weights
 from demask_shard.models.model import Model
 from demask_shard.models.transformer import Transformer
+from demask_shard.parallel.group import ALONE, Group
+from demask_shard.parallel.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +48,8 @@ def load_model(
     checkpoint: Checkpoint,
     mask_id: int | None,
     options: EngineOptions,
-    rank: int = 0,
-    rendezvous: str = "",
+    group: Group = ALONE,
+    rendezvous: str | Store = "",
 ) -> LoadedModel:
     """All ranks of a shard must call this together."""
     config = checkpoint.config
@@ -56,13 +58,15 @@ def load_model(
             f"--context-length {options.context_length} exceeds "
             f"the model's {config.max_positions} positions"
         )
-    backend = choose_backend(checkpoint, options, rank)
+    backend = choose_backend(checkpoint, options, group)
     adapter = _open_adapter(options)
 
     with explaining_out_of_memory(checkpoint):
         # The model comes first, so that one that does not fit is refused before any download.
         model = empty_model(checkpoint, mask_id, backend)
-        backend.group.connect(rendezvous, backend.device)
+        group.connect(rendezvous, backend.device)
+        described = repr((config, checkpoint.fp8_scheme, mask_id, backend.dtype))
+        group.require_same(described, "config.json, mask id or dtype", backend.device)
         precision = str(backend.dtype).removeprefix("torch.")
         if options.quantization == "fp8":
             precision += FP8_EXPERTS

@@ -58,13 +58,15 @@ class Upkeep:
     def sleep(self) -> None:
         weights = WeightMemory(self._model.weight_copies(self._layout))
         if self._is_on_gpu:
-            needed = weights.nbytes * self._model.backend.group.size
+            needed = weights.nbytes * self._model.backend.group.ranks_per_node
             self._require(needed, free_host_bytes(), "sleeping", "the host's")
         reserved = self._reserved_gpu_bytes()
         self._drop_runner()
         weights.park()
         self._parked = weights
         self._freed_gpu_bytes = reserved - self._reserved_gpu_bytes()
+        # Rank 0 tells the trainer that the memory is free, so it must be free on every rank.
+        self._model.backend.group.barrier(self._model.backend.device)
 
     def wake(self) -> None:
         assert self._parked

@@ -27,7 +27,7 @@ def spare_bytes(
     if backend.device.type == "cuda":
         spare = _spare_gpu_bytes(model, largest_step, keeps_embeddings, measures, gpu_fraction)
     else:
-        spare = int(free_host_bytes() * CPU_SHARE / backend.group.size)
+        spare = int(free_host_bytes() * CPU_SHARE / backend.group.ranks_per_node)
     return int(backend.group.all_gather(torch.tensor([spare], device=backend.device)).min())
 
 

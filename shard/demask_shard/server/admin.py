@@ -17,10 +17,10 @@ from demask.v1 import admin_pb2 as pb
 from demask.v1.admin_pb2_grpc import AdminServicer, ShardAdminServicer
 from demask_common.checks import refuse_unknown_fields
 from demask_common.listener import Context, reporting_errors
-from demask_common.logs import LogOptions
 from demask_common.updates import check_update, update_number_after
 from demask_shard.server.engine_process import EngineProcess
 from demask_shard.server.link import FlushCache, Install, Ready, Sleep, StagerSetup, Wake
+from demask_shard.server.options import ShardConfig
 from demask_shard.server.service import ShardService
 from demask_shard.server.staging import MemoryFile, StagedUpdate, Stager
 
@@ -32,12 +32,12 @@ TURN_SECONDS = 3
 
 
 class AdminService(AdminServicer, ShardAdminServicer):
-    def __init__(self, service: ShardService, engine: EngineProcess, logs: LogOptions) -> None:
+    def __init__(self, service: ShardService, engine: EngineProcess, config: ShardConfig) -> None:
         self.stager = Stager()
         self._service = service
         self._gate = service.gate
         self._engine = engine
-        self._logs = logs
+        self._config = config
         self._update_turn = asyncio.Lock()
         self._staged: StagedUpdate | None = None
         self._file_for_waking: MemoryFile | None = None  # an update that came during a sleep
@@ -78,7 +78,7 @@ class AdminService(AdminServicer, ShardAdminServicer):
             self._serving(request.model)
             async with self._gate.pause():
                 if not self._gate.is_asleep:
-                    await _to_its_end(self._fall_asleep())
+                    await _uncancellable(self._fall_asleep())
             return pb.SleepResponse()
 
     async def Wake(self, request: pb.WakeRequest, context: Context) -> pb.WakeResponse:
@@ -88,7 +88,7 @@ class AdminService(AdminServicer, ShardAdminServicer):
             if self._gate.is_asleep or self._gate.is_paused:  # A pause may end in a sleep.
                 async with self._gate.pause():
                     if self._gate.is_asleep:
-                        await _to_its_end(self._wake_up())
+                        await _uncancellable(self._wake_up())
             return pb.WakeResponse()
 
     async def FlushCache(
@@ -104,7 +104,10 @@ class AdminService(AdminServicer, ShardAdminServicer):
     async def _staging(self, request: pb.StageWeightsRequest) -> AsyncIterator[StagedUpdate]:
         refuse_unknown_fields(request)
         check_update(request.update)
-        setup = StagerSetup(self._serving().served, self._logs)
+        if self._config.nodes.nnodes > 1:
+            message = "a shard over several hosts cannot update its weights; start a new one"
+            raise DemaskError(grpc.StatusCode.UNIMPLEMENTED, message)
+        setup = StagerSetup(self._serving().served, self._config.logs)
         await self._take_turn()
         try:
             with closing(MemoryFile.empty()) as file:
@@ -131,9 +134,8 @@ class AdminService(AdminServicer, ShardAdminServicer):
                 raise _not_staged()
             began = time.monotonic()
             # The staging call may be cancelled meanwhile, so the ranks get a handle of their own.
-            await _to_its_end(self._write_weights(staged, staged.file.duplicate(), number))
+            await _uncancellable(self._write_weights(staged, staged.file.duplicate(), number))
             seconds = time.monotonic() - began
-        log.info("the weights are now version %s; installing took %.1f s", staged.version, seconds)
         staged.installed.set()
         return pb.InstallWeightsResponse(version=staged.version, install_seconds=seconds)
 
@@ -154,6 +156,7 @@ class AdminService(AdminServicer, ShardAdminServicer):
         description.model.weights_version = staged.version
         description.model.revision = ""
         self._service.loaded = replace(self._service.loaded, description=description)
+        log.info("the weights are now version %s", staged.version)
 
     async def _fall_asleep(self) -> None:
         await self._engine.order(Sleep())
@@ -187,7 +190,7 @@ def _not_staged() -> DemaskError:
     return invalid("no update with that ticket is staged", "ticket")
 
 
-async def _to_its_end(work: Awaitable[T]) -> T:
+async def _uncancellable(work: Awaitable[T]) -> T:
     """The ranks cannot stop half-way, so a cancellation waits until they have finished."""
     task = asyncio.ensure_future(work)
     try:

@@ -24,6 +24,7 @@ from demask_shard.server.link import (
     SetProfiling,
 )
 from demask_shard.server.mailbox import Mailbox
+from demask_shard.server.nodes.meeting import Meeting
 from demask_shard.server.options import ShardConfig
 
 WATCHDOG_TICK = 0.1  # seconds
@@ -35,8 +36,7 @@ class EngineProcess:
         self._config = config
         self._options = config.options
         self._on_step = on_step
-        self._group = RankGroup(config)
-        self._leader, *self._followers = self._group.ranks
+        self._group: RankGroup | None = None
         self._mailboxes: dict[int, Mailbox] = {}  # of the requests that the engine holds
         self._profile_calls: deque[asyncio.Future[ProfilingSet]] = deque()
         self._order: asyncio.Future[Done | DemaskError] | None = None  # the one being done
@@ -45,8 +45,10 @@ class EngineProcess:
         self._silent_ticks = 0
         self._pause_seconds = 0.0  # The leader has announced that it will be silent for so long.
 
-    async def start(self) -> Ready:
+    async def start(self, meeting: Meeting | None) -> Ready:
         """Returns once the model is loaded and warm on every rank."""
+        self._group = RankGroup(self._config, meeting=meeting)
+        self._leader, *self._followers = self._group.ranks
         commit = await resolve_revision_async(self._options.model, self._options.revision)
         config = replace(self._config, options=replace(self._options, revision=commit))
         starts = [rank.start(config) for rank in self._group.ranks]
@@ -132,7 +134,8 @@ class EngineProcess:
             mailbox.put(Update(key, failure=Failure.DRAINED))
 
     def kill(self) -> None:
-        self._group.kill()
+        if self._group:
+            self._group.kill()
         remove_partial_files(self._options.model)
 
     def _is_full_for(self, request: Request) -> bool:
@@ -178,7 +181,7 @@ class EngineProcess:
 
     def _check_pulses(self) -> None:
         is_loading = self._is_loading or self._order is not None
-        for number, rank in enumerate(self._group.ranks):
+        for number, rank in enumerate(self._group.ranks if self._group else ()):
             if rank.pulse.is_frozen(is_loading):
                 state = "loads" if is_loading else "is idle"
                 raise FatalError(

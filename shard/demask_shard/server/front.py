@@ -10,6 +10,9 @@ from demask_common.listener import Listener, ListenOptions
 from demask_common.metrics import Metrics
 from demask_shard.server.admin import AdminService
 from demask_shard.server.engine_process import EngineProcess
+from demask_shard.server.nodes.follower import run_follower
+from demask_shard.server.nodes.heartbeats import Heartbeats
+from demask_shard.server.nodes.meeting import meet
 from demask_shard.server.options import ShardConfig
 from demask_shard.server.service import ShardService
 
@@ -21,36 +24,48 @@ async def run_shard(
 
     That way a busy port is found before the weights load, and probes see a live process.
     """
+    config.nodes.check(config.options)
+    if config.nodes.node_rank:
+        await run_follower(listen, config, on_ready)
+        return
+
     lifetime = Lifetime()
+    heartbeats = Heartbeats(config.nodes.node_timeout, on_draining=lifetime.stopping.set)
     metrics = Metrics("shard")
     listener = Listener(listen, "demask.v1.Shard", metrics, _is_relayed)
     step_seconds = metrics.histogram("step_seconds", "Time per forward")
     engine = EngineProcess(config, on_step=step_seconds.observe)
     service = ShardService(engine, metrics)
     add_ShardServicer_to_server(service, listener.server)
-    admin = AdminService(service, engine, config.logs)
+    admin = AdminService(service, engine, config)
     add_AdminServicer_to_server(admin, listener.server)
     add_ShardAdminServicer_to_server(admin, listener.server)
 
     async def serve() -> None:
-        service.set_loaded(await engine.start())
+        meeting = await meet(config, heartbeats) if config.nodes.nnodes > 1 else None
+        service.set_loaded(await engine.start(meeting))
         await listener.set_ready(not service.draining)
         on_ready(listener.address)
         await engine.run()
 
     async def drain_when_asked() -> None:
         await lifetime.stopping.wait()
-        service.draining = True
+        service.draining = heartbeats.is_draining = True
         await listener.set_ready(False)
         await lifetime.drain(lambda: bool(service.work), listen.drain_timeout)
         # Unless routers are told why, they suspect the requests of having crashed the shard.
         engine.give_up_requests()
 
+    failure = ""
     try:
         await listener.start()
         reloading = lifetime.reload_when_asked(listener.credentials.reload)
-        await first_of(serve(), engine.watch(), drain_when_asked(), reloading)
+        await first_of(serve(), engine.watch(), heartbeats.watch(), drain_when_asked(), reloading)
+    except Exception as error:
+        failure = str(error) or repr(error)
+        raise
     finally:
+        heartbeats.close(failure)
         service.draining = True
         engine.kill()
         admin.stager.kill()

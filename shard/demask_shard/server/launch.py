@@ -14,7 +14,9 @@ from typing import Any
 
 from demask_common.errors import FatalError
 from demask_common.tether import Tethered
+from demask_shard.parallel.store import Store
 from demask_shard.server.link import Setup, encode, receive_async
+from demask_shard.server.nodes.meeting import Meeting
 from demask_shard.server.options import ShardConfig
 from demask_shard.server.pulse import Pulse
 
@@ -62,8 +64,11 @@ class LinkedProcess(Tethered):
 
 
 class Rank(LinkedProcess):
-    def __init__(self, setup: Setup, module: str) -> None:
-        super().__init__(f"rank {setup.rank}", module, _environment(setup), setup.peers)
+    def __init__(self, setup: Setup, module: str, environment: Mapping[str, str]) -> None:
+        sockets = list(setup.peers)
+        if setup.store and setup.store.listening is not None:
+            sockets.append(setup.store.listening)
+        super().__init__(f"rank {setup.rank}", module, environment, sockets)
         self._setup = setup
         self.pulse = Pulse(self, setup.config.options.step_timeout, with_descendants=True)
 
@@ -78,28 +83,33 @@ class Rank(LinkedProcess):
 
 
 class RankGroup:
-    def __init__(self, config: ShardConfig, module: str | None = None) -> None:
+    """The ranks on this host."""
+
+    def __init__(
+        self, config: ShardConfig, module: str | None = None, meeting: Meeting | None = None
+    ) -> None:
         """The ranks run the engine's module, unless another is given."""
         options = config.options
         module = module or ENGINES[options.engine]
-        if options.tp > 1 and options.device != "cpu":
+        if config.ranks_per_node > 1 and options.device != "cpu":
             _check_shared_memory()
-        processes = options.tp if options.engine == "native" else 1  # SGLang starts its own ranks
+        # SGLang starts its own ranks.
+        own = config.ranks_of(config.nodes.node_rank) if options.engine == "native" else range(1)
         needs_folder = options.tp > 1 or options.engine != "native"
         self._folder = tempfile.TemporaryDirectory(prefix="demask-") if needs_folder else None
         scratch = self._folder.name if self._folder else ""
 
-        # Rank 0 has a link to each other rank.
-        links = [socket.socketpair() for _ in range(processes - 1)]
-        peers_by_rank = [[leader.fileno() for leader, _ in links]]
-        peers_by_rank += [[follower.fileno()] for _, follower in links]
-        self.ranks = [
-            Rank(Setup(config, rank, scratch, peers), module)
-            for rank, peers in enumerate(peers_by_rank)
-        ]
-        for leader, follower in links:
-            leader.close()
-            follower.close()
+        self.ranks = []
+        for rank, sockets in _sockets_by_rank(own, meeting).items():
+            for each in sockets:
+                each.setblocking(True)
+            peers = [each.fileno() for each in sockets]
+            setup = Setup(config, rank, scratch, peers, _store_for(rank, config, meeting))
+            self.ranks.append(Rank(setup, module, _environment(setup, meeting)))
+            for each in sockets:
+                each.close()
+        if meeting and meeting.listening:
+            meeting.listening.close()
 
     def kill(self) -> None:
         for rank in self.ranks:
@@ -125,18 +135,47 @@ def _check_shared_memory() -> None:
         )
 
 
-def _environment(setup: Setup) -> dict[str, str]:
+def _sockets_by_rank(own: range, meeting: Meeting | None) -> dict[int, list[socket.socket]]:
+    """Rank 0 has a link to each other rank."""
+    if meeting and own.start:
+        return {rank: [meeting.sockets[rank]] for rank in own}
+    sockets = {0: list(meeting.sockets.values()) if meeting else []}
+    for rank in own[1:]:
+        leader, follower = socket.socketpair()
+        sockets[0].append(leader)
+        sockets[rank] = [follower]
+    return sockets
+
+
+def _store_for(rank: int, config: ShardConfig, meeting: Meeting | None) -> Store | None:
+    if meeting is None:
+        return None
+    listening = meeting.listening.fileno() if meeting.listening and rank == 0 else None
+    return Store(*config.nodes.leader, listening)
+
+
+def _environment(setup: Setup, meeting: Meeting | None) -> dict[str, str]:
     options = setup.config.options
     defaults = {"TORCH_BLAS_PREFER_CUBLASLT": "1"} if options.engine == "native" else {}
     if options.tp == 1:
         return defaults | dict(os.environ)
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    # If all ranks are on this machine, nothing outside should reach them.
+    interface = _interface_with(meeting.own_ip if meeting else None)
     defaults |= {
-        # All ranks are on this machine, and nothing outside should reach them.
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // options.tp)),
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": f"={interface}" if meeting else interface,  # "=" rules out prefixes.
+        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // setup.config.ranks_per_node)),
     }
     if options.ranks_share_gpu:  # NCCL allows that only to ranks that it takes for different hosts
         defaults |= {"NCCL_HOSTID": f"rank-{setup.rank}", "NCCL_IB_DISABLE": "1"}
     return defaults | dict(os.environ)
+
+
+def _interface_with(ip: str | None) -> str:
+    """The name of the network interface that has this address, or else loopback's."""
+    import psutil  # A router imports this module, and runs without psutil.
+
+    for name, addresses in psutil.net_if_addrs().items() if ip else ():
+        if any(each.address == ip for each in addresses):
+            return name
+    return "lo0" if sys.platform == "darwin" else "lo"

@@ -1,4 +1,4 @@
-"""Messages between the processes of one shard, over socket pairs that nothing else can reach.
+"""Messages between a front and its processes, over socket pairs that nothing else can reach.
 
 This is also all that an engine is to the front: a process that answers Setup with Ready or a
 StartupError, then takes Request, Cancel and SetProfiling, and keeps sending Report for as long as
@@ -17,6 +17,7 @@ from typing import Any
 
 from demask.v1 import admin_pb2, shard_pb2
 from demask_common.logs import LogOptions
+from demask_shard.parallel.store import Store
 from demask_shard.scheduling.messages import Load
 from demask_shard.server.options import ShardConfig
 
@@ -31,6 +32,7 @@ class Setup:
     rank: int
     scratch: str  # a folder that the front removes; empty for a native engine of one rank
     peers: list[int]  # sockets: rank 0's to each other rank, or another's to rank 0
+    store: Store | None = None  # where the ranks of several hosts meet
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Done:
 
 @dataclass(frozen=True)
 class StagerSetup:
-    """The first message to the stager, which then answers Stage with Staged or a DemaskError."""
+    """The stager answers this with Done, and then each Stage with Staged or a DemaskError."""
 
     served: bytes  # as in Ready
     logs: LogOptions
@@ -109,9 +111,12 @@ class Staged:
     check_seconds: float
 
 
-def encode(message: object) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+def frame(body: bytes) -> bytes:
     return LENGTH.pack(len(body)) + body
+
+
+def encode(message: object) -> bytes:
+    return frame(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
 
 async def receive_async(reader: asyncio.StreamReader) -> Any:
@@ -124,7 +129,7 @@ async def receive_async(reader: asyncio.StreamReader) -> Any:
 
 
 class BlockingLink:
-    """The rank's end."""
+    """The rank's end. Between two ranks, only the methods for bytes may be used."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
@@ -138,8 +143,14 @@ class BlockingLink:
         return bool(self._poller.poll(None if timeout is None else timeout * 1000))
 
     def receive(self) -> Any:
+        return pickle.loads(self.receive_bytes())
+
+    def send_bytes(self, body: bytes) -> None:
+        self._socket.sendall(frame(body))
+
+    def receive_bytes(self) -> bytes:
         (size,) = LENGTH.unpack(self._read(LENGTH.size))
-        return pickle.loads(self._read(size))
+        return self._read(size)
 
     def _read(self, size: int) -> bytes:
         data = b""

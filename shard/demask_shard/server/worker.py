@@ -20,6 +20,7 @@ from demask_shard.engine.model_setup import load_model, open_checkpoint
 from demask_shard.engine.startup import build_engine
 from demask_shard.engine.upkeep import Upkeep
 from demask_shard.models.loading.vocabulary import Vocabulary
+from demask_shard.parallel.group import Group
 from demask_shard.scheduling.messages import Cancel, Report, Request
 from demask_shard.server.description import (
     describe,
@@ -38,7 +39,9 @@ from demask_shard.server.link import (
     Setup,
     Sleep,
 )
+from demask_shard.server.orders import Order, decode_order, encode_order
 from demask_shard.server.profiler import Profiler
+from demask_shard.step.segments import StepInputs
 from demask_shard.updating.served import Served
 
 log = logging.getLogger(__name__)
@@ -90,7 +93,8 @@ def main(descriptor: int) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         setup: Setup = link.receive()
         logs = setup.config.logs
-        configure_logging("shard", replace(logs, log_level="error") if setup.rank else logs)
+        is_first_on_node = setup.rank % setup.config.ranks_per_node == 0
+        configure_logging("shard", logs if is_first_on_node else replace(logs, log_level="error"))
         try:
             worker = start(setup)
         except StartupError as error:
@@ -118,8 +122,9 @@ def start(setup: Setup) -> Worker:
     vocabulary = Vocabulary(checkpoint)
     info = describe(checkpoint, vocabulary, setup.config)
     mask_id = info.mask_id if info.HasField("mask_id") else None
-    rendezvous = f"{setup.scratch}/rendezvous"
-    loaded = load_model(checkpoint, mask_id, options, rank=setup.rank, rendezvous=rendezvous)
+    group = Group(setup.rank, size=options.tp, nodes=setup.config.nodes.nnodes)
+    rendezvous = setup.store or f"{setup.scratch}/rendezvous"
+    loaded = load_model(checkpoint, mask_id, options, group, rendezvous)
     if setup.rank:
         engine = build_engine(checkpoint, loaded.model, options)
         return Worker(engine, Upkeep(engine, checkpoint, loaded, options), ready=None)
@@ -169,21 +174,24 @@ def _grammar_tokenizer(
         return None
 
 
-def broadcast(followers: list[BlockingLink], message: object) -> None:
-    for follower in followers:
-        follower.send(message)
+def broadcast(followers: list[BlockingLink], order: Order) -> None:
+    if followers:
+        data = encode_order(order)
+        for follower in followers:
+            follower.send_bytes(data)
 
 
 def follow(worker: Worker, leader: BlockingLink) -> NoReturn:
     engine = worker.engine
     while True:
-        message = leader.receive()
-        if isinstance(message, Chore):
-            do_chore(message, worker.upkeep)
-            continue
-        engine.runner.launch_layers(message)
-        engine.runner.launch_head(leader.receive())
-        list(engine.runner.collect())
+        order = decode_order(leader.receive_bytes())
+        if isinstance(order, StepInputs):
+            engine.runner.launch_layers(order)
+        elif isinstance(order, list):
+            engine.runner.launch_head(order)
+            list(engine.runner.collect())
+        else:
+            do_chore(order, worker.upkeep)
 
 
 def do_chore(chore: Chore, upkeep: Upkeep) -> Done | DemaskError:

@@ -59,7 +59,8 @@ def read_chunks(
     def start_reading(number: int) -> None:
         if number >= len(spans):
             return
-        should_hash = hashes and number % group.size == group.rank  # The ranks take turns.
+        # The ranks of a host take turns, so that each host hashes all of its own files.
+        should_hash = hashes and number % group.ranks_per_node == group.local_rank
         if should_hash or any(chunk in wanted for chunk in spans[number]):
             buffer = buffers[number % SPANS_AHEAD]
             reads[number] = threads.submit(_read_span, spans[number], buffer, should_hash, check)
@@ -131,11 +132,15 @@ def _read_span(
 
 
 def _add_up(hash_sum: int, group: Group, device: torch.device) -> str:
-    """Adds the ranks' sums, which travel as one integer per byte."""
+    """Adds the sums of this host's ranks, which travel as one integer per byte."""
     modulus = 1 << 8 * HASH_BYTES
     own = torch.tensor(list((hash_sum % modulus).to_bytes(HASH_BYTES)), device=device)
-    total = sum(int.from_bytes(bytes(sent)) for sent in group.all_gather(own).T.tolist())
-    return (total % modulus).to_bytes(HASH_BYTES).hex()
+    first = group.rank - group.local_rank
+    on_host = group.all_gather(own).T[first : first + group.ranks_per_node]
+    total = sum(int.from_bytes(bytes(sent)) for sent in on_host.tolist())
+    digest = (total % modulus).to_bytes(HASH_BYTES).hex()
+    group.require_same(digest, "their weights", device)
+    return digest
 
 
 class Progress:
