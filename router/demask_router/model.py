@@ -14,7 +14,6 @@ class Model:
 
     info: inference_pb2.ModelInfo
     fingerprint: str
-    base_fingerprint: str  # An update of the weights leaves it as it is.
     tokenizer: ModelTokenizer | None
     compiler: Compiler
     # A name that a shard has given the model works until another model takes it. A copy of the
@@ -22,6 +21,7 @@ class Model:
     names: set[str]
     has_served_name: bool
     served_since: float  # on the monotonic clock
+    base_fingerprint: str = ""  # An update of the weights leaves it as it is.
 
     def takes(self, description: shard_pb2.DescribeResponse) -> bool:
         """Whether the shard belongs to this model.

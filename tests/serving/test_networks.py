@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from demask import Client, DemaskError
-from demask.channels import _is_this_machine
+from demask.channels import is_this_machine
 from tests.support.checkpoints import reference_flags
 from tests.support.servers import Server, free_port, run_demask, wait_until
 
@@ -50,8 +50,8 @@ def test_only_a_remote_client_uses_the_proxy(demo, proxied):
 
 @pytest.mark.parametrize("host", ["[::1]", "[::]", "0.0.0.0", "LocalHost.", "[::ffff:127.0.0.2]"])
 def test_spellings_of_this_machine(host):
-    assert _is_this_machine(f"{host}:1") and _is_this_machine(f"dns:///{host}:1")
-    assert not _is_this_machine("localhost.demask.invalid:1")
+    assert is_this_machine(f"{host}:1") and _is_this_machine(f"dns:///{host}:1")
+    assert not is_this_machine("localhost.demask.invalid:1")
 
 
 def print_reachable_ports(host):
