@@ -50,7 +50,7 @@ def test_only_a_remote_client_uses_the_proxy(demo, proxied):
 
 @pytest.mark.parametrize("host", ["[::1]", "[::]", "0.0.0.0", "LocalHost.", "[::ffff:127.0.0.2]"])
 def test_spellings_of_this_machine(host):
-    assert is_this_machine(f"{host}:1") and _is_this_machine(f"dns:///{host}:1")
+    assert is_this_machine(f"{host}:1") and is_this_machine(f"dns:///{host}:1")
     assert not is_this_machine("localhost.demask.invalid:1")
 
 
