@@ -51,6 +51,8 @@ stubs: .venv-protoc/installed  ## Only the stubs. STUBS=... picks their folder.
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	@# The tests start hundreds of processes, and where Python writes no bytecode each would compile all this.
+	$(BIN)/python -m compileall -q client common launcher router shard
 	touch $@
 
 .venv-protoc/installed: protos/requirements.txt
