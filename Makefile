@@ -5,16 +5,19 @@ STUBS ?= client
 WRITE_STUBS = PATH="$(abspath $(PROTOC)):$$PATH" python -m grpc_tools.protoc -I protos protos/demask/v1/*.proto \
 	--python_out=$(STUBS) --grpc_python_out=$(STUBS) --mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS)
 
-.PHONY: demo test test-slow test-gpu test-sglang lint format protos stubs
+.PHONY: demo test test-slow test-long test-gpu test-sglang lint format protos stubs
 
 demo: .venv/installed  ## Start a router and a shard, stream a few answers and exit. MODEL=... picks the model.
 	@$(BIN)/python -m demo.show $(if $(MODEL),--model '$(MODEL)')
 
 test: .venv/installed-dev .venv-protoc/installed  ## The quick tests that need no GPU.
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not gpu and not slow'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not gpu and not slow and not long'
 
-test-slow: .venv/installed-dev  ## Failover, splits over 4 and 8 ranks, and other tests that take long.
-	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not gpu'
+test-slow: .venv/installed-dev  ## Failover, updates, and other tests that start many servers or wait for timeouts.
+	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not long and not gpu'
+
+test-long: .venv/installed-dev  ## Wide splits, large random samples and whole models in Triton's interpreter.
+	$(BIN)/pytest -n 2 --timeout 1500 -m 'long and not gpu'
 
 test-gpu: .venv/installed-dev  ## The compiled kernels, and the whole stack on them.
 	$(BIN)/pytest tests/kernels tests/engine/test_on_each_device.py tests/engine/test_segments.py \

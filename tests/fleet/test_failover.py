@@ -220,6 +220,7 @@ def test_with_every_shard_gone_the_router_is_alive_and_a_stream_waits_for_one_to
         assert is_serving(stack.address)
 
 
+@pytest.mark.long
 def test_reconnecting_does_not_back_off_over_a_minutes_outage():
     flags = reference_flags("llada2", port=free_port())
     with Stack(router_flags={"shard_wait": 5}, **flags) as stack:

@@ -28,17 +28,23 @@ MOE = ("llada2", "llada_moe")
 NARROW = [("llada", 2, 1), *((family, 2, ep) for family in MOE for ep in (1, 2))]
 WIDE = [
     ("llada", 4, 1),
-    *((family, 4, ep) for family in MOE for ep in (1, 2, 4)),
+    *((family, 4, ep) for family in MOE for ep in (1, 4)),
+    ("llada_moe", 4, 2),
     ("llada2", 8, 1),
     ("llada2", 8, 4),
 ]
 OWN = [(family, 2, 1) for family in OWN_FAMILIES]
-OWN += [(family, 2, 2) for family in ("llada2_2", "sdar_moe", "gemma")]
+OWN += [(family, 2, 2) for family in ("llada2_2", "sdar_moe")]
 
 
 @pytest.mark.parametrize(
     ("family", "tp", "ep"),
-    [*NARROW, *(pytest.param(*w, marks=pytest.mark.slow) for w in WIDE + OWN)],
+    [
+        *NARROW,
+        pytest.param("llada2", 4, 2, marks=pytest.mark.slow),
+        pytest.param("gemma", 2, 2, marks=pytest.mark.slow),
+        *(pytest.param(*split, marks=pytest.mark.long) for split in WIDE + OWN),
+    ],
 )
 def test_traces_hold(family, tp, ep):
     cases = load_traces(family)

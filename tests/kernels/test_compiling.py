@@ -14,7 +14,7 @@ from tests.support.checkpoints import ROOT
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("shape", "expert_format", "capability", "own_kernel"),
     [

@@ -10,7 +10,7 @@ from tests.support.engines import answers, make_engine, request
 from tests.support.ways import OWN_WAYS
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the traces on these kernels")
 @pytest.mark.parametrize("way", ["canvas", "indel", "speculative", "scheduled"])
 def test_tritons_interpreter_gives_the_twins_answer(way, monkeypatch):

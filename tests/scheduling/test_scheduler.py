@@ -44,18 +44,28 @@ def assert_sound(scheduler, max_running):
         ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS.values())
-@settings(max_examples=100)
-@given(
-    arrivals=st.lists(ARRIVALS, min_size=1, max_size=10),
-    budget=st.sampled_from([1, 40, 100, 1000]),
-    max_running=st.integers(1, 6),
-    prefix_cache=st.booleans(),
+@pytest.mark.parametrize(
+    "examples",
+    [pytest.param(12, marks=pytest.mark.slow), pytest.param(100, marks=pytest.mark.long)],
 )
 def test_under_random_traffic_every_answer_is_that_of_a_lone_request_and_no_page_leaks(
-    loop, arrivals, budget, max_running, prefix_cache
+    loop, examples
 ):
+    @settings(max_examples=examples)
+    @given(
+        arrivals=st.lists(ARRIVALS, min_size=1, max_size=10),
+        budget=st.sampled_from([1, 40, 100, 1000]),
+        max_running=st.integers(1, 6),
+        prefix_cache=st.booleans(),
+    )
+    def check(**traffic):
+        assert_traffic_changes_nothing(loop, **traffic)
+
+    check()
+
+
+def assert_traffic_changes_nothing(loop, arrivals, budget, max_running, prefix_cache):
     engine = pretend_engine(loop, PAGES, budget, max_running, prefix_cache=prefix_cache)
     requests = [request_of(**arrival) for arrival in arrivals]
     updates = []

@@ -89,8 +89,9 @@ def models(tmp_path_factory):
     ("name", "runs"),
     [
         *((name, 12) for name in WAYS if name not in OWN_WAYS),
+        *(pytest.param(name, 12, marks=pytest.mark.slow) for name in OWN_WAYS),
         *(
-            pytest.param(name, 40 if name in OWN_WAYS else 250, marks=pytest.mark.slow)
+            pytest.param(name, 40 if name in OWN_WAYS else 250, marks=pytest.mark.long)
             for name in WAYS
         ),
     ],

@@ -29,14 +29,14 @@ class SDARForCausalLM(Qwen3ForCausalLM):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", [*CHECKPOINTS, "gemma"])
 def test_every_reference_checkpoint_passes(name, dtype):
     result = verified(reference_flags(name, dtype=dtype), defaults=QUICK.get(name))
     assert result.agrees, result.text
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("reference", "dtype"), [("transformers", "float32"), ("plain", "bfloat16")]
 )
@@ -75,7 +75,7 @@ def double_the_final_norm(engine):
     engine.runner.model.final_norm *= 2
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.long), "bfloat16"])
 @pytest.mark.parametrize(
     ("plant", "stage"),
     [
