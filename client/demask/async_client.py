@@ -4,7 +4,14 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import grpc
 
-from demask.channels import DEFAULT_ADDRESS, Tls, check_address, key_metadata, open_async_channel
+from demask.channels import (
+    DEFAULT_ADDRESS,
+    Tls,
+    check_address,
+    key_metadata,
+    open_async_channel,
+    trace_metadata,
+)
 from demask.errors import calling
 from demask.fields import build
 from demask.infilling import Infilled, Part, infill_request
@@ -142,6 +149,11 @@ class AsyncClient:
         response = await self._get_model_info(timeout)
         return list(response.shards)
 
+    async def status(self, *, timeout: float | None = None) -> pb.GetStatusResponse:
+        """The router, its models and its shards. It answers at once, even if none is ready."""
+        with calling(self._address):
+            return await self._stub.GetStatus(pb.GetStatusRequest(), **self._call_options(timeout))
+
     async def _get_model_info(
         self, timeout: float | None, model: str | None = None
     ) -> pb.GetModelInfoResponse:
@@ -150,7 +162,7 @@ class AsyncClient:
             return await self._stub.GetModelInfo(request, **self._call_options(timeout))
 
     def _call_options(self, timeout: float | None) -> dict[str, Any]:
-        return {"timeout": deadline_in(timeout), "metadata": self._metadata}
+        return {"timeout": deadline_in(timeout), "metadata": self._metadata + trace_metadata()}
 
     async def close(self) -> None:
         await self._channel.close(None)

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -124,3 +125,14 @@ def key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
     if not (key.isascii() and key.isprintable()):
         raise invalid("api_key must be printable ASCII", "api_key")
     return (("authorization", f"Bearer {key}"),)
+
+
+def trace_metadata() -> tuple[tuple[str, str], ...]:
+    """Names the caller's current span, if the program uses OpenTelemetry and has one."""
+    if "opentelemetry.trace" not in sys.modules:
+        return ()
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    headers: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(headers)
+    return tuple(headers.items())

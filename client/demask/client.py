@@ -1,7 +1,14 @@
 from collections.abc import Generator, Sequence
 from typing import Any, Self, Unpack
 
-from demask.channels import DEFAULT_ADDRESS, Tls, check_address, key_metadata, open_channel
+from demask.channels import (
+    DEFAULT_ADDRESS,
+    Tls,
+    check_address,
+    key_metadata,
+    open_channel,
+    trace_metadata,
+)
 from demask.errors import calling
 from demask.fields import build
 from demask.infilling import Infilled, Part, infill_request
@@ -134,6 +141,11 @@ class Client:
         response = self._get_model_info(timeout)
         return list(response.shards)
 
+    def status(self, *, timeout: float | None = None) -> pb.GetStatusResponse:
+        """The router, its models and its shards. It answers at once, even if none is ready."""
+        with calling(self._address):
+            return self._stub.GetStatus(pb.GetStatusRequest(), **self._call_options(timeout))
+
     def _get_model_info(
         self, timeout: float | None, model: str | None = None
     ) -> pb.GetModelInfoResponse:
@@ -142,7 +154,7 @@ class Client:
             return self._stub.GetModelInfo(request, **self._call_options(timeout))
 
     def _call_options(self, timeout: float | None) -> dict[str, Any]:
-        return {"timeout": deadline_in(timeout), "metadata": self._metadata}
+        return {"timeout": deadline_in(timeout), "metadata": self._metadata + trace_metadata()}
 
     def close(self) -> None:
         """Cancels any calls in progress."""

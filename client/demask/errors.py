@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from enum import StrEnum
 from typing import Any
 
@@ -31,6 +32,7 @@ class Reason(StrEnum):
     BAD_WEIGHTS = "BAD_WEIGHTS"
     # The same request may succeed later.
     OVERLOADED = "OVERLOADED"
+    RATE_LIMIT_EXCEEDED = "RATE_LIMIT_EXCEEDED"
     DRAINING = "DRAINING"
     NO_READY_SHARD = "NO_READY_SHARD"
     SHARDS_FAILED = "SHARDS_FAILED"
@@ -50,23 +52,30 @@ class DemaskError(Exception):
 
     `code` is its gRPC status, and `message` names the cause for a person. `reason` is one of
     `Reason`, or else the code's name, as when gRPC itself ended the call. `field` is the path of
-    the request's field that is at fault, such as "messages[2].role", or None.
+    the request's field that is at fault, such as "messages[2].role", or None. `retry_after` is
+    the seconds to wait before trying again, if the server knows them.
     """
 
     def __init__(
-        self, code: grpc.StatusCode, message: str, reason: str = "", field: str | None = None
+        self,
+        code: grpc.StatusCode,
+        message: str,
+        reason: str = "",
+        field: str | None = None,
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(code, message)
         self.code = code
         self.message = message
         self.reason = str(reason) or code.name
         self.field = field
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"
 
     def trailers(self) -> tuple[tuple[str, bytes]]:
-        """The reason and the field in gRPC's standard form, which any language can read."""
+        """The reason, the field and the wait in gRPC's standard form, for any language."""
         info = error_details_pb2.ErrorInfo(reason=self.reason, domain=DOMAIN)
         if self.field:
             info.metadata["field"] = self.field
@@ -76,12 +85,23 @@ class DemaskError(Exception):
             bad_request = error_details_pb2.BadRequest()
             bad_request.field_violations.add(field=self.field, reason=self.reason)
             status.details.add().Pack(bad_request)
+        if self.retry_after is not None:
+            retry = error_details_pb2.RetryInfo()
+            retry.retry_delay.FromTimedelta(timedelta(seconds=self.retry_after))
+            status.details.add().Pack(retry)
         return ((DETAILS_KEY, status.SerializeToString()),)
 
     @classmethod
     def from_rpc(cls, error: grpc.RpcError) -> "DemaskError":
-        info = _error_info(error)
-        return cls(error.code(), error.details() or "", info.reason, info.metadata.get("field"))
+        info, retry = _details_of(error)
+        has_delay = retry.HasField("retry_delay")
+        return cls(
+            error.code(),
+            error.details() or "",
+            reason=info.reason,
+            field=info.metadata.get("field"),
+            retry_after=retry.retry_delay.ToTimedelta().total_seconds() if has_delay else None,
+        )
 
 
 def invalid(message: str, field: str | None, reason: Reason = Reason.INVALID_VALUE) -> DemaskError:
@@ -121,9 +141,11 @@ def calling(address: str) -> Iterator[None]:
         raise DemaskError(error.code, f"{error.message}. {advice}") from None
 
 
-def _error_info(error: grpc.RpcError) -> error_details_pb2.ErrorInfo:
-    """It is empty if the server is of an older release, or if a proxy or gRPC ended the call."""
-    info = error_details_pb2.ErrorInfo()
+def _details_of(
+    error: grpc.RpcError,
+) -> tuple[error_details_pb2.ErrorInfo, error_details_pb2.RetryInfo]:
+    """They are empty if the server is of an older release, or a proxy or gRPC ended the call."""
+    info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
     trailers: Any = error.trailing_metadata()
     for key, value in trailers or ():
         if key != DETAILS_KEY:
@@ -131,6 +153,7 @@ def _error_info(error: grpc.RpcError) -> error_details_pb2.ErrorInfo:
         try:
             for detail in status_pb2.Status.FromString(value).details:
                 detail.Unpack(info)
+                detail.Unpack(retry)
         except DecodeError:
             break
-    return info
+    return info, retry

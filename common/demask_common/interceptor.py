@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from demask.errors import DemaskError, invalid
 from demask_common.errors import caller_too_slow
-from demask_common.metrics import Metrics
+from demask_common.metrics import Metrics, RequestRecord
 from demask_common.security import Credentials, admin_off, wrong_key
 
 log = logging.getLogger(__name__)
@@ -33,8 +33,14 @@ async def abort(context: Context, error: DemaskError, *trailers: tuple[str, str]
     """Ends the call with the error's status, whatever text the error quotes."""
     message = _shorten(error.message, MAX_STATUS_MESSAGE_BYTES)
     field = error.field and _shorten(error.field, MAX_STATUS_FIELD_BYTES)
-    details = DemaskError(error.code, message, error.reason, field).trailers()
+    details = DemaskError(error.code, message, error.reason, field, error.retry_after).trailers()
     await context.abort(error.code, message, (*details, *trailers))
+
+
+def headers_of(context: Context) -> dict[str, str]:
+    """The call's metadata, without the binary entries."""
+    metadata: Any = context.invocation_metadata() or ()
+    return {name: value for name, value in metadata if isinstance(value, str)}
 
 
 def _shorten(text: str, most_bytes: int) -> str:
@@ -156,7 +162,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
 
     async def _refuse(self, context: Context, error: DemaskError) -> None:
         request_id = uuid.uuid4().hex
-        self._metrics.record_refusal(request_id, error)
+        self._metrics.record_refusal(RequestRecord(request_id), error)
         await abort(context, error, ("x-request-id", request_id))
 
 

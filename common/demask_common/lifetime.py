@@ -1,19 +1,27 @@
 """What signals mean to a server.
 
-SIGTERM lets requests finish before it stops; SIGINT, or a second signal, does not. SIGHUP reloads.
+SIGTERM lets requests finish before it stops; SIGINT, or a second signal, does not. SIGHUP reloads,
+and so does a change to a key or certificate file.
 """
 
 import asyncio
 import logging
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 log = logging.getLogger(__name__)
 
+FILE_CHECK_SECONDS = 1
+
 
 class Lifetime:
-    def __init__(self) -> None:
+    def __init__(self, watched_files: Sequence[str] = ()) -> None:
+        """It must be made before the files are first read, so that no change goes unseen."""
+        self._files = watched_files
+        self._stamps_read = _stamps_of(watched_files)
         self.stopping = asyncio.Event()
         self._hurrying = asyncio.Event()
         self._reload_asked = asyncio.Event()
@@ -34,11 +42,19 @@ class Lifetime:
             self._hurrying.set()
 
     async def reload_when_asked(self, reload: Callable[[], Awaitable[object]]) -> None:
-        """Reloads after each SIGHUP, one at a time, until it is cancelled."""
+        """Reloads after each SIGHUP or change, one at a time, until it is cancelled."""
+        stamps = self._stamps_read
         while True:
-            await self._reload_asked.wait()
-            self._reload_asked.clear()
-            await reload()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FILE_CHECK_SECONDS if self._files else None):
+                    await self._reload_asked.wait()
+            previous, stamps = stamps, await asyncio.to_thread(_stamps_of, self._files)
+            # A file that is still changing may be half written, so it has to rest for one check.
+            has_changed = stamps != self._stamps_read and stamps == previous
+            if has_changed or self._reload_asked.is_set():
+                self._reload_asked.clear()
+                self._stamps_read = stamps
+                await reload()
 
     async def drain(self, busy: Callable[[], bool], timeout: float) -> None:
         """Waits until the server is idle, the timeout passes, or a signal ends the wait."""
@@ -48,6 +64,16 @@ class Lifetime:
         deadline = now() + timeout
         while busy() and not self._hurrying.is_set() and now() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
+
+
+def _stamps_of(files: Sequence[str]) -> dict[str, tuple[int, int, int]]:
+    """It follows links, because Kubernetes updates a mounted Secret by swapping one."""
+    stamps = {}
+    for file in files:
+        with suppress(OSError):
+            status = Path(file).stat()
+            stamps[file] = (status.st_ino, status.st_ctime_ns, status.st_size)
+    return stamps
 
 
 async def first_of(*awaitables: Awaitable[Any]) -> None:

@@ -26,6 +26,7 @@ from demask_common.options import option
 from demask_common.security import Credentials, SecurityOptions
 from demask_common.sockets import ip_of, listening_sockets
 from demask_common.sockets import join_address as join_address
+from demask_common.tracing import TraceOptions
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ SERVER_OPTIONS = [
 
 
 @dataclass(frozen=True, kw_only=True)
-class ListenOptions(SecurityOptions):
+class ListenOptions(SecurityOptions, TraceOptions):
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 or :: for all.")
     port: int = option(50051, "The gRPC port; 0 picks a free one.", low=0, high=65535)
     health_port: int | None = option(
@@ -83,10 +84,15 @@ class Listener:
         service: str,
         metrics: Metrics,
         is_relayed: Callable[[Any], bool] = lambda request: False,
+        tenant_file: str | None = None,
     ) -> None:
         self._host, self._service = options.host, service
         self._health = HealthService()
-        self.credentials = Credentials(options)
+        self.credentials = Credentials(options, tenant_file)
+        stale = metrics.gauge(
+            "stale_credentials", "1 while a changed key or certificate file is bad"
+        )
+        stale.set_function(lambda: self.credentials.are_stale)
         timeout = options.caller_timeout
         interceptor = Interceptor(self.credentials, metrics, timeout, is_relayed)
         common_options = SERVER_OPTIONS + _timeout_options(timeout)

@@ -1,11 +1,10 @@
 """TLS and API keys, on a server's side."""
 
 import hashlib
-import hmac
 import logging
 import re
 import ssl
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import grpc
 from demask.errors import DemaskError, Reason
 from demask_common.errors import StartupError
 from demask_common.options import option
+from demask_common.tenants import UNNAMED, Tenant, read_tenants
 from demask_common.text import decode_text
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,10 @@ class SecurityOptions:
     )
     admin_key_file: str | None = option(None, "A file of further admin keys, one per line.")
 
+    def files(self) -> list[str]:
+        keys = [self.api_key_file, self.admin_key_file]
+        return [file for file in (*keys, self.tls_cert, self.tls_key, self.tls_client_ca) if file]
+
     def tls_context(self) -> ssl.SSLContext | None:
         if not (self.tls_cert or self.tls_key or self.tls_client_ca):
             return None
@@ -56,11 +60,16 @@ class SecurityOptions:
             raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
         return grpc.ssl_server_certificate_configuration([pair], authority)
 
-    def keys(self) -> tuple["ApiKeys | None", "ApiKeys | None"]:
+    def keys(self, tenant_file: str | None = None) -> tuple["ApiKeys | None", "ApiKeys | None"]:
         """The callers' keys and the admin service's."""
-        api_keys = _read_keys(self.api_key, self.api_key_file, "--api-key")
-        admin_keys = _read_keys(self.admin_key, self.admin_key_file, "--admin-key")
-        if set(api_keys) & set(admin_keys):
+        plain_keys = _read_keys(self.api_key, self.api_key_file, "--api-key")
+        # A key that is in both files is the tenant's, so that its limits hold.
+        api_keys = dict.fromkeys(plain_keys, UNNAMED)
+        if tenant_file is not None:
+            api_keys |= read_tenants(tenant_file)
+        admin_list = _read_keys(self.admin_key, self.admin_key_file, "--admin-key")
+        admin_keys = dict.fromkeys(admin_list, UNNAMED)
+        if api_keys.keys() & admin_keys.keys():
             raise StartupError("an admin key must not also be an API key")
         return ApiKeys(api_keys) if api_keys else None, ApiKeys(admin_keys) if admin_keys else None
 
@@ -101,10 +110,27 @@ def _is_printable_ascii(key: str) -> bool:
 class Credentials:
     """The keys and certificates in force, for all of a server's ports."""
 
-    def __init__(self, options: SecurityOptions) -> None:
+    def __init__(self, options: SecurityOptions, tenant_file: str | None = None) -> None:
         self.after_reload: list[Callable[[], Awaitable[None]]] = []
+        # These raise StartupError if some other file, which is reloaded with ours, is bad.
+        self.checks: list[Callable[[], None]] = []
+        self.are_stale = False  # The last reload failed.
         self._options = options
+        self._tenant_file = tenant_file
         self._load()
+
+    @property
+    def tenants(self) -> set[Tenant]:
+        return self.keys.tenants if self.keys else {UNNAMED}
+
+    def tenant_of(self, *authorizations: str) -> Tenant:
+        """Whose key is the first right one among these headers. Raises if a key is lacking."""
+        if self.keys is None:
+            return UNNAMED
+        for authorization in authorizations:
+            if tenant := self.keys.owner(authorization):
+                return tenant
+        raise wrong_key()
 
     async def reload(self) -> bool:
         """Reads the files again, for new calls and connections.
@@ -112,10 +138,14 @@ class Credentials:
         If one is bad, nothing changes and the result is False.
         """
         try:
+            for check in self.checks:
+                check()
             self._load()
         except StartupError as error:
             log.error("the old keys and certificates stay in force: %s", error)
+            self.are_stale = True
             return False
+        self.are_stale = False
         for callback in self.after_reload:
             await callback()
         log.info("reloaded keys and certificates")
@@ -132,7 +162,7 @@ class Credentials:
         )
 
     def _load(self) -> None:
-        keys, admin_keys = self._options.keys()
+        keys, admin_keys = self._options.keys(self._tenant_file)
         tls_context = self._options.tls_context()
         certificates = self._options.grpc_certificates()
         self.keys = keys
@@ -162,18 +192,18 @@ def checked_context(cert: str | None, key: str | None, authority: str | None) ->
 
 
 class ApiKeys:
-    def __init__(self, keys: Iterable[str]) -> None:
-        self._digests = [_digest(key) for key in keys]
+    """Only digests are compared, so the time taken tells nothing of a key or its length."""
+
+    def __init__(self, owners: Mapping[str, Tenant]) -> None:
+        self.tenants = set(owners.values())
+        self._owners = {_digest(key): tenant for key, tenant in owners.items()}
+
+    def owner(self, authorization: str) -> Tenant | None:
+        scheme, _, key = authorization.partition(" ")
+        return self._owners.get(_digest(key.strip())) if scheme.lower() == "bearer" else None
 
     def accept(self, authorization: str) -> bool:
-        """Compares digests, all of them.
-
-        The time taken thus tells nothing of a key or its length.
-        """
-        scheme, _, key = authorization.partition(" ")
-        given = _digest(key.strip())
-        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
-        return any(matches) and scheme.lower() == "bearer"
+        return self.owner(authorization) is not None
 
 
 def admin_off() -> DemaskError:

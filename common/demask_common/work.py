@@ -112,3 +112,8 @@ def _steps_to_fill(settings: AnySettings, masks: int) -> int:
 
 def _divide_up(dividend: int, divisor: int) -> int:
     return (dividend + divisor - 1) // divisor
+
+
+def kv_use(free_pages: int, total_pages: int) -> float:
+    """The share of a shard's KV pages that requests hold."""
+    return 1 - free_pages / total_pages if total_pages else 0.0

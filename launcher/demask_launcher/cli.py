@@ -14,6 +14,7 @@ from demask_launcher.commands.evaluate import compare, evaluate_command
 from demask_launcher.commands.generate import generate
 from demask_launcher.commands.profile import profile
 from demask_launcher.commands.servers import prepare_process, router, serve, shard
+from demask_launcher.commands.status import status
 from demask_launcher.commands.tune import tune
 from demask_launcher.commands.verify import verify
 from demask_launcher.flags import KNOWN_VARIABLES, is_service_link
@@ -52,6 +53,7 @@ class Commands(click.Group):
         serve,
         shard,
         router,
+        status,
         generate,
         evaluate_command,
         compare,

@@ -90,8 +90,8 @@ class Answer:
         if self._prepared.logprobs:
             self._logprobs += [*progress.logprobs, *progress.tail.logprobs]
             self._top_logprobs += progress.top_logprobs
-            steps = [*progress.fixed_at, *progress.tail.fixed_at]
-            self._fixed_at += [self._earlier_stats.steps + step for step in steps]
+            fixed_at = [*progress.fixed_at, *progress.tail.fixed_at]
+            self._fixed_at += [self._earlier_stats.steps + step for step in fixed_at]
 
         commit, count = self._reader.push(token_ids, last=bool(progress.finish_reason))
         self.finish_reason = progress.finish_reason
@@ -109,7 +109,10 @@ class Answer:
             yield pb.GenerateStreamResponse(commit=commit)
         if progress.draft_ids and not self.finish_reason:
             held_back = self._token_ids[self.sent :]
-            yield pb.GenerateStreamResponse(draft=self._draft([*held_back, *progress.draft_ids]))
+            steps = self._earlier_stats.steps + progress.stats.steps
+            yield pb.GenerateStreamResponse(
+                draft=self._draft([*held_back, *progress.draft_ids], steps)
+            )
 
     def interrupt(self) -> Iterator[pb.GenerateStreamResponse]:
         """The current shard has gone.
@@ -183,11 +186,12 @@ class Answer:
             total.experts_touched = (earlier_touched + current_touched) / total.steps
         return total
 
-    def _draft(self, token_ids: list[int]) -> pb.Draft:
+    def _draft(self, token_ids: list[int], steps: int) -> pb.Draft:
         info = self._model.info
         mask_id = info.mask_id if info.HasField("mask_id") else None
         return pb.Draft(
             offset=self.sent,
+            steps=steps,
             token_ids=token_ids,
             pieces=[self._text_of(token_id) for token_id in token_ids],
             masked=[token_id == mask_id for token_id in token_ids],

@@ -31,9 +31,9 @@ def affinity_of(
     else:
         opening = array("i", prepared.prompt_ids[:AFFINITY_TOKENS]).tobytes()
     digest = hashlib.sha256(opening).digest()
-    if not request.cache_salt:
+    if not prepared.cache_salt:
         return digest
-    return hashlib.sha256(digest + request.cache_salt.encode()).digest()
+    return hashlib.sha256(digest + prepared.cache_salt.encode()).digest()
 
 
 class Balancer:

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from demask.v1 import inference_pb2 as pb
+from demask_common.metrics import RequestRecord
+from demask_common.tenants import Tenant
+from demask_common.tracing import Span
 from demask_router.model import Model
 
 MAX_CHOICES = 128
@@ -25,10 +28,26 @@ class Deadline:
         return latest if self._at is None else min(latest, self._at - DEADLINE_MARGIN)
 
 
+@dataclass
+class Caller:
+    """Who has sent one gRPC or HTTP request, which may take several calls."""
+
+    tenant: Tenant
+    span: Span
+    is_let_in: bool = False  # Once it has passed the limit on tokens, its later calls do too.
+
+    def __post_init__(self) -> None:
+        self.span.set(tenant=self.tenant.name)
+
+    def record(self, request_id: str) -> RequestRecord:
+        return RequestRecord(request_id, tenant=self.tenant.name, trace_id=self.span.trace_id)
+
+
 @dataclass(eq=False)
 class Call:
     """A call has `n` choices for each of its prompts, and one model answers them all."""
 
+    caller: Caller
     requests: Sequence[pb.GenerateRequest]  # They differ only in their prompts.
     n: int = 1
     deadline: Deadline = field(default_factory=Deadline)
@@ -41,12 +60,16 @@ class Call:
     model_name: str = ""
     prompt_ids: Sequence[Sequence[int]] = ()  # for each request
     begun: bool = False
+    has_sat_out_a_pause: bool = False
     earlier_crashes: int = 0  # under the models that it tried before this one
 
     @classmethod
-    def for_scoring(cls, requests: Sequence[pb.ScoreRequest], deadline: Deadline) -> "Call":
+    def for_scoring(
+        cls, caller: Caller, requests: Sequence[pb.ScoreRequest], deadline: Deadline
+    ) -> "Call":
         """They differ only in their prompts and continuations."""
-        return cls([each.context for each in requests], deadline=deadline, scorings=requests)
+        contexts = [each.context for each in requests]
+        return cls(caller, contexts, deadline=deadline, scorings=requests)
 
     @property
     def choices(self) -> int:

@@ -118,6 +118,7 @@ class Catalog:
             served_since = previous.served_since  # An update does not change the default model.
         shard.set_info(description.model)
         shard.update_number = description.update_number
+        shard.release = description.release
         try:
             model = self._find(description) or await self._add(shard, description, served_since)
             model.names.add(shard.name)

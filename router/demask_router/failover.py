@@ -93,14 +93,13 @@ class Failover:
                 for shard in self._pool.catalog.shards_of(self._model):
                     shard.stop_awaiting(self._call)
                 # A pause lasts as long as the running answers, so --shard-wait does not count.
+                self._call.has_sat_out_a_pause = True
                 await self._pool.changed(RETRY_FULL_SECONDS)
                 self._give_up_at = self.deadline.wait_until(self._options.shard_wait)
                 self._full.clear()
                 continue
             patience = self._give_up_at - time.monotonic()
-            # A new request is refused at once when all shards are full. One that has moved was
-            # already admitted, so it waits for room.
-            if ready and (not self.moves or patience <= 0):
+            if ready and (patience <= 0 or not self._waits_for_room()):
                 raise self._full[ready[0]]
             if patience <= 0:
                 raise self._why_none(request)
@@ -155,6 +154,18 @@ class Failover:
         if self._pool.closed:
             message = "the router shut down before the answer was complete (--drain-timeout)"
             raise DemaskError(Code.UNAVAILABLE, message, Reason.DRAINING)
+
+    def _waits_for_room(self) -> bool:
+        """A new request is refused at once when all shards are full, unless an update is the cause.
+
+        Shards pause and resume one by one, and the calls that waited all arrive together. A request
+        that has moved was already admitted.
+        """
+        names = self._model.names
+        some_pause = any(
+            each.is_paused and each.name in names for each in self._pool.shards.values()
+        )
+        return bool(self.moves) or some_pause or self._call.has_sat_out_a_pause
 
     def _is_behind_a_pause(self) -> bool:
         return self.deadline.remaining() != 0 and any(

@@ -1,4 +1,7 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
 
 from demask import Tls
 from demask_common.errors import StartupError
@@ -14,6 +17,8 @@ class RouterOptions:
     cors_origin: tuple[str, ...] = option(
         (), "An origin, or *, whose pages may call the HTTP API from a browser; repeatable."
     )
+    playground: bool = option(True, "Serve the playground at / on the HTTP port.")
+    tenant_file: str | None = option(None, "A TOML file of API keys with names and limits.")
     stream_keep_alive: float = option(
         15.0, "Most seconds of silence in an HTTP stream; comments fill it.", low=0.1, high=86400
     )
@@ -41,12 +46,30 @@ class ShardAccess:
     shard_key: str | None = option(None, "That certificate's PEM private key.")
     shard_api_key: str | None = option(None, "The API key that shards require.", secret=True)
 
+    def files(self) -> list[str]:
+        return [file for file in (self.shard_ca, self.shard_cert, self.shard_key) if file]
+
     def check(self) -> None:
         if bool(self.shard_cert) != bool(self.shard_key) or (self.shard_cert and not self.shard_ca):
             raise StartupError("--shard-cert and --shard-key need each other, and --shard-ca")
         checked_context(self.shard_cert, self.shard_key, self.shard_ca)
 
-    def tls(self, server_name: str | None) -> Tls | None:
+    def read_tls(self) -> "ShardTls | None":
+        self.check()
         if not self.shard_ca:
             return None
-        return Tls(self.shard_ca, self.shard_cert, self.shard_key, server_name)
+        files = (self.shard_ca, self.shard_key, self.shard_cert)
+        try:
+            return ShardTls(pems=tuple(Path(file).read_bytes() if file else None for file in files))
+        except OSError as error:
+            raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+@dataclass(frozen=True)
+class ShardTls(Tls):
+    """It keeps the files' contents, so a shard can join even while one of them is bad."""
+
+    pems: tuple[bytes | None, ...] = field(default=(), repr=False)  # authority, key, certificate
+
+    def credentials(self) -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(*self.pems)

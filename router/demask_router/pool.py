@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from demask.errors import DemaskError, invalid
+from demask_common.errors import StartupError
 from demask_router.call import Call
 from demask_router.catalog import Catalog
 from demask_router.model import Model
@@ -25,6 +26,7 @@ class ShardPool:
         access: ShardAccess,
         options: RouterOptions,
         on_readiness: Callable[[bool], Awaitable[None]],
+        on_model: Callable[[str], None],
     ) -> None:
         self.shards: dict[str, Shard] = {}
         # A model is kept for as long as a stream would wait for one of its shards.
@@ -34,12 +36,14 @@ class ShardPool:
         self._access = access
         self._timeout = options.shard_timeout
         self._on_readiness = on_readiness
+        self._on_model = on_model  # It gets the name of each shard's model.
+        self._tls = access.read_tls()
         self._has_been_ready = False
         self._watchers: dict[Shard, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
 
     def add(self, address: str, server_name: str | None = None) -> None:
-        shard = Shard(address, self._access, server_name, self._timeout)
+        shard = Shard(address, server_name, self._tls, self._access.shard_api_key, self._timeout)
         shard.is_founder = not self._has_been_ready
         self.shards[address] = shard
         self._watchers[shard] = asyncio.create_task(self._watch(shard))
@@ -50,6 +54,17 @@ class ShardPool:
         shard.retired = True
         self.catalog.note_departure(shard)
         self._wake_waiters()
+
+    async def renew_certificates(self) -> None:
+        """If those for the shards have changed, new calls go over new connections."""
+        try:
+            tls = self._access.read_tls()
+        except StartupError:
+            return  # A file has changed again since it was checked, so another reload is coming.
+        if tls != self._tls:
+            self._tls = tls
+            for shard in self._watchers:
+                shard.connect(tls)
 
     def ready_shards(self) -> list[Shard]:
         return list(filter(self.catalog.takes_new_calls, self.shards.values()))
@@ -88,6 +103,7 @@ class ShardPool:
             while not shard.retired:
                 try:
                     await self.catalog.admit(shard, await shard.describe())
+                    self._on_model(shard.name)
                     async with contextlib.aclosing(shard.reports()) as reports:
                         async for ready in reports:
                             if shard.retired and not shard.requests:
@@ -106,7 +122,7 @@ class ShardPool:
                 except Exception as error:
                     # One cause is a tokenizer that this router's libraries cannot read.
                     problem = repr(error)
-                self._mark_unreachable(shard)
+                self._mark_unreachable(shard, problem)
                 logged = await self._set_state(shard, problem, logged)
                 await asyncio.sleep(RETRY_SECONDS)
             await self._report_readiness()
@@ -125,9 +141,11 @@ class ShardPool:
             shard.awaited_calls = in_progress
         shard.awaited_calls &= in_progress
 
-    def _mark_unreachable(self, shard: Shard) -> None:
+    def _mark_unreachable(self, shard: Shard, problem: str) -> None:
         """Its update goes on counting for --shard-timeout, since the break may be short."""
         shard.is_paused = shard.is_asleep = False
+        shard.load.Clear()
+        shard.problem = problem
         if shard.update_number and time.monotonic() - shard.last_heard > self._timeout:
             shard.update_number = 0
             self._wake_waiters()

@@ -1,24 +1,27 @@
 """The path of a call, whatever protocol it came by."""
 
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import ExitStack, aclosing, contextmanager, nullcontext
 
 import grpc
 
 from demask.errors import DemaskError, Reason
 from demask.v1 import inference_pb2 as pb
-from demask_common.metrics import Metrics, RequestRecord
+from demask_common.metrics import RequestRecord
+from demask_common.tenants import Tenant
 from demask_router.answer import Answer, join_commits
 from demask_router.balancing import Balancer, affinity_of
-from demask_router.call import MAX_CHOICES, Call, Deadline
+from demask_router.call import MAX_CHOICES, Call, Caller, Deadline
 from demask_router.failover import Failover, ModelChangedError, no_ready_shard
 from demask_router.infilling.fills import Fills
 from demask_router.merging import merge
+from demask_router.metrics import RouterMetrics
 from demask_router.model import Model
 from demask_router.options import RouterOptions
 from demask_router.pool import ShardPool
 from demask_router.scoring import prepare_scoring, score_of
+from demask_router.tenancy import Account, apply_terms
 from demask_router.turns import Turns
 from demask_router.validation import nth_choice, prepare
 
@@ -27,7 +30,7 @@ Events = AsyncGenerator[tuple[int, pb.GenerateStreamResponse], None]
 
 
 class Router:
-    def __init__(self, pool: ShardPool, options: RouterOptions, metrics: Metrics) -> None:
+    def __init__(self, pool: ShardPool, options: RouterOptions, metrics: RouterMetrics) -> None:
         self.pool = pool
         self.in_flight = 0
         self.draining = False
@@ -35,15 +38,19 @@ class Router:
         self.most_choices = min(MAX_CHOICES, options.max_requests)  # of one call
         self.metrics = metrics
         self._balancer = Balancer(options.balance)
-        self._failovers = metrics.counter("failovers", "Requests moved because their shard failed")
+        self._accounts: dict[str, Account] = {}  # by the tenant's name
         metrics.gauge("in_flight", "Requests being served").set_function(lambda: self.in_flight)
         metrics.gauge("ready_shards", "Shards that take requests").set_function(
             lambda: len(pool.ready_shards())
         )
 
+    def open_accounts(self, tenants: Iterable[Tenant]) -> None:
+        for tenant in tenants:
+            self._account_of(tenant)
+
     @contextmanager
-    def admitting(self, places: int = 1) -> Iterator[None]:
-        """Holds some of the places for requests in flight."""
+    def admitting(self, caller: Caller, places: int = 1) -> Iterator[None]:
+        """Holds some of the router's places for requests in flight, and as many of the tenant's."""
         if self.draining:
             message = "this router is shutting down; try again"
             raise DemaskError(grpc.StatusCode.UNAVAILABLE, message, Reason.DRAINING)
@@ -53,11 +60,17 @@ class Router:
                 f"the router has {self.in_flight} requests in flight (--max-requests); retry later"
             )
             raise DemaskError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, Reason.OVERLOADED)
-        self.in_flight += places
-        try:
-            yield
-        finally:
-            self.in_flight -= places
+        with self._account_of(caller.tenant).holding(caller.tenant, places):
+            self.in_flight += places
+            try:
+                yield
+            finally:
+                self.in_flight -= places
+
+    def check_tokens(self, caller: Caller) -> None:
+        """Raises if the tenant has none left."""
+        if not caller.is_let_in:
+            self._account_of(caller.tenant).check_tokens(caller.tenant)
 
     async def model(self, name: str, deadline: Deadline, pin: str = "") -> Model:
         """The model for a call that gives this name or none, and may be pinned to a shard."""
@@ -76,31 +89,39 @@ class Router:
 
         Closing the generator cancels the work.
         """
+        caller = call.caller
+        caller.span.set(request_id=call.id, choices=call.choices)
         with ExitStack() as held:
             records: list[RequestRecord] = []
 
             def record_choices(count: int) -> None:
                 for index in range(len(records), count):
-                    timeout = call.deadline.remaining()
-                    recording = self.metrics.recording(call.request_id(index), timeout)
+                    record = caller.record(call.request_id(index))
+                    recording = self.metrics.recording(record, call.deadline.remaining())
                     records.append(held.enter_context(recording))
 
             record_choices(1)  # A call that is refused counts once, however many choices it has.
-            held.enter_context(self.admitting(call.choices))
+            held.enter_context(self.admitting(caller, call.choices))
+            self.check_tokens(caller)
             self.pool.calls.add(call)
             held.callback(self.pool.calls.remove, call)
             while True:
-                choices = await self._prepare(call)
-                record_choices(call.choices)
-                streams = [
-                    self._relay(index, answer, failover, records[index])
-                    for index, (answer, failover) in enumerate(choices)
-                ]
+                model = await self._choose_model(call)
+                records[0].model = call.model_name
+                with caller.span.child("prepare"):
+                    choices = await self._prepare(call, model)
+                prompt_tokens = sum(answer.prompt_tokens for answer, _ in choices)
                 try:
-                    async with aclosing(merge(streams)) as events:
-                        async for event in events:
-                            call.begun = True
-                            yield event
+                    with self._charging(call, prompt_tokens):
+                        record_choices(call.choices)
+                        streams = [
+                            self._relay(index, call, answer, failover, records[index])
+                            for index, (answer, failover) in enumerate(choices)
+                        ]
+                        async with aclosing(merge(streams)) as events:
+                            async for event in events:
+                                call.begun = True
+                                yield event
                     return
                 except ModelChangedError:
                     # If the caller has seen nothing yet, another model can start afresh.
@@ -126,12 +147,40 @@ class Router:
                     commits[index].append(event.commit)
         return [reply for of_choice in replies for reply in of_choice]
 
-    async def _prepare(self, call: Call) -> list[tuple[Answer | Fills, Failover]]:
-        """Chooses the model. Each prompt is tokenized and checked once, before it is copied."""
+    def _account_of(self, tenant: Tenant) -> Account:
+        if tenant.name not in self._accounts:
+            account = self._accounts[tenant.name] = Account()
+            self.metrics.add_tenant(tenant.name)
+            self.metrics.tenant_in_flight.labels(tenant.name).set_function(
+                lambda: account.in_flight
+            )
+        return self._accounts[tenant.name]
+
+    @contextmanager
+    def _charging(self, call: Call, prompt_tokens: int) -> Iterator[None]:
+        """Draws the prompts' tokens, and gives them back if the call is refused after all."""
+        caller = call.caller
+        self.check_tokens(caller)  # Other calls may have drawn while this one was tokenized.
+        caller.is_let_in = True
+        account = self._account_of(caller.tenant)
+        account.draw(caller.tenant, prompt_tokens)
+        try:
+            yield
+        except DemaskError:
+            if not call.begun:
+                account.draw(caller.tenant, -prompt_tokens)
+            raise
+
+    async def _choose_model(self, call: Call) -> Model:
         first = call.requests[0]
         model = await self.model(first.model, call.deadline, first.shard)
         call.model = model
         call.model_name = self.pool.catalog.name_of(model, first.model)
+        call.caller.span.set(model=call.model_name)
+        return model
+
+    async def _prepare(self, call: Call, model: Model) -> list[tuple[Answer | Fills, Failover]]:
+        """Each prompt is tokenized and checked once, before it is copied."""
         if call.scorings:
             prepared = [await prepare_scoring(scoring, model) for scoring in call.scorings]
         else:
@@ -141,6 +190,7 @@ class Router:
         turns = Turns(self.options.shard_wait) if call.choices > 1 else None
         choices: list[tuple[Answer | Fills, Failover]] = []
         for request, (shared, form, holes) in zip(call.requests, prepared, strict=True):
+            apply_terms(call.caller.tenant, shared, model.info)
             affinity = affinity_of(request, shared) if model.info.has_prefix_cache else None
             for number in range(call.n):
                 own = nth_choice(shared, number, call.request_id(len(choices)))
@@ -154,34 +204,54 @@ class Router:
         return choices
 
     async def _relay(
-        self, index: int, answer: Answer | Fills, failover: Failover, record: RequestRecord
+        self,
+        index: int,
+        call: Call,
+        answer: Answer | Fills,
+        failover: Failover,
+        record: RequestRecord,
     ) -> Events:
         """Runs one choice, on as many shards in turn as it takes."""
+        record.model = call.model_name
         record.prompt_tokens = answer.prompt_tokens
+        caller = call.caller
+        account = self._account_of(caller.tenant)
+
+        def count(event: pb.GenerateStreamResponse) -> None:
+            tokens = len(event.commit.token_ids)
+            self.metrics.add_block(record, tokens)
+            record.cached_tokens = answer.cached_tokens
+            account.draw(caller.tenant, tokens)
+
+        has_lost_shard = False
         while not answer.finish_reason:
             request = answer.remainder()
-            shard = await failover.next_shard(request)
+            with caller.span.child("failover" if has_lost_shard else "choose shard"):
+                shard = await failover.next_shard(request)
             answer.begin_on(shard)
+            turn = failover.turns.on_shard() if failover.turns else nullcontext()
             try:
-                with failover.turns.on_shard() if failover.turns else nullcontext():
+                with turn, caller.span.child("call shard", is_call=True) as span:
+                    span.set(request_id=record.request_id, shard=shard.address)
                     timeout = failover.deadline.remaining()
-                    async with aclosing(shard.generate(request, timeout)) as stream:
+                    async with aclosing(shard.generate(request, timeout, span)) as stream:
                         async for progress in stream:
+                            record.stats = progress.stats
                             for event in answer.events(progress):
-                                record.add_tokens(len(event.commit.token_ids))
-                                record.cached_tokens = answer.cached_tokens
+                                count(event)
                                 yield index, event
                             if answer.finish_reason:
                                 break
             except DemaskError as error:
                 if isinstance(answer, Answer) and error.field == "grammar":
                     raise answer.grammar_error(error) from None
-                if failover.record_failure(shard, answer.remainder(), error):
-                    self._failovers.inc()
+                has_lost_shard = failover.record_failure(shard, answer.remainder(), error)
+                if has_lost_shard:
+                    self.metrics.failovers.labels(record.model).inc()
                     for event in answer.interrupt():
-                        record.add_tokens(len(event.commit.token_ids))
+                        count(event)
                         yield index, event
         ending = answer.ending(failover.moves)
-        record.steps = ending.stats.steps
+        record.stats = ending.stats
         record.finish_reason = ending.finish_reason
         yield index, pb.GenerateStreamResponse(ending=ending)

@@ -3,27 +3,33 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from typing import Any
 
 import grpc
 
-from demask.channels import key_metadata, open_async_channel
+from demask.channels import Tls, key_metadata, open_async_channel
 from demask.errors import DemaskError, translating_errors
 from demask.v1 import inference_pb2
 from demask.v1 import shard_pb2 as pb
 from demask.v1.admin_pb2_grpc import AdminStub, ShardAdminStub
 from demask.v1.shard_pb2_grpc import ShardStub
+from demask_common.tracing import Span
 from demask_common.work import outstanding_work
 from demask_router.call import Call
 from demask_router.model import Model
-from demask_router.options import ShardAccess
 
 FETCH_SECONDS = 60
 
 
 class Shard:
     def __init__(
-        self, address: str, access: ShardAccess, server_name: str | None, timeout: float
+        self,
+        address: str,
+        server_name: str | None,
+        tls: Tls | None,
+        api_key: str | None,
+        timeout: float,
     ) -> None:
         self.address = address
         self.info = inference_pb2.ModelInfo()  # the last that it gave
@@ -37,15 +43,19 @@ class Shard:
         self.is_asleep = False
         self.awaits_release = False
         self.awaited_calls: set[Call] | None = None  # those that its pause waits for
+        self.release = ""
+        self.load = pb.WatchLoadResponse()  # its last report, or nothing while it gives none
+        self.problem = "it has not answered yet"  # why it gives no reports; else empty
         self.joined = self.last_heard = time.monotonic()
         self.retired = False  # it has left the pool, but may still be finishing requests
-        self._tls = access.tls(server_name)
-        self._metadata = key_metadata(access.shard_api_key)
+        self._server_name = server_name
+        self._metadata = key_metadata(api_key)
         self._timeout = timeout
         self._calls: set[Any] = set()
         self._own_work = 0  # The router counts its own work, because reports lag behind a burst.
         self._other_work = 0  # The work of other routers is known from the last report.
-        self._connect()
+        self._channels: list[grpc.aio.Channel] = []  # New calls use the last.
+        self.connect(tls)
 
     @property
     def name(self) -> str:
@@ -121,13 +131,15 @@ class Shard:
                         return
                     self.last_heard = time.monotonic()
                     self._other_work = max(0, load.work - self._own_work)
+                    self.load = load
+                    self.problem = ""
                     self.is_paused = load.paused
                     self.is_asleep = load.asleep
                     self.awaits_release = load.awaits_release
                     yield load.ready
         except TimeoutError:
             await self.close()
-            self._connect()
+            self.connect(self._tls)
             raise DemaskError(
                 grpc.StatusCode.UNAVAILABLE, f"it has been silent for {self._timeout:g} s"
             ) from None
@@ -137,12 +149,13 @@ class Shard:
             call.cancel()
 
     async def generate(
-        self, request: pb.ShardGenerateRequest, timeout: float | None
+        self, request: pb.ShardGenerateRequest, timeout: float | None, span: Span
     ) -> AsyncGenerator[pb.ShardGenerateResponse, None]:
         """Closing the generator cancels the call."""
         committed = 0
         work = self.work_of(request)
-        call = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
+        metadata = self._metadata + span.headers()
+        call = self._stub.Generate(request, timeout=timeout, metadata=metadata)
         self._calls.add(call)
         self._own_work += work
         try:
@@ -172,10 +185,14 @@ class Shard:
         self.ready = False
         for call in self._calls:
             call.cancel()
-        await self._channel.close(None)
+        while self._channels:
+            await self._channels.pop().close(None)
 
-    def _connect(self) -> None:
-        self._channel = open_async_channel(self.address, self._tls, direct=True)
-        self._stub = ShardStub(self._channel)
-        self.admin = AdminStub(self._channel)
-        self.staging = ShardAdminStub(self._channel)
+    def connect(self, tls: Tls | None) -> None:
+        """Opens a channel for new calls. Running ones keep theirs."""
+        self._tls = tls and replace(tls, server_name=self._server_name)
+        channel = open_async_channel(self.address, self._tls, direct=True)
+        self._channels.append(channel)
+        self._stub = ShardStub(channel)
+        self.admin = AdminStub(channel)
+        self.staging = ShardAdminStub(channel)

@@ -7,6 +7,7 @@ import tomllib
 
 import pytest
 
+from demask_common.release import RELEASE
 from tests.installs.environment import TORCH, Environment
 from tests.support.checkpoints import ROOT
 
@@ -71,4 +72,5 @@ def test_the_two_distributions_agree_on_versions():
         whole["version"],
         whole["requires-python"],
     )
+    assert whole["version"] == RELEASE
     assert set(client["dependencies"]) <= set(whole["dependencies"])

@@ -25,7 +25,7 @@ def test_a_chat_keeps_its_affinity_as_it_grows_and_other_chats_have_their_own():
 def test_each_salt_has_an_affinity_of_its_own():
     def affinity(salt):
         request = generate_request([1] * 100, {"cache_salt": salt})
-        return affinity_of(request, ShardGenerateRequest(prompt_ids=[1] * 100))
+        return affinity_of(request, ShardGenerateRequest(prompt_ids=[1] * 100, cache_salt=salt))
 
     assert affinity("a") == affinity("a")
     assert affinity("") == affinity(None)

@@ -80,15 +80,19 @@ class Server(Child):
         return self.address and re.search(r"OpenAI API on (\S+)", self.log)[1]
 
     def metrics(self):
-        """Needs metrics_port=0. Returns the samples by name, with any label's value appended."""
+        """Needs metrics_port=0. Returns the samples by name, with their labels' values appended.
+
+        They are summed over the models.
+        """
         url = re.search(r"metrics on (http://[^\s\"]+)", self.log)[1]
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
             families = text_string_to_metric_families(page.read().decode())
-        return {
-            " ".join([s.name, *s.labels.values()]): s.value
-            for family in families
-            for s in family.samples
-        }
+        totals = {}
+        for sample in (sample for family in families for sample in family.samples):
+            values = [value for label, value in sample.labels.items() if label != "model"]
+            name = " ".join([sample.name, *values])
+            totals[name] = totals.get(name, 0) + sample.value
+        return totals
 
     def __enter__(self):
         return self

@@ -121,6 +121,22 @@ def test_a_running_answer_finishes_first_and_new_ones_wait_for_as_long(
     assert_same(contents(replies), [expected["a"][1], expected["b"][1]])
 
 
+def test_more_calls_than_the_queues_hold_outlast_an_update(stack, admin, folders):
+    admin.update_weights(folders["a"], version="a")
+    ask = partial(stack.client.generate, PROMPTS[0], ignore_eos=True, **OPTIONS)
+    with ThreadPoolExecutor(32) as threads:
+        with stack.shards[0].engine_frozen(), stack.shards[1].engine_frozen():
+            running = [threads.submit(ask, shard=shard.address) for shard in stack.shards]
+            wait_until(lambda: all(shard.load().work for shard in stack.shards))
+            updating = threads.submit(admin.update_weights, folders["b"], version="b")
+            wait_until(lambda: not any(each.ready for each in stack.client.shards()))
+            waiting = [threads.submit(ask) for _ in range(20)]  # The shards have 12 places.
+            wait_until(lambda: stack.client.status().in_flight == 22)
+        updating.result()
+    assert {each.result().weights_version for each in running} == {"a"}
+    assert {each.result().weights_version for each in waiting} == {"b"}
+
+
 def test_an_update_that_is_given_up_changes_nothing(stack, admin, folders, expected):
     admin.update_weights(folders["a"], version="a")
     with ThreadPoolExecutor() as threads, stack.shard.engine_frozen():

@@ -1293,8 +1293,11 @@ class Draft(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PIECES_FIELD_NUMBER: _builtins.int
     MASKED_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     """How many tokens have been committed. The draft follows them, and opens with any held back as a possible stop."""
+    steps: _builtins.int
+    """How many steps the request has taken. A slow reader skips drafts, so it may grow by more than one."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One id per position; the mask id where there is no token yet."""
@@ -1314,10 +1317,11 @@ class Draft(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         pieces: _abc.Iterable[_builtins.str] | None = ...,
         masked: _abc.Iterable[_builtins.bool] | None = ...,
+        steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["masked", b"masked", "offset", b"offset", "pieces", b"pieces", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["masked", b"masked", "offset", b"offset", "pieces", b"pieces", "steps", b"steps", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1608,6 +1612,69 @@ class GetModelInfoResponse(_message.Message):
 Global___GetModelInfoResponse: _TypeAlias = GetModelInfoResponse  # noqa: Y015
 
 @_typing.final
+class GetStatusRequest(_message.Message):
+    """Asks for the state of a router."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStatusRequest: _TypeAlias = GetStatusRequest  # noqa: Y015
+
+@_typing.final
+class GetStatusResponse(_message.Message):
+    """A router and its shards at one moment."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RELEASE_FIELD_NUMBER: _builtins.int
+    IN_FLIGHT_FIELD_NUMBER: _builtins.int
+    MAX_REQUESTS_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
+    release: _builtins.str
+    """The router's version of demask."""
+    in_flight: _builtins.int
+    """Its requests in flight."""
+    max_requests: _builtins.int
+    """Its --max-requests."""
+    draining: _builtins.bool
+    """Whether it is shutting down."""
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelInfo]:
+        """As in GetModelInfoResponse."""
+
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardInfo]:
+        """As in GetModelInfoResponse."""
+
+    def __init__(
+        self,
+        *,
+        release: _builtins.str = ...,
+        in_flight: _builtins.int = ...,
+        max_requests: _builtins.int = ...,
+        draining: _builtins.bool = ...,
+        models: _abc.Iterable[Global___ModelInfo] | None = ...,
+        shards: _abc.Iterable[Global___ShardInfo] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "in_flight", b"in_flight", "max_requests", b"max_requests", "models", b"models", "release", b"release", "shards", b"shards"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
 class ShardInfo(_message.Message):
     """A shard, as one router sees it."""
 
@@ -1620,6 +1687,13 @@ class ShardInfo(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     ASLEEP_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    KV_USE_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Its address, HOST:PORT."""
     ready: _builtins.bool
@@ -1634,6 +1708,20 @@ class ShardInfo(_message.Message):
     """As in ModelInfo."""
     asleep: _builtins.bool
     """Whether Admin.Sleep has freed its GPUs."""
+    state: _builtins.str
+    """"ready", "paused", "asleep", "draining", "outdated" (it lacks the latest update) or "unavailable"."""
+    problem: _builtins.str
+    """Why it is unavailable, for a person; for example, that it is still loading."""
+    running: _builtins.int
+    """Requests of all routers that hold KV pages on it."""
+    waiting: _builtins.int
+    """Requests of all routers in its queue."""
+    kv_use: _builtins.float
+    """The share of its KV pages that requests hold, from 0 to 1."""
+    release: _builtins.str
+    """Its version of demask; empty until it has answered, and from a shard of an older release."""
+    engine: _builtins.str
+    """As in ModelInfo."""
     def __init__(
         self,
         *,
@@ -1644,10 +1732,17 @@ class ShardInfo(_message.Message):
         model: _builtins.str = ...,
         weights_version: _builtins.str = ...,
         asleep: _builtins.bool = ...,
+        state: _builtins.str = ...,
+        problem: _builtins.str = ...,
+        running: _builtins.int = ...,
+        waiting: _builtins.int = ...,
+        kv_use: _builtins.float = ...,
+        release: _builtins.str = ...,
+        engine: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "asleep", b"asleep", "model", b"model", "ready", b"ready", "requests", b"requests", "weights_version", b"weights_version", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "asleep", b"asleep", "engine", b"engine", "kv_use", b"kv_use", "model", b"model", "problem", b"problem", "ready", b"ready", "release", b"release", "requests", b"requests", "running", b"running", "state", b"state", "waiting", b"waiting", "weights_version", b"weights_version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

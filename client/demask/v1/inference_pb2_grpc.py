@@ -29,9 +29,10 @@ class InferenceStub:
     """Text generation with a diffusion language model, served by a router.
 
     Status codes: INVALID_ARGUMENT (the message names the field and its limit), NOT_FOUND (no such model),
-    RESOURCE_EXHAUSTED (full: retry after a pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED
-    and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, and a google.rpc.BadRequest if a field
-    is at fault. A field that the server does not know is refused.
+    RESOURCE_EXHAUSTED (full, or over a tenant's limit: retry after a pause), UNAVAILABLE (no shard can serve),
+    UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, a
+    google.rpc.BadRequest if a field is at fault, and a google.rpc.RetryInfo if a tenant's limit is. A field that the
+    server does not know is refused.
 
     A call's deadline and its cancellation reach the shard, which stops working on it. An API key goes in the metadata as
     "authorization: Bearer KEY".
@@ -84,15 +85,21 @@ class InferenceStub:
                 request_serializer=demask_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=demask_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
                 _registered_method=True)
+        self.GetStatus = channel.unary_unary(
+                '/demask.v1.Inference/GetStatus',
+                request_serializer=demask_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=demask_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
     """Text generation with a diffusion language model, served by a router.
 
     Status codes: INVALID_ARGUMENT (the message names the field and its limit), NOT_FOUND (no such model),
-    RESOURCE_EXHAUSTED (full: retry after a pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED
-    and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, and a google.rpc.BadRequest if a field
-    is at fault. A field that the server does not know is refused.
+    RESOURCE_EXHAUSTED (full, or over a tenant's limit: retry after a pause), UNAVAILABLE (no shard can serve),
+    UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, a
+    google.rpc.BadRequest if a field is at fault, and a google.rpc.RetryInfo if a tenant's limit is. A field that the
+    server does not know is refused.
 
     A call's deadline and its cancellation reach the shard, which stops working on it. An API key goes in the metadata as
     "authorization: Bearer KEY".
@@ -158,6 +165,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStatus(self, request, context):
+        """Describes the router and its shards. It does not wait for a shard to be ready.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -201,6 +215,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=demask_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
                     response_serializer=demask_dot_v1_dot_inference__pb2.GetModelInfoResponse.SerializeToString,
             ),
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=demask_dot_v1_dot_inference__pb2.GetStatusRequest.FromString,
+                    response_serializer=demask_dot_v1_dot_inference__pb2.GetStatusResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'demask.v1.Inference', rpc_method_handlers)
@@ -213,9 +232,10 @@ class Inference:
     """Text generation with a diffusion language model, served by a router.
 
     Status codes: INVALID_ARGUMENT (the message names the field and its limit), NOT_FOUND (no such model),
-    RESOURCE_EXHAUSTED (full: retry after a pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED
-    and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, and a google.rpc.BadRequest if a field
-    is at fault. A field that the server does not know is refused.
+    RESOURCE_EXHAUSTED (full, or over a tenant's limit: retry after a pause), UNAVAILABLE (no shard can serve),
+    UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, a
+    google.rpc.BadRequest if a field is at fault, and a google.rpc.RetryInfo if a tenant's limit is. A field that the
+    server does not know is refused.
 
     A call's deadline and its cancellation reach the shard, which stops working on it. An API key goes in the metadata as
     "authorization: Bearer KEY".
@@ -428,6 +448,33 @@ class Inference:
             '/demask.v1.Inference/GetModelInfo',
             demask_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
             demask_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/demask.v1.Inference/GetStatus',
+            demask_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
+            demask_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

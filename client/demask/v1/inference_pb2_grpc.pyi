@@ -30,9 +30,10 @@ class InferenceStub:
     """Text generation with a diffusion language model, served by a router.
 
     Status codes: INVALID_ARGUMENT (the message names the field and its limit), NOT_FOUND (no such model),
-    RESOURCE_EXHAUSTED (full: retry after a pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED
-    and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, and a google.rpc.BadRequest if a field
-    is at fault. A field that the server does not know is refused.
+    RESOURCE_EXHAUSTED (full, or over a tenant's limit: retry after a pause), UNAVAILABLE (no shard can serve),
+    UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, a
+    google.rpc.BadRequest if a field is at fault, and a google.rpc.RetryInfo if a tenant's limit is. A field that the
+    server does not know is refused.
 
     A call's deadline and its cancellation reach the shard, which stops working on it. An API key goes in the metadata as
     "authorization: Bearer KEY".
@@ -64,15 +65,18 @@ class InferenceStub:
     """Turns token ids into text."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]
     """Describes the models, their limits and their defaults."""
+    GetStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]
+    """Describes the router and its shards. It does not wait for a shard to be ready."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
     """Text generation with a diffusion language model, served by a router.
 
     Status codes: INVALID_ARGUMENT (the message names the field and its limit), NOT_FOUND (no such model),
-    RESOURCE_EXHAUSTED (full: retry after a pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED
-    and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, and a google.rpc.BadRequest if a field
-    is at fault. A field that the server does not know is refused.
+    RESOURCE_EXHAUSTED (full, or over a tenant's limit: retry after a pause), UNAVAILABLE (no shard can serve),
+    UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, a
+    google.rpc.BadRequest if a field is at fault, and a google.rpc.RetryInfo if a tenant's limit is. A field that the
+    server does not know is refused.
 
     A call's deadline and its cancellation reach the shard, which stops working on it. An API key goes in the metadata as
     "authorization: Bearer KEY".
@@ -101,14 +105,17 @@ class InferenceAsyncStub(InferenceStub):
     """Turns token ids into text."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     """Describes the models, their limits and their defaults."""
+    GetStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]  # type: ignore[assignment]
+    """Describes the router and its shards. It does not wait for a shard to be ready."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """Text generation with a diffusion language model, served by a router.
 
     Status codes: INVALID_ARGUMENT (the message names the field and its limit), NOT_FOUND (no such model),
-    RESOURCE_EXHAUSTED (full: retry after a pause), UNAVAILABLE (no shard can serve), UNAUTHENTICATED, DEADLINE_EXCEEDED
-    and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, and a google.rpc.BadRequest if a field
-    is at fault. A field that the server does not know is refused.
+    RESOURCE_EXHAUSTED (full, or over a tenant's limit: retry after a pause), UNAVAILABLE (no shard can serve),
+    UNAUTHENTICATED, DEADLINE_EXCEEDED and INTERNAL. The status's details hold a google.rpc.ErrorInfo with the reason, a
+    google.rpc.BadRequest if a field is at fault, and a google.rpc.RetryInfo if a tenant's limit is. A field that the
+    server does not know is refused.
 
     A call's deadline and its cancellation reach the shard, which stops working on it. An API key goes in the metadata as
     "authorization: Bearer KEY".
@@ -183,5 +190,13 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetModelInfoResponse, _abc.Awaitable[_inference_pb2.GetModelInfoResponse]]:
         """Describes the models, their limits and their defaults."""
+
+    @_abc_1.abstractmethod
+    def GetStatus(
+        self,
+        request: _inference_pb2.GetStatusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.GetStatusResponse, _abc.Awaitable[_inference_pb2.GetStatusResponse]]:
+        """Describes the router and its shards. It does not wait for a shard to be ready."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -48,6 +48,7 @@ class DescribeResponse(_message.Message):
     READY_SECONDS_FIELD_NUMBER: _builtins.int
     UPDATE_NUMBER_FIELD_NUMBER: _builtins.int
     BASE_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """A digest of the config, every weight and the tokenizer. Shards with the same one can stand in for each other."""
     has_served_name: _builtins.bool
@@ -58,6 +59,8 @@ class DescribeResponse(_message.Message):
     """Orders updates of the weights: a later one has a higher number. It is 0 for the weights that the shard began with."""
     base_fingerprint: _builtins.str
     """As fingerprint, but without the weights, so an update does not change it. Empty from a shard of an older release."""
+    release: _builtins.str
+    """The shard's version of demask. Empty from a shard of an older release."""
     @_builtins.property
     def model(self) -> _inference_pb2.ModelInfo:
         """The model, its limits and its defaults."""
@@ -71,10 +74,11 @@ class DescribeResponse(_message.Message):
         ready_seconds: _builtins.float = ...,
         update_number: _builtins.int = ...,
         base_fingerprint: _builtins.str = ...,
+        release: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_fingerprint", b"base_fingerprint", "fingerprint", b"fingerprint", "has_served_name", b"has_served_name", "model", b"model", "ready_seconds", b"ready_seconds", "update_number", b"update_number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_fingerprint", b"base_fingerprint", "fingerprint", b"fingerprint", "has_served_name", b"has_served_name", "model", b"model", "ready_seconds", b"ready_seconds", "release", b"release", "update_number", b"update_number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -133,7 +133,7 @@ async def _generate_when_there_is_room(
         try:
             return await client.generate(prompt, timeout=give_up_at - time.monotonic(), **options)
         except DemaskError as error:
-            pause = next(pauses)
+            pause = next(pauses) + (error.retry_after or 0)
             if not _is_full(error) or time.monotonic() + pause >= give_up_at:
                 raise
         await asyncio.sleep(pause)

@@ -16,6 +16,7 @@ from demask_common.errors import StartupError
 from demask_common.listener import ListenOptions
 from demask_common.logs import LogOptions, configure_logging
 from demask_common.settings import Settings
+from demask_common.tracing import TraceOptions
 from demask_launcher.child import READY_LINE
 from demask_launcher.flags import KNOWN_VARIABLES, collect, flag, flags, given, is_service_link
 from demask_launcher.key_copy import KeyFileCopy
@@ -31,6 +32,7 @@ from demask_shard.server.options import NodeOptions, ShardConfig, ShardOptions
 log = logging.getLogger(__name__)
 
 KEY_FILES = ("api_key_file", "admin_key_file")
+GUARDS = ("api_key", "api_key_file", "tenant_file", "tls_client_ca")
 
 
 @click.command()
@@ -42,10 +44,11 @@ def serve(**values: Any) -> None:
     Decoding flags, from --temperature on, change the defaults for requests.
     """
     shard_flags = given(ShardOptions, values) | given(LogOptions, values) | given(Settings, values)
+    shard_flags |= given(TraceOptions, values)
     shard_flags["metrics_port"] = values["metrics_port"]
     shard_flags["log_requests"] = False
     # A guarded router's shards need a key too, or another user of the machine could go round it.
-    is_guarded = values["api_key"] or values["api_key_file"] or values["tls_client_ca"]
+    is_guarded = any(values[name] for name in GUARDS)
     key = secrets.token_hex() if is_guarded else None
     # The shards also accept the operator's keys, which `demask profile` sends.
     shard_keys = {
@@ -153,12 +156,7 @@ def prepare_process(command: click.Command, arguments: list[str]) -> None:
 
 def _begin(role: str, values: dict[str, Any]) -> Callable[[str], None]:
     """Sets the process up, and returns what announces that it is ready."""
-    for name in (
-        "DEMASK_API_KEY",
-        "DEMASK_API_KEY_FILE",
-        "DEMASK_TLS_CLIENT_CA",
-        "DEMASK_DIST_KEY",
-    ):
+    for name in [f"DEMASK_{guard.upper()}" for guard in (*GUARDS, "dist_key")]:
         # Other empty variables count as unset, which here would open the door.
         if os.environ.get(name) == "":
             raise StartupError(f"{name} is set but empty")

@@ -73,7 +73,7 @@ class Body(Fields):
         ours = error.field.partition("[")[0].partition(".")[0]
         theirs = next((name for name in cls.sources.get(ours, ()) if name in fields), ours)
         message = error.message if theirs in error.message else f"{theirs}: {error.message}"
-        return DemaskError(error.code, message, error.reason, theirs)
+        return DemaskError(error.code, message, error.reason, theirs, error.retry_after)
 
 
 class TextPart(BaseModel):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from aiohttp import web
@@ -10,6 +9,7 @@ from pydantic import TypeAdapter
 
 from demask import Options
 from demask_common.checks import SPECS
+from demask_common.release import RELEASE
 from demask_router.http.bodies import Body, Fields, Json
 from demask_router.http.errors import ErrorBody
 
@@ -64,7 +64,7 @@ def openapi_document(endpoints: Sequence[Endpoint]) -> Json:
         paths[endpoint.public_path] = {endpoint.method.lower(): operation}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "demask", "version": version("demask")},
+        "info": {"title": "demask", "version": RELEASE},
         "paths": paths,
         "security": [{}, {"key": []}],  # A router needs a key only if it was given some.
         "components": {

@@ -21,7 +21,8 @@ from demask_router.http.dialects.echo import echoing
 from demask_router.http.dialects.messages import MessageBody
 from demask_router.http.dialects.responses import ResponseBody
 from demask_router.http.event_stream import EventStream
-from demask_router.http.keys import RECORDED, REQUEST_ID
+from demask_router.http.infill import InfillBody, Infilled
+from demask_router.http.keys import CALLER, RECORDED, REQUEST_ID
 from demask_router.http.openapi import Endpoint, openapi_document
 from demask_router.http.tokens import (
     DetokenizeBody,
@@ -61,6 +62,7 @@ class Routes:
         return [
             *generations,
             post(count_path, self._count, "The length of a prompt", TokenCount, MessageBody),
+            post("/v1/infill", self._infill, "Fills the holes in a text", Infilled, InfillBody),
             post("/tokenize", self._tokenize, "The ids of a prompt", Tokenized, TokenizeBody),
             post("/detokenize", self._detokenize, "The text of ids", Detokenized, DetokenizeBody),
             get("/v1/models", self._models, "The models that have a ready shard"),
@@ -108,7 +110,7 @@ class Routes:
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         async with self._reading(request, TokenizeBody) as (fields, model):
-            with self._router.admitting():
+            with self._router.admitting(request[CALLER]):
                 body = await _checked(request, lambda: TokenizeBody.parse(fields))
                 message = await _checked(request, lambda: body.request(model))
                 token_ids = list((await read_prompt(message, model)).token_ids)
@@ -125,26 +127,37 @@ class Routes:
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         async with self._reading(request, DetokenizeBody) as (fields, model):
-            with self._router.admitting():
+            with self._router.admitting(request[CALLER]):
                 message = await _checked(request, lambda: DetokenizeBody.parse(fields).request())
                 return web.json_response(Detokenized(prompt=await detokenize(message, model)))
 
     async def _count(self, request: web.Request) -> web.Response:
         async with self._reading(request, MessageBody) as (fields, model):
-            with self._router.admitting():
+            with self._router.admitting(request[CALLER]):
                 body = await _checked(request, lambda: MessageBody.parse(fields))
                 [message] = await _checked(request, lambda: body.requests(model))
                 prompt = await read_prompt(message, model)
             return web.json_response(TokenCount(input_tokens=len(prompt.token_ids)))
 
+    async def _infill(self, request: web.Request) -> web.Response:
+        async with self._reading(request, InfillBody) as (fields, _):
+            with self._router.admitting(request[CALLER]):
+                body = await _checked(request, lambda: InfillBody.parse(fields))
+                message = await _checked(request, body.request)
+            call_id = request[REQUEST_ID]
+            call = Call(request[CALLER], [message.options], id=call_id, parts=message.parts)
+            request[RECORDED] = True
+            return web.json_response(body.reply(call, await self._router.whole_replies(call)))
+
     async def _generate(self, kind: type[Generation], request: web.Request) -> web.StreamResponse:
         async with self._reading(request, kind) as (fields, model):
-            with self._router.admitting():  # Its choices then take places of their own.
+            with self._router.admitting(
+                request[CALLER]
+            ):  # Its choices then take places of their own.
                 body = await _checked(request, lambda: kind.parse(fields))
                 requests = await _checked(request, lambda: body.requests(model))
-            call = Call(
-                requests, body.choices_per_prompt(), id=kind.id_prefix + request[REQUEST_ID]
-            )
+            call_id = kind.id_prefix + request[REQUEST_ID]
+            call = Call(request[CALLER], requests, body.choices_per_prompt(), id=call_id)
             most = self._router.most_choices
             if call.choices > most:
                 raise invalid(f"n times the number of prompts must be at most {most}", "n")
@@ -192,6 +205,7 @@ class Routes:
             except DemaskError as error:
                 if not stream.is_open:
                     raise
+                request[CALLER].span.fail(error.reason)
                 await stream.send(writer.failure(rename(error)))
         return stream.response
 
@@ -205,7 +219,7 @@ class Routes:
             name = build(pb.GenerateRequest, model=fields.get("model")).model
             shard = fields.get("shard")
             pin = shard if isinstance(shard, str) else ""
-            with self._router.admitting():
+            with self._router.admitting(request[CALLER]):
                 model = await self._router.model(name, Deadline(), pin)
             model.tokenizer_for("the HTTP API", "model")
             for history in (fields.get("messages"), fields.get("input")):

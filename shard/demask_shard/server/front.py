@@ -8,6 +8,7 @@ from demask.v1.shard_pb2_grpc import add_ShardServicer_to_server
 from demask_common.lifetime import Lifetime, first_of
 from demask_common.listener import Listener, ListenOptions
 from demask_common.metrics import Metrics
+from demask_common.tracing import make_tracer
 from demask_shard.server.admin import AdminService
 from demask_shard.server.engine_process import EngineProcess
 from demask_shard.server.nodes.follower import run_follower
@@ -29,13 +30,13 @@ async def run_shard(
         await run_follower(listen, config, on_ready)
         return
 
-    lifetime = Lifetime()
+    lifetime = Lifetime(listen.files())
+    tracer = make_tracer("shard", listen)
     heartbeats = Heartbeats(config.nodes.node_timeout, on_draining=lifetime.stopping.set)
     metrics = Metrics("shard")
     listener = Listener(listen, "demask.v1.Shard", metrics, _is_relayed)
-    step_seconds = metrics.histogram("step_seconds", "Time per forward")
-    engine = EngineProcess(config, on_step=step_seconds.observe)
-    service = ShardService(engine, metrics)
+    engine = EngineProcess(config, on_step=lambda seconds: service.record_step(seconds))
+    service: ShardService = ShardService(engine, metrics, tracer)
     add_ShardServicer_to_server(service, listener.server)
     admin = AdminService(service, engine, config)
     add_AdminServicer_to_server(admin, listener.server)
@@ -70,6 +71,7 @@ async def run_shard(
         engine.kill()
         admin.stager.kill()
         await listener.close()
+        tracer.close()
 
 
 def _is_relayed(request: object) -> bool:

@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
 from copy import copy
 from typing import Any
 
@@ -15,11 +15,14 @@ from demask.errors import DemaskError, Reason
 from demask.v1 import inference_pb2, shard_pb2_grpc
 from demask.v1 import shard_pb2 as pb
 from demask_common.checks import check_generation, refuse_unknown_fields, settings_of
+from demask_common.interceptor import headers_of
 from demask_common.listener import Context, reporting_errors
-from demask_common.metrics import Metrics, RequestRecord
-from demask_common.work import outstanding_work
+from demask_common.metrics import STEP_SECONDS, Metrics, RequestRecord
+from demask_common.release import RELEASE
+from demask_common.tracing import Span, Tracer
+from demask_common.work import kv_use, outstanding_work
 from demask_shard.decoding.answer import Finish, Scoring
-from demask_shard.scheduling.messages import Failure, Load, Request, Update
+from demask_shard.scheduling.messages import Failure, Request, Update
 from demask_shard.server.engine_process import EngineProcess
 from demask_shard.server.gate import Gate
 from demask_shard.server.link import Ready
@@ -65,7 +68,7 @@ FAILURES: dict[Failure, tuple[Any, ...]] = {  # the arguments of DemaskError
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
-    def __init__(self, engine: EngineProcess, metrics: Metrics) -> None:
+    def __init__(self, engine: EngineProcess, metrics: Metrics, tracer: Tracer) -> None:
         self.loaded: Ready | None = None
         self.draining = False
         self.work: dict[int, int] = {}  # what is left of each open request
@@ -73,14 +76,17 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self._loaded_at = 0.0
         self._engine = engine
         self._metrics = metrics
+        self._tracer = tracer
         self._keys = itertools.count()
         self._warned_block_lengths: set[int] = set()
-        running = metrics.gauge("running", "Requests that hold KV pages")
-        running.set_function(lambda: engine.load.running)
-        waiting = metrics.gauge("waiting", "Requests in the queue")
-        waiting.set_function(lambda: engine.load.waiting)
-        kv_use = metrics.gauge("kv_use", "The share of KV pages in use")
-        kv_use.set_function(lambda: _kv_use(engine.load))
+        self._running = metrics.gauge("running", "Requests that hold KV pages", "model")
+        self._waiting = metrics.gauge("waiting", "Requests in the queue", "model")
+        self._kv_use = metrics.gauge("kv_use", "The share of KV pages in use", "model")
+        self._step_seconds = metrics.histogram("step_seconds", "Time per forward", STEP_SECONDS)
+
+    @property
+    def _model_name(self) -> str:
+        return self.loaded.description.model.name if self.loaded else ""
 
     @property
     def _update_number(self) -> int:
@@ -90,12 +96,23 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self.loaded = loaded
         self._loaded_at = time.monotonic()
         self._warn_of_block_length(loaded.description.model.defaults.block_length, "the default")
+        model, engine = self._model_name, self._engine
+        self._metrics.add_model(model)
+        self._running.labels(model).set_function(lambda: engine.load.running)
+        self._waiting.labels(model).set_function(lambda: engine.load.waiting)
+        self._kv_use.labels(model).set_function(
+            lambda: kv_use(engine.load.free_pages, engine.load.total_pages)
+        )
+
+    def record_step(self, seconds: float) -> None:
+        self._step_seconds.labels(self._model_name).observe(seconds)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with reporting_errors(context):
             refuse_unknown_fields(request)
             description = copy(self.serving().description)
             description.ready_seconds = time.monotonic() - self._loaded_at
+            description.release = RELEASE
             return description
 
     async def FetchTokenizer(
@@ -132,8 +149,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         # Writing to the context, where the others yield, makes sure that a cancellation runs the
         # clean-up at once.
         async with reporting_errors(context):
-            request_id = request.request_id[:64]
-            with self._metrics.recording(request_id, context.time_remaining()) as record:
+            with self._recording(request, context) as record:
                 description = self.serving().description
                 if request.fingerprint not in ("", description.fingerprint):
                     raise DemaskError(
@@ -165,6 +181,19 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             self.serving()
             return pb.StopProfileResponse(path=await self._engine.set_profiling(False))
 
+    @contextmanager
+    def _recording(
+        self, request: pb.ShardGenerateRequest, context: Context
+    ) -> Iterator[RequestRecord]:
+        span = self._tracer.begin("demask.v1.Shard/Generate", headers_of(context))
+        record = RequestRecord(request.request_id[:64], self._model_name, trace_id=span.trace_id)
+        with span, self._metrics.recording(record, context.time_remaining()):
+            try:
+                yield record
+            finally:
+                # The phases leave with their parent, so a shard that dies leaves no orphan spans.
+                _describe_in(span, record)
+
     async def _generate(self, request: Request, context: Context, record: RequestRecord) -> None:
         record.prompt_tokens = len(request.prompt)
         self.work[request.key] = self._work_of(request, committed=0)
@@ -172,9 +201,9 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             async with aclosing(self._engine.generate(request)) as updates:
                 async for update in updates:
                     response = _response(update)
-                    record.add_tokens(len(update.token_ids))
+                    self._metrics.add_block(record, len(update.token_ids))
                     record.cached_tokens = update.stats.cached_tokens
-                    record.steps = update.stats.steps
+                    record.stats = response.stats
                     record.finish_reason = response.finish_reason
                     if update.token_ids:
                         self.work[request.key] = self._work_of(request, committed=record.tokens)
@@ -241,8 +270,24 @@ def _scoring_of(request: pb.ShardGenerateRequest) -> Scoring | None:
     return Scoring(list(request.scoring.token_ids), request.scoring.method, request.scoring.samples)
 
 
-def _kv_use(load: Load) -> float:
-    return 1 - load.free_pages / load.total_pages if load.total_pages else 0
+def _describe_in(span: Span, record: RequestRecord) -> None:
+    stats = record.stats
+    span.set(
+        request_id=record.request_id,
+        model=record.model,
+        prompt_tokens=record.prompt_tokens,
+        cached_tokens=record.cached_tokens,
+        tokens=record.tokens,
+        steps=stats.steps,
+        preemptions=stats.preemptions,
+    )
+    if stats.decode_seconds:  # Otherwise the engine has reported nothing of the request yet.
+        phases = {
+            "queue": stats.queue_seconds,
+            "prefill": stats.prefill_seconds,
+            "decode": stats.decode_seconds,
+        }
+        span.add_phases(phases)
 
 
 def _response(update: Update) -> pb.ShardGenerateResponse:

@@ -236,6 +236,7 @@ def _message(added: Added) -> AssistantMessage:
 def _draft(draft: pb.Draft) -> Json:
     return {
         "offset": draft.offset,
+        "steps": draft.steps,
         "token_ids": list(draft.token_ids),
         "pieces": list(draft.pieces),
         "masked": list(draft.masked),

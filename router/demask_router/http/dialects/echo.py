@@ -33,7 +33,8 @@ async def echoing(
     """
     first = call.requests[0]
     wants_answers = not (first.HasField("max_tokens") and first.max_tokens == 0)
-    with router.admitting():
+    with router.admitting(call.caller):
+        router.check_tokens(call.caller)
         echoes += [await _read(request, model) for request in call.requests]
         # Scoring can take long, so what generating would refuse is refused before it.
         for request in call.requests if wants_answers else [_shortest(first)]:
@@ -85,7 +86,7 @@ async def _add_scores(
     # Nothing precedes the first token, so it has no score.
     scored = [index for index, echo in enumerate(echoes) if len(echo.token_ids) > 1]
     requests = [_score_request(call.requests[i], echoes[i].token_ids, top_logprobs) for i in scored]
-    scoring = Call.for_scoring(requests, call.deadline)
+    scoring = Call.for_scoring(call.caller, requests, call.deadline)
     responses = await router.score(scoring) if requests else []
     scores = dict(zip(scored, responses, strict=True))
     for index, echo in enumerate(echoes):

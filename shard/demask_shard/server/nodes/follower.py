@@ -21,7 +21,7 @@ EXIT_SECONDS = 5  # Node 0 gets so long to exit after its drain.
 async def run_follower(
     listen: ListenOptions, config: ShardConfig, on_ready: Callable[[str], None]
 ) -> None:
-    lifetime = Lifetime()
+    lifetime = Lifetime(listen.files())
     listener = Listener(listen, "demask.v1.Shard", Metrics("shard"))
     heartbeats = Heartbeats(config.nodes.node_timeout, on_draining=lifetime.stopping.set)
     group: RankGroup | None = None
@@ -52,7 +52,8 @@ async def run_follower(
     failure = "it was stopped"
     try:
         await listener.start()
-        await first_of(run_ranks(), heartbeats.watch(), drain_when_asked())
+        reloading = lifetime.reload_when_asked(listener.credentials.reload)
+        await first_of(run_ranks(), heartbeats.watch(), drain_when_asked(), reloading)
     except FatalError as error:
         failure = str(error)
         if not lifetime.stopping.is_set():
