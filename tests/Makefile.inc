@@ -1,10 +1,19 @@
 # Tests that need heavy installs or the git history. Missing Debian packages are installed with apt-get, which needs root.
 
 GRPCURL := .tools/grpcurl
+OTEL_TUI := .tools/otel-tui
 CPP_PACKAGES := g++ pkgconf libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
 APT_INSTALL := apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends
 
-.PHONY: test-clients test-compat test-faults test-hosts test-languages test-installs test-lm-eval
+.PHONY: test-browser test-monitoring test-clients test-compat test-faults test-hosts test-languages test-installs test-lm-eval
+
+test-browser: .venv/installed-dev .venv/installed-browser  ## The playground in headless Chromium.
+	command -v "$${CHROMIUM:-chromium}" >/dev/null || { $(APT_INSTALL) chromium fonts-dejavu-core; }
+	$(BIN)/pytest tests/browser
+
+test-monitoring: .venv/installed-dev .venv/installed-monitoring $(OTEL_TUI)/bin/otel-tui  ## Prometheus, the dashboard, the alerts and traces.
+	command -v promtool >/dev/null || { $(APT_INSTALL) prometheus; }
+	PATH="$(abspath $(OTEL_TUI))/bin:$$PATH" $(BIN)/pytest tests/monitoring
 
 test-clients: .venv/installed-dev .venv-clients/installed  ## Agent frameworks and guidellm, in an environment of their own.
 	$(BIN)/pytest tests/clients
@@ -33,6 +42,10 @@ test-installs: .venv/installed-dev  ## The wheel, a git URL, the client alone an
 test-lm-eval: .venv/installed-dev .venv-lm-eval/installed  ## lm-eval on the demo model and on SmolLM2, which it downloads.
 	$(BIN)/pytest tests/lm_eval
 
+.venv/installed-browser .venv/installed-monitoring: .venv/installed-%: tests/%/requirements.txt .venv/installed-dev
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
 .venv-lm-eval/installed: tests/lm_eval/requirements.txt
 	$(PYTHON) -m venv .venv-lm-eval
 	.venv-lm-eval/bin/pip install --quiet -r $<
@@ -45,3 +58,6 @@ test-lm-eval: .venv/installed-dev .venv-lm-eval/installed  ## lm-eval on the dem
 
 $(GRPCURL)/bin/grpcurl:
 	micromamba create --yes --quiet --prefix $(abspath $(GRPCURL)) --channel conda-forge grpcurl
+
+$(OTEL_TUI)/bin/otel-tui:
+	micromamba create --yes --quiet --prefix $(abspath $(OTEL_TUI)) --channel conda-forge otel-tui=0.7

@@ -10,7 +10,7 @@ COPY pyproject.toml .
 # hadolint ignore=DL3013
 RUN python3 -m venv /opt/demask \
     && pip install --no-cache-dir 'pip>=25.1' \
-    && pip install --no-cache-dir --group router
+    && pip install --no-cache-dir --group router --group otel
 COPY . .
 RUN pip install --no-cache-dir --no-deps .
 

@@ -166,6 +166,20 @@ def test_pods_are_admitted_and_selectors_find_the_right_ones(api, tmp_path, name
     }
 
 
+def test_the_autoscaling_component_is_accepted_and_finds_the_shards(api, tmp_path):
+    own = {
+        "namespace": "scaling",
+        "resources": [os.path.relpath(K8S / "overlays/llada2-mini", tmp_path)],
+        "components": [os.path.relpath(K8S / "components/autoscaling", tmp_path)],
+    }
+    (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(own))
+    api.kubectl("apply", "-k", tmp_path)
+    get = ["get", "--namespace=scaling", "--output=json"]
+    target = json.loads(api.kubectl(*get, "hpa", "demask-shard"))["spec"]["scaleTargetRef"]
+    scale = json.loads(api.kubectl(*get, target["kind"], target["name"], "--subresource=scale"))
+    assert "app.kubernetes.io/component=shard" in scale["status"]["selector"]
+
+
 def test_a_shards_address_is_published_while_it_loads_and_while_it_stops(api, tmp_path):
     resources = [os.path.relpath(K8S / "overlays/llada2-mini", tmp_path)]
     own = {"namespace": "publishing", "resources": resources}

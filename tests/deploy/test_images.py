@@ -36,6 +36,7 @@ def test_only_the_shard_image_has_torch(images):
     router, shard = (images[role].run("pip", "freeze").lower() for role in ("router", "shard"))
     assert "grpcio==" in router and "torch" not in router and "transformers" not in router
     assert "torch==2.13.0" in shard
+    assert "opentelemetry-sdk==" in router and "opentelemetry-sdk==" in shard
 
 
 def test_all_that_a_shard_writes_is_on_a_volume(images):

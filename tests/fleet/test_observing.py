@@ -50,6 +50,20 @@ def test_metrics_count_what_happened(stack):
         )
 
 
+def test_each_gap_between_blocks_and_each_wait_is_observed(stack):
+    before = stack.router.metrics() | stack.shard.metrics()
+    events = list(stack.client.stream([7] * 32, max_tokens=96, ignore_eos=True, threshold=0))
+    stack.shard.wait_idle()
+    wait_until(lambda: events[-1].request_id in stack.router.log)
+    after = stack.router.metrics() | stack.shard.metrics()
+    added = {name: value - before.get(name, 0) for name, value in after.items()}
+    for role in ("router", "shard"):
+        assert added[f"demask_{role}_block_gap_seconds_count"] == 2
+        waited = added[f"demask_{role}_queue_seconds_sum"]
+        assert waited == pytest.approx(events[-1].stats.queue_seconds)
+        assert after[f"demask_{role}_preemptions_total"] == 0
+
+
 def test_both_logs_are_json_and_name_the_request_but_not_its_text(stack):
     reply = stack.client.generate(user("Sort 5, 3, 9, 1 confidential"), stop="confidential")
     with pytest.raises(DemaskError):

@@ -7,6 +7,7 @@ import signal
 import ssl
 import subprocess
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ import pytest
 from demask import Client, DemaskError, Tls
 from demask_common.security import SecurityOptions
 from tests.support.certificates import issue
-from tests.support.servers import Server, run_demask, user, wait_until
+from tests.support.servers import Server, Stack, free_port, run_demask, user, wait_until
 
 SORT, SORTED = user("Sort 5, 3, 9, 1"), "1, 3, 5, 9"
 
@@ -113,12 +114,55 @@ def test_a_bad_file_at_reload_changes_nothing(guarded, tmp_path):
     router, old = guarded.router, guarded.old
     guarded.keys.write_text("")
     hang_up(router, "holds no key")
-    guarded.keys.write_text("sk-new\n")
     (tmp_path / "live-cert.pem").write_text("half written")
+    guarded.keys.write_text("sk-new\n")
     hang_up(router, "cannot use the certificate")
     assert status(http_client(router, old, old), "sk-old") == 200
     with grpc_client(router, "sk-old", old, old) as client:
         assert client.generate(SORT).text == SORTED
+
+
+def test_changed_files_are_picked_up_without_a_signal(guarded, tmp_path):
+    router = guarded.router
+    new = issue(tmp_path, "live", "127.0.0.1")
+    # Kubernetes updates a mounted Secret by swapping a link.
+    (tmp_path / "newer").write_text("sk-new\n")
+    (tmp_path / "link").symlink_to(tmp_path / "newer")
+    (tmp_path / "link").replace(guarded.keys)
+
+    def accepts_the_new_key():
+        with suppress(OSError):
+            return status(http_client(router, new, new), "sk-new") == 200
+
+    wait_until(accepts_the_new_key)
+    assert status(http_client(router, new, new), "sk-old") == 401
+
+    guarded.keys.write_text("")
+    wait_until(lambda: router.metrics()["demask_router_stale_credentials"])
+    assert accepts_the_new_key()
+    guarded.keys.write_text("sk-new\n")
+    wait_until(lambda: not router.metrics()["demask_router_stale_credentials"])
+
+
+@pytest.mark.slow
+def test_a_router_and_its_shard_change_their_authority_under_a_stream(tmp_path):
+    live = issue(tmp_path, "live", "127.0.0.1")
+    serving = {"tls_cert": live.cert, "tls_key": live.key, "tls_client_ca": live.ca}
+    access = {"shard_ca": live.ca, "shard_cert": live.cert, "shard_key": live.key}
+    port = free_port()
+    with Stack(router_flags=access, port=port, **serving) as stack:
+        events = stack.client.stream(SORT, max_tokens=512, ignore_eos=True, rule="fixed", steps=4)
+        tokens = len(next(events).token_ids)
+        with stack.shard.engine_frozen():
+            issue(tmp_path, "live", "127.0.0.1")
+            wait_until(lambda: "reloaded" in stack.router.log and "reloaded" in stack.shard.log)
+        assert tokens + sum(len(event.token_ids) for event in events) == 512
+        assert stack.client.generate(SORT).text == SORTED
+
+        stack.shard.stop()
+        with Server("shard", port=port, **serving) as newer:  # It has never seen the old authority.
+            assert newer.address
+            assert stack.client.generate(SORT).text == SORTED
 
 
 def test_sighup_does_not_end_a_loading_shard_that_has_no_keys():

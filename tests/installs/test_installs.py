@@ -5,9 +5,11 @@ import re
 import shutil
 import tomllib
 
+import httpx2
 import pytest
 
 from demask_common.release import RELEASE
+from demask_router.http.playground import STATIC
 from tests.installs.environment import TORCH, Environment
 from tests.support.checkpoints import ROOT
 
@@ -34,6 +36,25 @@ def test_the_wheel_serves_the_demo_model(clean, tmp_path):
     [wheel] = tmp_path.glob("demask-*.whl")
     clean.install(TORCH, wheel)
     assert_serves_the_demo_model(clean)
+
+
+def test_the_wheel_serves_the_playground_without_torch(clean, tmp_path, demo):
+    clean.run("pip", "wheel", "--quiet", "--no-deps", ROOT)
+    clean.install(
+        *tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["router"]
+    )
+    clean.install("--no-deps", *tmp_path.glob("demask-*.whl"))
+    assert "torch" not in clean.run("pip", "freeze")
+    with (
+        clean.server("router", shard=demo.shard.address, http_port=0) as router,
+        httpx2.Client(
+            base_url=router.http_url.removesuffix("v1"), trust_env=False, timeout=60
+        ) as http,
+    ):
+        assert http.get("/").content == (STATIC / "index.html").read_bytes()
+        for file in set(STATIC.iterdir()) - {STATIC / "index.html"}:
+            assert http.get(f"/playground/{file.name}").content == file.read_bytes()
+        assert http.get("/playground/models").json()["models"][0]["name"] == "demask-demo"
 
 
 def test_the_client_alone_has_no_torch_and_runs_its_readme(clean, demo):

@@ -77,14 +77,18 @@ class Server(Child):
 
     @property
     def http_url(self):
-        return self.address and re.search(r"OpenAI API on (\S+)", self.log)[1]
+        return self.address and re.search(r"OpenAI API on ([^\s\"]+)", self.log)[1]
+
+    @property
+    def metrics_address(self):
+        return re.search(r"metrics on http://([^\s\"/]+)", self.log)[1]
 
     def metrics(self):
         """Needs metrics_port=0. Returns the samples by name, with their labels' values appended.
 
         They are summed over the models.
         """
-        url = re.search(r"metrics on (http://[^\s\"]+)", self.log)[1]
+        url = f"http://{self.metrics_address}/metrics"
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
             families = text_string_to_metric_families(page.read().decode())
         totals = {}
@@ -157,7 +161,7 @@ def free_port():
             return port
 
 
-def generate_all(address, requests):
+def generate_all(address, requests, **connection):
     """Sends (prompt, options) pairs all at once. Returns a Reply or a DemaskError for each."""
 
     async def send(client, prompt, options):
@@ -167,7 +171,7 @@ def generate_all(address, requests):
             return error
 
     async def send_all():
-        async with AsyncClient(address) as client:
+        async with AsyncClient(address, **connection) as client:
             return await asyncio.gather(*(send(client, *request) for request in requests))
 
     return asyncio.run(send_all())

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, NotRequired
 
-from pydantic import Field
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic_core import PydanticCustomError
 from typing_extensions import TypedDict
 
 from demask import Hole, Options
@@ -20,6 +21,18 @@ from demask_router.tokenizer import ModelTokenizer
 class HolePart(Fields):
     hole: int
     """The most tokens that it takes."""
+
+
+def _explained(part: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """pydantic would name only the first of the forms that a part may have."""
+    try:
+        return validate(part)
+    except ValidationError:
+        forms = 'it must be text, a list of token ids, or a hole such as {"hole": 4}'
+        raise PydanticCustomError("part", forms) from None
+
+
+Part = Annotated[str | HolePart | Items[int], WrapValidator(_explained)]
 
 
 class Fill(TypedDict):
@@ -45,7 +58,7 @@ class InfillBody(Body):
 
     passed_on = Options.__annotations__.keys()
 
-    parts: Annotated[Items[str | HolePart | Items[int]], Field(max_length=MAX_PARTS)]
+    parts: Annotated[Items[Part], Field(max_length=MAX_PARTS)]
 
     def request(self) -> pb.InfillRequest:
         parts = [Hole(part.hole) if isinstance(part, HolePart) else part for part in self.parts]

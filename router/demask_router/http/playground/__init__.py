@@ -30,7 +30,11 @@ HEADERS = {
     "Cache-Control": "no-cache",
 }
 SETTINGS = {
-    declared.name: {"type": type(declared.default).__name__, **asdict(spec_of(declared))}
+    declared.name: {
+        "type": type(declared.default).__name__,
+        "default": declared.default,
+        **asdict(spec_of(declared)),
+    }
     for declared in fields(Settings)
 }
 MODEL_WAIT_SECONDS = 2  # The page asks again by itself, and says meanwhile why it waits.

@@ -14,10 +14,14 @@ export class Recording {
   frames = [{ steps: 0, settled: 0, open: [] }];
   message = { role: "assistant", content: "" }; // The answer, as a later turn sends it back.
   ending = null; // It becomes { steps, tokens, seconds, finishReason }.
+  #beginsWithMasks = false;
   #decoder = new TextDecoder(); // A character's bytes may lie in several tokens.
 
   // Makes the request, and calls `onChange` whenever there is more to show.
   async record({ path, body }, model, signal, onChange) {
+    // The loops that have no rule guess tokens from the start.
+    const loop = model.loops.find((each) => each.name === body.loop) ?? model;
+    this.#beginsWithMasks = model.has_drafts && loop.rules.length > 0;
     const began = performance.now();
     const watched = model.has_logprobs ? { ...body, logprobs: path === COMPLETION ? 0 : true } : body;
     const ending =
@@ -63,13 +67,17 @@ export class Recording {
 
   #addDraft({ offset, steps, token_ids, pieces, masked }) {
     const open = token_ids.map((id, index) => ({ id, text: pieces[index], masked: masked[index] }));
-    const [first] = this.frames;
-    const hasMasks = masked.includes(true);
-    if (this.frames.length === 1 && hasMasks) first.open = open.map(() => MASK);
     // A step that commits some tokens may also leave a draft, and both belong in one frame.
-    const last = this.frames.at(-1);
-    if (last !== first && last.steps >= steps) this.frames.pop();
-    this.frames.push({ steps, settled: offset, open });
+    if (this.frames.length > 1 && this.frames.at(-1).steps >= steps) this.frames.pop();
+    this.#addFrame({ steps, settled: offset, open });
+  }
+
+  // The server sends nothing before the first step, which is when the first block's length shows.
+  #addFrame(frame) {
+    if (this.#beginsWithMasks && this.frames.length === 1) {
+      this.frames[0].open = Array(frame.settled + frame.open.length).fill(MASK);
+    }
+    this.frames.push(frame);
   }
 
   #addCommit(choice) {
@@ -82,7 +90,7 @@ export class Recording {
     if (!cells.length) return;
     this.tokens.push(...cells);
     const steps = Math.max(this.frames.at(-1).steps + 1, ...cells.map((cell) => cell.step ?? 0));
-    this.frames.push({ steps, settled: this.tokens.length, open: [] });
+    this.#addFrame({ steps, settled: this.tokens.length, open: [] });
   }
 
   // A choice of a completion or of a chat, or a hole's fill.
@@ -115,7 +123,7 @@ export class Recording {
       if (typeof part === "string") return [{ text: part, given: true }];
       if (Array.isArray(part)) return []; // These are the ids of the chat that comes before.
       const fill = unused.shift();
-      return fill.logprobs ? this.#scoredCells(fill) : [{ text: fill.text }];
+      return fill.logprobs ? withinText(this.#scoredCells(fill), fill.text) : [{ text: fill.text }];
     });
     this.frames = Array.from({ length: steps + 1 }, (_, step) => ({
       steps: step,
@@ -131,6 +139,16 @@ function changeOf(before, cell) {
   if (!before || before.masked) return cell.masked ? "" : "new";
   if (cell.masked) return "returned";
   return before.id === cell.id ? "" : "edited";
+}
+
+// A stop string may end a fill in the middle of its last token.
+function withinText(cells, text) {
+  let start = 0;
+  return cells.map((cell) => {
+    const kept = text.slice(start, start + cell.text.length);
+    start += cell.text.length;
+    return { ...cell, text: kept };
+  });
 }
 
 // Cuts a chunk's text at its tokens' offsets, which count characters from the answer's start.

@@ -41,7 +41,7 @@ async function infillRequest(typed, model, messages) {
     opening.push(typed.message);
   }
   const body = { model: model.name, parts: [...opening, ...parts] };
-  if (typed.stop) body.stop = typed.stop;
+  if (typed.ending) body.stop = typed.ending;
   return { path: INFILL, body };
 }
 

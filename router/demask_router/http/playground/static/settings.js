@@ -9,7 +9,7 @@ const MAX_TOKENS = { type: "int", low: 1, help: "The most tokens in an answer. E
 export class SettingsForm {
   #form;
   #model;
-  #declared; // Each setting's type, range and help, by its name.
+  #declared; // Each setting's type, default, range and help, by its name.
   #chosen = {}; // What the user has set. It keeps the values of settings that are out of sight.
   #showsMore = false;
 
@@ -53,7 +53,7 @@ export class SettingsForm {
   #default(name) {
     if (name === "loop") return this.#model.loop;
     if (name === "seed") return undefined; // The router picks one.
-    return this.#loop().defaults?.[name] ?? this.#model.defaults[name];
+    return this.#loop().defaults?.[name] ?? this.#model.defaults[name] ?? this.#declared[name].default;
   }
 
   #value(name) {
