@@ -43,7 +43,7 @@ class Bench:
 
         The prompts are always the same.
         """
-        self._front.inbox += [Cancel(key) for key in self.engine.scheduler.jobs]
+        self._front.inbox += [Cancel(key) for key in self.engine.groups.jobs]
         self.step()
         prompts = random.Random(0)
         for key in range(requests):

@@ -92,7 +92,7 @@ def test_every_page_is_free_after_cancellations_at_every_stage():
         chance.shuffle(requests)
         for each in requests:
             committed = {update.key for update in engine.step()}
-            job = engine.engine.scheduler.jobs.get(each.key)
+            job = engine.engine.groups.jobs.get(each.key)
             if job and not job.is_running:
                 stages.add("queued")
             elif job:

@@ -76,7 +76,7 @@ def test_small_chunks_the_prefix_cache_and_preemption_at_any_stage_change_nothin
     again = answers(driver, requests)
     assert again[2].stats.cached_tokens >= 64
     assert_undisturbed(way, again)
-    scheduler = driver.engine.scheduler
+    scheduler = driver.engine.groups.schedulers[0]
     assert all(pool.free == pool.total for pool in (scheduler.pool, scheduler.window_pool))
 
 
@@ -129,7 +129,7 @@ def test_drafts_are_those_of_the_authors_code(case):
     drafts = []
     while not driver.idle:
         driver.step()
-        job = driver.engine.scheduler.jobs.get(one.key)
+        job = driver.engine.groups.jobs.get(one.key)
         if job and not job.loop.is_drafting:
             drafts.append(job.loop.draft())
             assert all(each.kind is Pass.PLAIN for each in job.loop.offer.segments)

@@ -110,7 +110,7 @@ def test_each_rank_holds_only_its_share(name, tp, ep):
     whole = bytes_allocated(empty_share(name))
     shares = [bytes_allocated(empty_share(name, rank, tp, ep)) for rank in range(tp)]
     assert sum(shares) < 1.03 * whole  # norms and routers are copied
-    assert max(shares) < 1.15 * whole / tp  # one group has the shared expert
+    assert max(shares) == min(shares)  # The shared expert is spread too.
 
 
 @pytest.mark.parametrize(

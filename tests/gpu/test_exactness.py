@@ -68,15 +68,24 @@ def test_nan_harms_neither_neighbours_nor_the_next_user_of_its_pages(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "ep"),
-    [("llada2", 1), ("llada2", 2), ("llada_moe", 1), ("llada_moe", 2), ("llada", 1)],
+    ("family", "ep", "groups"),
+    [
+        ("llada2", 1, 1),
+        ("llada2", 2, 1),
+        ("llada2", 2, 2),
+        ("llada_moe", 1, 1),
+        ("llada_moe", 2, 1),
+        ("llada", 1, 1),
+        ("llada", 1, 2),
+    ],
 )
-def test_traces_hold_on_two_ranks_under_nccl(family, ep):
+def test_traces_hold_on_two_ranks_under_nccl(family, ep, groups):
     one_gpu = torch.cuda.device_count() < 2
     flags = SMALL | {
         "step_tokens": 256,
         "tp": 2,
         "ep": ep,
+        "dp_attention": groups,
         "ranks_share_gpu": one_gpu,
         "step_timeout": 120,
     }

@@ -19,11 +19,15 @@ class HashingRunner:
 
     experts_touched = 0.0
 
-    def __init__(self, pages, window=0, window_pages=0):
-        self._slots = np.full(pages * PAGE_SIZE, -7, np.int32)
+    def __init__(self, pages, window=0, window_pages=0, groups=1):
+        self._groups = groups
+        self._slots = np.full(groups * pages * PAGE_SIZE, -7, np.int32)
         self._window = window
-        self._window_slots = np.full(window_pages * PAGE_SIZE, -7, np.int32)
+        self._window_slots = np.full(groups * window_pages * PAGE_SIZE, -7, np.int32)
         self.segments = []  # of the last step
+
+    def lane_length(self, tokens):
+        return pages_for(tokens) * PAGE_SIZE  # as CUDA graphs pad them
 
     def launch_layers(self, inputs):
         self._inputs = inputs
@@ -34,9 +38,20 @@ class HashingRunner:
         ]
         written = np.concatenate(written)
         assert len(np.unique(written)) == len(written), "two tokens share a slot"
-        self._slots[written] = inputs.token_ids
+        tokens = [inputs.token_ids[each.first_token :][: each.length] for each in self.segments]
+        self._slots[written] = np.concatenate(tokens)
+        self._check_lanes()
         if self._window:
             self._check_windows()
+
+    def _check_lanes(self):
+        """A segment may use only the pages of the group whose lane it lies in."""
+        lane_length = len(self._inputs.token_ids) // self._groups
+        for each in self.segments:
+            lane = each.first_token // lane_length
+            assert (each.first_token + each.length - 1) // lane_length == lane
+            slots = self._slots_of(each, np.arange(each.start + each.length))
+            assert (slots * self._groups // len(self._slots) == lane).all()
 
     def _check_windows(self):
         """Writes the sliding layers' slots, where each segment must then find all that it sees."""
@@ -90,12 +105,12 @@ def pretend_engine(
     max_running=128,
     max_waiting=1024,
     prefix_cache=True,
-    **window,
+    **more_limits,
 ):
-    limits = Limits(pages * PAGE_SIZE, max_running, max_waiting, budget, pages, **window)
+    limits = Limits(pages * PAGE_SIZE, max_running, max_waiting, budget, pages, **more_limits)
     return Driver(
         Engine(
-            HashingRunner(pages, **window),
+            HashingRunner(pages, **more_limits),
             loop,
             traits=TRAITS,
             limits=limits,
@@ -106,7 +121,7 @@ def pretend_engine(
 
 def tokens_in_step(driver, requests):
     """Takes a step, and returns how many of its tokens each of the requests had."""
-    scheduler, schedules = driver.engine.scheduler, []
+    scheduler, schedules = driver.engine.groups.schedulers[0], []
     schedule = scheduler.schedule
     scheduler.schedule = lambda: schedules.append(schedule()) or schedules[0]
     driver.step()

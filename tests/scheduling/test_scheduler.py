@@ -79,9 +79,10 @@ def assert_traffic_changes_nothing(loop, arrivals, budget, max_running, prefix_c
             break
         engine.engine.step(engine.front)
         updates += engine.front.take_updates()
-        assert_sound(engine.engine.scheduler, max_running)
+        assert_sound(engine.engine.groups.schedulers[0], max_running)
         if ended := engine.engine._unreported:
-            is_alone = len(ended.schedule.decoding) + len(ended.schedule.chunks) == 1
+            [schedule] = ended.schedules
+            is_alone = len(schedule.decoding) + len(schedule.chunks) == 1
             assert is_alone or sum(each.length for each in engine.engine.runner.segments) <= budget
     assert engine.idle
     assert engine.load.free_pages == PAGES
@@ -182,7 +183,7 @@ def test_a_preempted_request_finds_its_own_pages_again_and_does_not_count_them_a
         [0, 32],
         [32, 0],
     ]
-    assert engine.engine.scheduler.jobs[first.key].progress.stats.cached_tokens == 0
+    assert engine.engine.groups.jobs[first.key].progress.stats.cached_tokens == 0
 
 
 def test_no_request_is_preempted_for_pages_that_a_more_urgent_one_also_holds():

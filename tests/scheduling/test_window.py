@@ -47,14 +47,14 @@ def test_the_pool_suffices_and_no_position_sees_a_page_that_was_given_back(
     # The pretend model checks at every step that both pools hold the same tokens.
     together = run(engine, requests, stagger=3)
     assert together == run(pretend_engine(Canvas, prefix_cache=False), requests)
-    pool = engine.engine.scheduler.window_pool
+    pool = engine.engine.groups.schedulers[0].window_pool
     assert pool.free == pool.total
 
 
 def test_a_prefix_is_reused_only_as_far_as_its_last_window_has_survived():
     engine, prompt = engine_with(window=40), random_prompt(1000)
     answers(engine, [short_request(prompt)])
-    assert engine.engine.scheduler.window_pool.total < pages_for(len(prompt)) / 4
+    assert engine.engine.groups.schedulers[0].window_pool.total < pages_for(len(prompt)) / 4
     [longer] = answers(engine, [short_request([*prompt, 1, 2, 3])])
     [opening] = answers(engine, [short_request(prompt[:500])])
     assert (longer.stats.cached_tokens, opening.stats.cached_tokens) == (992, 0)

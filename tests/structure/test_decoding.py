@@ -161,7 +161,7 @@ def test_preemption_changes_no_constrained_token_in_a_familys_own_way(models, wa
     updates, forwards = [], 0
     while not driver.idle:
         updates += driver.step()
-        job = driver.engine.scheduler.jobs.get(one.key)
+        job = driver.engine.groups.jobs.get(one.key)
         forwards += bool(job and job.is_running)
         if job and job.is_running and forwards in (2, 8, 15):
             driver.add(model.request([1], max_tokens=1, priority=-1, **WAYS[way][0]))

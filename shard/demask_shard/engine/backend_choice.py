@@ -14,7 +14,12 @@ from demask_shard.parallel.split import Split
 
 
 def choose_backend(checkpoint: Checkpoint, options: EngineOptions, group: Group) -> Backend:
-    split = Split(group.rank, ranks=options.tp, expert_groups=options.ep)
+    split = Split(
+        group.rank,
+        ranks=options.tp,
+        expert_groups=options.ep,
+        attention_groups=options.dp_attention,
+    )
     device = _choose_device(options, group)
     if options.dtype != "auto":
         dtype = getattr(torch, options.dtype)

@@ -15,14 +15,14 @@ from demask_shard.decoding.traits import Traits
 from demask_shard.engine.compiling import Compiling
 from demask_shard.engine.rehearsal import rehearsals
 from demask_shard.engine.waves import Outcome, Wave, form_waves
-from demask_shard.running.packing import pack
+from demask_shard.running.packing import pack_lanes
 from demask_shard.running.runner import Runner
 from demask_shard.scheduling.budget import Schedule
+from demask_shard.scheduling.groups import Groups
 from demask_shard.scheduling.job import Job
 from demask_shard.scheduling.limits import Limits
 from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Update
 from demask_shard.scheduling.progress import StepStats
-from demask_shard.scheduling.scheduler import Scheduler
 
 SCORING_SHARE = 0.25  # of a step's tokens, for one request. More would slow the streams beside it.
 
@@ -37,7 +37,7 @@ class Front(Protocol):
 
 
 class EndedStep(NamedTuple):
-    schedule: Schedule
+    schedules: list[Schedule]  # one for each attention group
     waves: list[Wave]
     stats: StepStats
 
@@ -62,7 +62,7 @@ class Engine:
         """`loop` decodes the requests that name none."""
         self.runner = runner
         self.limits = limits
-        self.scheduler = Scheduler(limits)
+        self.groups = Groups(limits)
         # With several ranks, this hands the others all that is launched.
         self.broadcast: Callable[[Any], None] = lambda _: None
         self._loop = loop
@@ -80,27 +80,29 @@ class Engine:
 
     def step(self, front: Front) -> None:
         self._receive(front, wait=self.idle)
-        schedule = self.scheduler.schedule()
-        for job in self.scheduler.overflow():
+        schedules = self.groups.schedule()
+        for job in self.groups.overflow():
             self._fail(job, Failure.QUEUE_FULL)
-        if not schedule.tokens:
+        most_tokens = max(schedule.tokens for schedule in schedules)
+        if not most_tokens:
             self.report(front)
             self._compiling.wait_briefly()
             return
 
         began = time.monotonic()
-        segments = schedule.segments()
-        inputs = pack(segments)
+        lanes = [schedule.segments() for schedule in schedules]
+        lane_length = self.runner.lane_length(most_tokens)
+        inputs = pack_lanes(lanes, lane_length)
         self.broadcast(inputs)
         self.runner.launch_layers(inputs)
 
         # The GPU is busy now. The last step is settled first, since waves start from its state.
         self.report(front)
-        waves = form_waves(schedule)
+        waves = form_waves(schedules, lane_length)
         head_inputs = [wave.head_inputs for wave in waves]
         self.broadcast(head_inputs)
         self.runner.launch_head(head_inputs)
-        idle_tasks = rehearsals(schedule.decoding, segments, waves)
+        idle_tasks = rehearsals(schedules, lanes, lane_length, waves)
 
         def meanwhile() -> None:
             self._receive(front, wait=False)
@@ -108,10 +110,11 @@ class Engine:
 
         for wave, summaries in zip(waves, self.runner.collect(meanwhile), strict=True):
             self._retire(wave.advance(summaries))
-        self._publish_prefixes(schedule.prefilling)  # Others may be waiting for these pages.
+        for schedule in schedules:
+            self._publish_prefixes(schedule.prefilling)  # Others may be waiting for these pages.
         self._forwards += 1
         stats = StepStats(began, time.monotonic(), self.runner.experts_touched)
-        self._unreported = EndedStep(schedule, waves, stats)
+        self._unreported = EndedStep(schedules, waves, stats)
 
     def report(self, front: Front) -> None:
         """Settles the last step if that has not been done, and sends its updates and the load."""
@@ -125,16 +128,16 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not (self.scheduler.jobs or self._compiling or self._unreported or self._failures)
+        return not (self.groups.jobs or self._compiling or self._unreported or self._failures)
 
     @property
     def load(self) -> Load:
-        scheduler = self.scheduler
+        schedulers = self.groups.schedulers
         return Load(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(self._compiling),
-            free_pages=scheduler.pool.free,
-            total_pages=scheduler.pool.total,
+            running=sum(len(each.running) for each in schedulers),
+            waiting=sum(len(each.waiting) for each in schedulers) + len(self._compiling),
+            free_pages=sum(each.pool.free for each in schedulers),
+            total_pages=sum(each.pool.total for each in schedulers),
             forwards=self._forwards,
         )
 
@@ -172,8 +175,7 @@ class Engine:
         )
         if not steering.is_idle:
             loop.steering = steering
-        window = self.scheduler.window_for(loop.table)
-        self.scheduler.add(Job(request, loop, next(self._arrivals), self._prefix_cache, window))
+        self.groups.add(Job(request, loop, next(self._arrivals), self._prefix_cache))
 
     def _loop_for(self, request: Request) -> Loop:
         prompt, settings = request.prompt, request.settings
@@ -186,8 +188,8 @@ class Engine:
 
     def _cancel(self, key: int) -> None:
         self._compiling.cancel(key)
-        if key in self.scheduler.jobs:
-            self._abandon(self.scheduler.jobs[key])
+        if key in self.groups.jobs:
+            self._abandon(self.groups.jobs[key])
 
     def _retire(self, outcome: Outcome) -> None:
         for job, failure in outcome.failed.items():
@@ -195,8 +197,8 @@ class Engine:
                 self._fail(job, failure)
         for job in outcome.finished:
             if not job.is_abandoned:
-                job.publish_prefix(self.scheduler.pool)
-                self.scheduler.remove(job)
+                job.publish_prefix(self.groups.pool_of(job))
+                self.groups.remove(job)
 
     def _settle(self, ended: EndedStep) -> list[Update]:
         """Does the bookkeeping that the next launch did not need.
@@ -205,20 +207,21 @@ class Engine:
         """
         for wave in ended.waves:
             wave.settle()
-        for job, _ in ended.schedule.chunks:
-            job.progress.stats.forwards += 1
-        self._publish_prefixes(ended.schedule.decoding)
+        decoding = []
+        for schedule in ended.schedules:
+            decoding += schedule.decoding
+            for job, _ in schedule.chunks:
+                job.progress.stats.forwards += 1
+        self._publish_prefixes(decoding)
         updates = [
-            job.progress.report_step(ended.stats)
-            for job in ended.schedule.decoding
-            if not job.is_abandoned
+            job.progress.report_step(ended.stats) for job in decoding if not job.is_abandoned
         ]
         return [update for update in updates if update]
 
     def _publish_prefixes(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
             if job.is_running:
-                job.publish_prefix(self.scheduler.pool)
+                job.publish_prefix(self.groups.pool_of(job))
 
     def _fail(self, job: Job, failure: Failure) -> None:
         self._abandon(job)
@@ -226,4 +229,4 @@ class Engine:
 
     def _abandon(self, job: Job) -> None:
         job.is_abandoned = True
-        self.scheduler.remove(job)
+        self.groups.remove(job)

@@ -41,6 +41,9 @@ class EngineOptions:
     ep: int = option(
         1, "Groups of those ranks that each hold their own experts; must divide --tp.", low=1
     )
+    dp_attention: int = option(
+        1, "Groups of those ranks that each attend for their own requests; must divide --tp.", low=1
+    )
     ranks_share_gpu: bool = option(
         False, "Run every rank on one GPU, to test a split. It is very slow."
     )

@@ -10,16 +10,20 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from demask_shard.engine.waves import Wave
-from demask_shard.running.packing import pack
-from demask_shard.scheduling.job import Job
+from demask_shard.running.packing import pack_lanes
+from demask_shard.scheduling.budget import Schedule
 from demask_shard.step.segments import Segment
 
 
 def rehearsals(
-    jobs: Sequence[Job], segments: Sequence[Segment], waves: Sequence[Wave]
+    schedules: Sequence[Schedule],
+    lanes: Sequence[Sequence[Segment]],
+    lane_length: int,
+    waves: Sequence[Wave],
 ) -> Iterator[Callable[[], object]]:
     """An endless round of short tasks. Short ones let the host notice soon that the GPU is done."""
     tasks: list[Callable[[], object]] = [wave.rehearse for wave in waves]
-    tasks.append(lambda: pack(segments))
+    tasks.append(lambda: pack_lanes(lanes, lane_length))
+    jobs = [job for schedule in schedules for job in schedule.decoding]
     tasks.append(lambda: [(job.pages_lacking, job.prefilling) for job in jobs])
     return itertools.cycle(tasks)

@@ -74,8 +74,8 @@ def make_runner(model: Model, loop: type[Loop], limits: Limits, options: EngineO
     return GraphRunner(
         model,
         cache,
-        most_tokens=limits.token_budget,
-        most_segments=SEGMENTS_PER_REQUEST * limits.max_running,
+        lane_tokens=limits.token_budget,
+        most_segments=SEGMENTS_PER_REQUEST * limits.max_running * limits.groups,
         context=limits.context_length,
     )
 
@@ -113,7 +113,10 @@ def _fit_limits(
     checkpoint: Checkpoint, model: Model, loop: type[Loop], options: EngineOptions
 ) -> Limits:
     context_length = options.context_length or model.config.max_positions
-    budget = options.step_tokens or DEFAULT_TOKEN_BUDGETS[model.backend.device.type]
+    groups = options.dp_attention
+    step_tokens = options.step_tokens or DEFAULT_TOKEN_BUDGETS[model.backend.device.type]
+    budget = _share_of_group(step_tokens, groups, "--step-tokens")
+    max_running = _share_of_group(options.max_running, groups, "--max-running")
     largest_step = _largest_step(loop, context_length, budget)
     page_bytes = model.cache_bytes_per_slot(loop.keeps_embeddings) * PAGE_SIZE
     spare = spare_bytes(
@@ -123,13 +126,13 @@ def _fit_limits(
         _measures_of(checkpoint),
         options.gpu_memory_fraction,
     )
-    max_running, window, window_pages = options.max_running, 0, 0
+    window, window_pages = 0, 0
     if model.config.gemma:
         window = model.config.gemma.window
         block_length = checkpoint.block_length or MAX_BLOCK_LENGTH
         per_request = window_pages_per_request(min(window, context_length), block_length)
         max_running, window_pages = _fit_window_pool(
-            model, per_request, pages_for(largest_step), spare, options
+            model, per_request, pages_for(largest_step), spare, max_running
         )
         spare -= window_pages * PAGE_SIZE * model.window_bytes_per_slot()
     affordable = max(0, spare // page_bytes)
@@ -157,6 +160,8 @@ def _fit_limits(
             context_length,
         )
     log.info("KV cache: %d positions in %.2f GiB", positions, pages * page_bytes / 2**30)
+    if groups > 1:
+        log.info("each of the %d attention groups has such a cache", groups)
     return Limits(
         context_length=min(context_length, positions),
         max_running=max_running,
@@ -165,19 +170,26 @@ def _fit_limits(
         total_pages=pages,
         window=window,
         window_pages=window_pages,
+        groups=groups,
     )
 
 
+def _share_of_group(total: int, groups: int, flag: str) -> int:
+    if total < groups:
+        raise StartupError(f"{flag} {total} must be at least --dp-attention {groups}", flags=[flag])
+    return total // groups
+
+
 def _fit_window_pool(
-    model: Model, pages_per_request: int, pages_per_step: int, spare: int, options: EngineOptions
+    model: Model, pages_per_request: int, pages_per_step: int, spare: int, wanted: int
 ) -> tuple[int, int]:
     """How many requests can run at once, and the pages that their sliding layers then need."""
     page_bytes = model.window_bytes_per_slot() * PAGE_SIZE
-    max_running = options.max_running
+    max_running = wanted
     if page_bytes:
         affordable = int(spare * WINDOW_SHARE) // page_bytes - pages_per_step
         max_running = max(1, min(max_running, affordable // pages_per_request))
-    if max_running < options.max_running:
+    if max_running < wanted:
         log.warning("free memory holds the sliding windows of %d requests at once", max_running)
     pages = max_running * pages_per_request + pages_per_step
     log.info("sliding windows: %.2f GiB", pages * page_bytes / 2**30)

@@ -53,7 +53,7 @@ class Upkeep:
             self._restore_runner()
         else:
             self._fill(path)
-            self._engine.scheduler.forget_prefixes()
+            self._engine.groups.forget_prefixes()
 
     def sleep(self) -> None:
         weights = WeightMemory(self._model.weight_copies(self._layout))
@@ -88,7 +88,7 @@ class Upkeep:
 
     def _drop_runner(self) -> None:
         """The KV cache and the graphs go with it."""
-        self._engine.scheduler.forget_prefixes()
+        self._engine.groups.forget_prefixes()
         del self._engine.runner
         gc.unfreeze()
         gc.collect()

@@ -1,6 +1,5 @@
 """Connects the requests of a launched step with the rows that they need, and with the results."""
 
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -35,7 +34,7 @@ class Wave:
     """Requests whose rows go through the head together, sorted into cohorts."""
 
     def __init__(self, decoding: list[Member], reading: list[Member]) -> None:
-        self._members = decoding + reading  # in the order of their tokens
+        self._members = decoding + reading
         self._cohorts: list[tuple[Cohort, list[Job]]] = []
 
         alike: dict[Hashable, list[Member]] = defaultdict(list)
@@ -58,8 +57,9 @@ class Wave:
         if not np.isfinite(summaries).all():
             is_finite = np.isfinite(summaries).all(axis=1, keepdims=True)
             failed_tokens = self.head_inputs.rows.tokens[~is_finite.ravel()]
-            for token in failed_tokens:
-                outcome.failed[self._job_of(token)] = Failure.NOT_FINITE
+            for job, first, end in self._members:
+                if ((failed_tokens >= first) & (failed_tokens < end)).any():
+                    outcome.failed[job] = Failure.NOT_FINITE
             summaries = np.where(is_finite, summaries, np.float32(0))
 
         first_row = 0
@@ -84,10 +84,6 @@ class Wave:
         for cohort, _ in self._cohorts:
             cohort.settle()
 
-    def _job_of(self, token: int) -> Job:
-        index = bisect_right(self._members, token, key=lambda member: member.end_token)
-        return self._members[index].job
-
 
 def _join_cohorts(cohorts: list[Cohort]) -> HeadInputs:
     bitmasks = {}
@@ -102,18 +98,19 @@ def _join_cohorts(cohorts: list[Cohort]) -> HeadInputs:
     return HeadInputs(join_rows([cohort.rows for cohort in cohorts]), bitmasks, controls)
 
 
-def form_waves(schedule: Schedule) -> list[Wave]:
-    """Also tells every loop that its segments have been launched."""
+def form_waves(schedules: list[Schedule], lane_length: int) -> list[Wave]:
+    """Each schedule has a lane. This also tells every loop that its segments have been launched."""
     decoding = []
     reading = []
-    tokens = 0
-    for job in schedule.decoding:
-        decoding.append(Member(job, tokens, tokens + job.loop.offer.tokens))
-        tokens += job.loop.offer.tokens
-    for job, chunk in schedule.chunks:
-        reading.append(Member(job, tokens, tokens + len(chunk.token_ids)))
-        tokens += len(chunk.token_ids)
-        job.loop.mark_cached(chunk.end)
+    for lane, schedule in enumerate(schedules):
+        tokens = lane * lane_length
+        for job in schedule.decoding:
+            decoding.append(Member(job, tokens, tokens + job.loop.offer.tokens))
+            tokens += job.loop.offer.tokens
+        for job, chunk in schedule.chunks:
+            reading.append(Member(job, tokens, tokens + len(chunk.token_ids)))
+            tokens += len(chunk.token_ids)
+            job.loop.mark_cached(chunk.end)
 
     if len(decoding) < TWO_WAVES_FROM:
         return [Wave(decoding, reading)]

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from demask_shard.kernels.batch import AttentionWork, TokenBatch
+from demask_shard.kernels.batch import TokenBatch
 from demask_shard.kernels.experts import ExpertOutputs
 from demask_shard.kernels.weights import Weight
 from demask_shard.models.config import ModelConfig
-from demask_shard.models.layers.attention import Attention
+from demask_shard.models.layers.attention import Attention, AttentionPlan
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.layers.experts import Experts
 from demask_shard.models.layers.feed_forward import FeedForward
@@ -73,9 +73,9 @@ class GemmaLayer:
 class Gemma(Model):
     def forward(self, inputs: StepInputs[Tensor], cache: Cache) -> Tensor:
         self.expert_load.zero_()
-        attention_by_spec = {attention.spec: attention for attention in self.attentions}
         views = {
-            spec: self._view_of(inputs, cache, each) for spec, each in attention_by_spec.items()
+            spec: self._view_of(inputs, cache, number)
+            for spec, number in self._layer_of_spec.items()
         }
         batch, _ = views[self.attentions[-1].spec]  # The last layer is global.
         in_canvas = _in_canvas(batch)
@@ -93,9 +93,9 @@ class Gemma(Model):
         self, number: int, states: Tensor, inputs: StepInputs[Tensor], cache: Cache
     ) -> Tensor:
         self.expert_load.zero_()
-        batch, work = self._view_of(inputs, cache, self.attentions[number])
+        batch, plan = self._view_of(inputs, cache, number)
         states = states.clone()
-        self._run_layer(number, states, cache, _in_canvas(batch), (batch, work))
+        self._run_layer(number, states, cache, _in_canvas(batch), (batch, plan))
         return states
 
     def _run_layer(
@@ -104,14 +104,14 @@ class Gemma(Model):
         states: Tensor,
         cache: Cache,
         in_canvas: Tensor,
-        view: tuple[TokenBatch, AttentionWork],
+        view: tuple[TokenBatch, AttentionPlan],
     ) -> None:
         """Changes `states` in place."""
         kernels = self.backend.kernels
         layer = self.layers[number]
-        batch, work = view
+        batch, plan = view
         update = self._norm(states, layer.attention_input_norm)
-        update = layer.attention(update, cache.kv[number], batch, work)
+        update = layer.attention(update, cache.kv[number], plan)
         update = self._norm(self._all_reduce(update), layer.attention_output_norm)
         update = kernels.add_rms_norm(update, states, layer.dense_input_norm, self._eps)
         dense = self._norm(self._all_reduce(layer.dense(update, batch)), layer.dense_output_norm)
@@ -120,9 +120,10 @@ class Gemma(Model):
         states *= torch.where(in_canvas, layer.decoder_scalar, layer.encoder_scalar)
 
     def _view_of(
-        self, inputs: StepInputs[Tensor], cache: Cache, attention: Attention
-    ) -> tuple[TokenBatch, AttentionWork]:
-        """The step as the layers with this attention's spec see it."""
+        self, inputs: StepInputs[Tensor], cache: Cache, number: int
+    ) -> tuple[TokenBatch, AttentionPlan]:
+        """The step as that layer sees it, and all others of the same spec."""
+        attention = self.attentions[number]
         if window := attention.spec.window:
             segments = inputs.segments.clone()
             segment: Geometry[Tensor] = Geometry._make(segments.T)
@@ -133,7 +134,7 @@ class Gemma(Model):
                 )
             inputs = inputs._replace(segments=segments)
         batch = self.backend.kernels.place_tokens(inputs)
-        return batch, attention.plan(batch)
+        return batch, attention.plan(batch, cache.kv[number])
 
     def _embed(self, batch: TokenBatch, in_canvas: Tensor, kept: Tensor | None) -> Tensor:
         """A canvas token also sees the embedding that the last step expected at its position."""

@@ -51,6 +51,8 @@ class Model(ABC):
             )
             for spec in specs
         ]
+        # Layers of one spec share a step's plan, so one of them stands for all.
+        self._layer_of_spec = {spec.attention: number for number, spec in enumerate(specs)}
         self.expert_layers = self._build_layers(specs)
         self.tables = TokenTables(config, mask_id, backend)
         self.final_norm = backend.empty(config.hidden_size)
@@ -98,14 +100,16 @@ class Model(ABC):
         for attention in self.attentions:
             own_slots = window_slots if window_slots and attention.spec.window else slots
             kv.append(self.backend.empty(*attention.kv_shape(own_slots)))
-        kept = self.backend.empty(slots, self.config.hidden_size) if keeps_embeddings else None
+        kept = None
+        if keeps_embeddings:  # Every rank needs those of all attention groups.
+            all_slots = slots * self.backend.split.attention_groups
+            kept = self.backend.empty(all_slots, self.config.hidden_size)
         return Cache(kv, kept, has_window_pool=window_slots > 0)
 
     def cache_bytes_per_slot(self, keeps_embeddings: bool) -> int:
         """For a slot of the main pool, which holds no sliding layer's KV."""
-        kept_bytes = (
-            self.config.hidden_size * self.backend.dtype.itemsize if keeps_embeddings else 0
-        )
+        kept_values = self.config.hidden_size * self.backend.split.attention_groups
+        kept_bytes = kept_values * self.backend.dtype.itemsize if keeps_embeddings else 0
         return kept_bytes + self._kv_bytes(each for each in self.attentions if not each.spec.window)
 
     def window_bytes_per_slot(self) -> int:

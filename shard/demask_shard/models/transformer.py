@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from demask_shard.kernels.batch import AttentionWork, TokenBatch
+from demask_shard.kernels.batch import TokenBatch
 from demask_shard.kernels.experts import ExpertOutputs
 from demask_shard.kernels.weights import Weight
 from demask_shard.models.config import MoeConfig
-from demask_shard.models.layers.attention import Attention
+from demask_shard.models.layers.attention import Attention, AttentionPlan
 from demask_shard.models.layers.experts import Experts
 from demask_shard.models.layers.feed_forward import FeedForward
 from demask_shard.models.loading.layout import Layout
@@ -34,15 +34,17 @@ class Transformer(Model):
         eps = self.config.norm_eps
         self.expert_load.zero_()
         batch = kernels.place_tokens(inputs)
-        attention_by_spec = {attention.spec: attention for attention in self.attentions}
-        work = {spec: attention.plan(batch) for spec, attention in attention_by_spec.items()}
+        plans = {
+            spec: self.attentions[number].plan(batch, cache.kv[number])
+            for spec, number in self._layer_of_spec.items()
+        }
 
         residual = self._embed(batch, cache)
         update: Tensor | ExpertOutputs = torch.zeros_like(residual)
         # Reusing the name `update` frees each tensor early.
         for number, layer in enumerate(self.layers):
             update = kernels.add_rms_norm(update, residual, layer.attention_norm, eps)
-            update = self._mix(number, update, residual, cache, batch, work[layer.attention.spec])
+            update = self._mix(number, update, residual, cache, batch, plans[layer.attention.spec])
         return kernels.add_rms_norm(update, residual, self.final_norm, eps)
 
     def embed(self, inputs: StepInputs[Tensor], cache: Cache) -> Tensor:
@@ -58,7 +60,8 @@ class Transformer(Model):
         batch = kernels.place_tokens(inputs)
         residual = states.clone()
         x = kernels.add_rms_norm(residual, None, layer.attention_norm, eps)
-        update = self._mix(number, x, residual, cache, batch, layer.attention.plan(batch))
+        plan = layer.attention.plan(batch, cache.kv[number])
+        update = self._mix(number, x, residual, cache, batch, plan)
         kernels.add_rms_norm(update, residual, self.final_norm, eps)  # Only its sum is wanted.
         return residual
 
@@ -74,14 +77,14 @@ class Transformer(Model):
         residual: Tensor,
         cache: Cache,
         batch: TokenBatch,
-        work: AttentionWork,
+        plan: AttentionPlan,
     ) -> Tensor | ExpertOutputs:
         """A layer after its first norm. Attention's output is added to `residual` in place.
 
         The feed-forward's is returned, so that the next norm can add it in the same kernel.
         """
         layer = self.layers[number]
-        update = self._all_reduce(layer.attention(x, cache.kv[number], batch, work))
+        update = self._all_reduce(layer.attention(x, cache.kv[number], plan))
         x = self.backend.kernels.add_rms_norm(
             update, residual, layer.mlp_norm, self.config.norm_eps
         )

@@ -11,31 +11,51 @@ class Split:
 
     The ranks also form `expert_groups` runs. Each run holds its own experts, and splits their width
     among its ranks. Asking for a share that does not come out even raises a StartupError.
+
+    Under data-parallel attention they also form `attention_groups` runs. Each of those attends for
+    its own requests, and splits all the heads among its ranks.
     """
 
     rank: int = 0
     ranks: int = 1
     expert_groups: int = 1
+    attention_groups: int = 1
 
     def __post_init__(self) -> None:
-        if self.ranks % self.expert_groups:
-            raise StartupError(
-                f"--ep {self.expert_groups} must divide --tp {self.ranks}", flags=["--ep", "--tp"]
-            )
+        groups_by_flag = {"--ep": self.expert_groups, "--dp-attention": self.attention_groups}
+        for flag, groups in groups_by_flag.items():
+            if self.ranks % groups:
+                message = f"{flag} {groups} must divide --tp {self.ranks}"
+                raise StartupError(message, flags=[flag, "--tp"])
+
+    @property
+    def attention_ranks(self) -> int:
+        """How many ranks share one request's heads."""
+        return self.ranks // self.attention_groups
+
+    @property
+    def attention_group(self) -> int:
+        return self.rank // self.attention_ranks
 
     def share(self, size: int, what: str) -> range:
         _check_divides({"--tp": self.ranks}, self.ranks, what, size)
         return _nth_share(size, self.rank, self.ranks)
 
+    def heads(self, count: int) -> range:
+        ranks = self.attention_ranks
+        _check_divides(self._attention_flags, ranks, "number of heads", count)
+        return _nth_share(count, self.rank % ranks, ranks)
+
     def kv_heads(self, count: int) -> range:
         """Ranks that outnumber the key/value heads hold copies."""
-        if count % self.ranks and self.ranks % count:
+        ranks, flags = self.attention_ranks, self._attention_flags
+        if count % ranks and ranks % count:
             raise StartupError(
-                f"--tp {self.ranks} must divide or be a multiple of the {count} key/value heads",
-                flags=["--tp"],
+                f"{_quotient(flags)} must divide or be a multiple of the {count} key/value heads",
+                flags=list(flags),
             )
-        shares = min(self.ranks, count)
-        return _nth_share(count, self.rank * shares // self.ranks, shares)
+        shares = min(ranks, count)
+        return _nth_share(count, self.rank % ranks * shares // ranks, shares)
 
     def experts(self, count: int) -> range:
         _check_divides({"--ep": self.expert_groups}, self.expert_groups, "number of experts", count)
@@ -47,9 +67,14 @@ class Split:
         return _nth_share(width, self.rank % self._group_size, self._group_size)
 
     @property
-    def holds_shared_experts(self) -> bool:
-        """Only the last group does, so that they count once."""
+    def is_in_last_expert_group(self) -> bool:
         return self.rank >= self.ranks - self._group_size
+
+    @property
+    def _attention_flags(self) -> dict[str, int]:
+        if self.attention_groups == 1:
+            return {"--tp": self.ranks}
+        return {"--tp": self.ranks, "--dp-attention": self.attention_groups}
 
     @property
     def _group_size(self) -> int:
@@ -67,5 +92,8 @@ def _nth_share(size: int, index: int, shares: int) -> range:
 
 def _check_divides(flags: dict[str, int], shares: int, what: str, size: int) -> None:
     if size % shares:
-        divisor = " over ".join(f"{flag} {value}" for flag, value in flags.items())
-        raise StartupError(f"{divisor} must divide the {what}, {size}", flags=list(flags))
+        raise StartupError(f"{_quotient(flags)} must divide the {what}, {size}", flags=list(flags))
+
+
+def _quotient(flags: dict[str, int]) -> str:
+    return " over ".join(f"{flag} {value}" for flag, value in flags.items())

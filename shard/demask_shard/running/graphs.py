@@ -53,19 +53,32 @@ class GraphRunner(CudaRunner):
         model: Model,
         cache: Cache,
         *,
-        most_tokens: int,
+        lane_tokens: int,
         most_segments: int,
         context: int,
     ) -> None:
+        """A step has one lane for each attention group, of up to `lane_tokens`."""
         super().__init__(model, cache)
-        self._most_tokens = most_tokens
+        self._lanes = model.backend.split.attention_groups
+        self._lane_lengths = graph_sizes(lane_tokens)
+        moe = model.config.moe
+        self._lane_multiple = moe.pool.block_length if moe and moe.pool else 1
+        self._most_tokens = most_tokens = self._lanes * lane_tokens
         self._most_segments = most_segments
         self._pages_per_segment = pages_for(context) * (2 if cache.has_window_pool else 1)
         self._pool = torch.cuda.graph_pool_handle()
         self._output = model.backend.empty(most_tokens, model.config.hidden_size)
-        self._sizes = graph_sizes(most_tokens)
+        self._sizes = [self._lanes * length for length in self._lane_lengths]
         # The largest is captured first, so that the others reuse its memory.
         self._graphs = {size: self._capture(size) for size in reversed(self._sizes)}
+
+    def lane_length(self, tokens: int) -> int:
+        """Padding at a step's end would move the lanes, so they are padded to a captured size."""
+        if self._lanes == 1:
+            return tokens
+        # Where runs of tokens share a pool of experts, each lane must begin a run.
+        usable = (length for length in self._lane_lengths if length % self._lane_multiple == 0)
+        return next((length for length in usable if length >= tokens), tokens)
 
     def _run_layers(self, inputs: HostInputs) -> Tensor:
         if not self._fits_a_graph(inputs):
@@ -80,6 +93,7 @@ class GraphRunner(CudaRunner):
         segments = len(inputs.segments)
         return (
             len(inputs.token_ids) <= self._most_tokens
+            and (self._lanes == 1 or len(inputs.token_ids) in self._graphs)
             and segments <= self._most_segments
             and len(inputs.pages) <= segments * self._pages_per_segment
         )

@@ -22,7 +22,7 @@ def spare_bytes(
     measures: Sequence[Measure],
     gpu_fraction: float,
 ) -> int:
-    """What the cache may take on the rank that has least, since all ranks hold every page."""
+    """What the cache may take on the rank that has least, since all hold as many pages."""
     backend = model.backend
     if backend.device.type == "cuda":
         spare = _spare_gpu_bytes(model, largest_step, keeps_embeddings, measures, gpu_fraction)

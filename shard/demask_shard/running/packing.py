@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from demask_shard.step.segments import GEOMETRY_WIDTH, NO_BLEND, Segment, StepInputs
+from demask_shard.step.segments import GEOMETRY, GEOMETRY_WIDTH, NO_BLEND, Segment, StepInputs
 
 HostInputs = StepInputs[NDArray[Any]]
 
@@ -37,3 +37,27 @@ def pack(segments: Sequence[Segment]) -> HostInputs:
 
     records = np.frombuffer(array("i", geometry), np.int32).reshape(-1, GEOMETRY_WIDTH)
     return StepInputs(token_ids, blend, smoothing, records, np.frombuffer(pages, np.int32))
+
+
+def pack_lanes(lanes: Sequence[Sequence[Segment]], lane_length: int) -> HostInputs:
+    """Gives each attention group's segments a lane of that many tokens, with padding after them."""
+    packed = pack([segment for lane in lanes for segment in lane])
+    if len(lanes) == 1:
+        return packed
+    counts = [sum(len(segment.token_ids) for segment in lane) for lane in lanes]
+    places = np.concatenate(
+        [number * lane_length + np.arange(count) for number, count in enumerate(counts)]
+    )
+
+    def spread(column: NDArray[Any], padding: float) -> NDArray[Any]:
+        lanes_of_column = np.full(len(lanes) * lane_length, padding, column.dtype)
+        lanes_of_column[places] = column
+        return lanes_of_column
+
+    first_tokens = packed.segments[:, GEOMETRY.first_token]
+    first_tokens[:] = places[first_tokens]
+    return packed._replace(
+        token_ids=spread(packed.token_ids, 0),
+        blend=spread(packed.blend, NO_BLEND),
+        smoothing=spread(packed.smoothing, 0),
+    )

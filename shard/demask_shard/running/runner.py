@@ -39,6 +39,10 @@ class Runner:
         self._device = model.backend.device
         self._sampler = Sampler(model.tables, cache.kept, model.backend)
 
+    def lane_length(self, tokens: int) -> int:
+        """How long the lanes of a step should be, if the fullest has that many tokens."""
+        return tokens
+
     def launch_layers(self, inputs: HostInputs) -> None:
         self._inputs = inputs
 

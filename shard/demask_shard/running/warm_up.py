@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from demask_shard.running.packing import pack
+from demask_shard.running.packing import pack_lanes
 from demask_shard.running.runner import Runner
 from demask_shard.step.controls import Adjustments, Controls, CutOffs, Measure
 from demask_shard.step.pages import PAGE_SIZE, PageTable, pages_for
@@ -14,15 +14,18 @@ from demask_shard.step.segments import Segment, Visibility
 
 
 def warm_up(runner: Runner, tokens: int, measures: Sequence[Measure]) -> None:
-    """Runs steps of that size in which every token is a row, once for each way through the sampler.
+    """Runs steps with that many tokens in each lane, once for each way through the sampler.
 
-    `measures` are those that the model's requests can ask for. The steps overwrite page 0.
+    Every token is a row. `measures` are those that the model's requests can ask for. The steps
+    overwrite page 0.
     """
     length = min(tokens, PAGE_SIZE, runner.model.config.max_positions)
     pages = array("i", [0])
     table = PageTable(pages, window=pages if runner.cache.has_window_pool else None)
     segment = Segment(0, np.zeros(length, np.int32), table, Visibility(length))
-    inputs = pack([segment] * pages_for(tokens))
+    lane = [segment] * pages_for(tokens)
+    lanes = [lane] * runner.model.backend.split.attention_groups
+    inputs = pack_lanes(lanes, runner.lane_length(len(lane) * length))
     greedy = greedy_rows(np.arange(len(inputs.token_ids)))
     runner.run(inputs, greedy)
 

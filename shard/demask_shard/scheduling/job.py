@@ -12,14 +12,14 @@ from demask_shard.step.pages import PAGE_SIZE, pages_for
 
 
 class Job:
-    def __init__(
-        self, request: Request, loop: Loop, arrival: int, prefix_cache: bool, window: Window | None
-    ) -> None:
-        """`arrival` counts up from request to request. Only sliding layers need a window."""
+    def __init__(self, request: Request, loop: Loop, arrival: int, prefix_cache: bool) -> None:
+        """`arrival` counts up from request to request."""
         self.request = request
         self.loop = loop
         self.progress = Progress(request, loop)
-        self.window = window
+        # The scheduler that takes it sets these. Only sliding layers need a window.
+        self.group = 0
+        self.window: Window | None = None
         self.arrival = arrival
         self.precedence = (request.priority, arrival)  # Lower goes first, and is preempted last.
         self.preemptible = loop.exact_cache

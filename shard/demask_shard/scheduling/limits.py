@@ -3,7 +3,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Limits:
-    """How much one engine takes on."""
+    """How much one engine takes on.
+
+    All but the queue count for each attention group, of which there is usually one.
+    """
 
     context_length: int  # positions per request
     max_running: int
@@ -13,3 +16,4 @@ class Limits:
     # If the model has sliding layers: the positions in their window, and the size of their pool.
     window: int = 0
     window_pages: int = 0
+    groups: int = 1

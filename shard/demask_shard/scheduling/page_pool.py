@@ -11,10 +11,11 @@ class PagePool:
     is left, the least recently used first.
     """
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, first: int = 0) -> None:
+        """Its pages are numbered from `first`."""
         self.total = total
-        self._blank = list(reversed(range(total)))
-        self._holders = [0] * total
+        self._blank = list(reversed(range(first, first + total)))
+        self._holders = [0] * (first + total)
         self._page_of_key: dict[Hashable, int] = {}
         self._key_of_page: dict[int, Hashable] = {}
         # These are published pages, the least recently used first.

@@ -9,7 +9,6 @@ from demask_shard.scheduling.job import Job
 from demask_shard.scheduling.limits import Limits
 from demask_shard.scheduling.page_pool import PagePool
 from demask_shard.scheduling.window import Window
-from demask_shard.step.pages import PageTable
 
 PRECEDENCE = attrgetter("precedence")
 
@@ -26,26 +25,24 @@ class Scheduler:
     removed while the device is still writing its pages.
     """
 
-    def __init__(self, limits: Limits) -> None:
-        self.pool = PagePool(limits.total_pages)
-        self.window_pool = PagePool(limits.window_pages)
-        self.jobs: dict[int, Job] = {}  # by the request's key
+    def __init__(self, limits: Limits, group: int) -> None:
+        """It schedules one attention group, whose pages are numbered after the last group's."""
+        self.pool = PagePool(limits.total_pages, first=group * limits.total_pages)
+        self.window_pool = PagePool(limits.window_pages, first=group * limits.window_pages)
+        self._group = group
         # Both lists are in order of precedence.
         self.running: list[Job] = []
         self.waiting: list[Job] = []
         self._limits = limits
         self._budget = TokenBudget(limits.token_budget)
 
-    def window_for(self, table: PageTable) -> Window | None:
-        length = self._limits.window
-        return Window(self.window_pool, length, table) if length else None
-
     def add(self, job: Job) -> None:
-        self.jobs[job.request.key] = job
+        job.group = self._group
+        if self._limits.window:
+            job.window = Window(self.window_pool, self._limits.window, job.loop.table)
         insort(self.waiting, job, key=PRECEDENCE)
 
     def remove(self, job: Job) -> None:
-        del self.jobs[job.request.key]
         if job.is_running:
             self.running.remove(job)
             job.release(self.pool)
@@ -68,17 +65,6 @@ class Scheduler:
         if self._limits.window:
             self._move_windows(schedule)
         return schedule
-
-    def overflow(self) -> list[Job]:
-        """After `schedule`, the newest requests for which the queue has no room.
-
-        Preempted ones do not count.
-        """
-        if len(self.waiting) <= self._limits.max_waiting:
-            return []
-        queued = [job for job in self.waiting if not job.progress.has_started]
-        queued.sort(key=attrgetter("arrival"))
-        return queued[self._limits.max_waiting :]
 
     def _move_windows(self, schedule: Schedule) -> None:
         for job in self.running:

@@ -75,7 +75,7 @@ class LinkedFront:
             if isinstance(message, SetProfiling):
                 self._link.send(self._profiler.switch(message.on))
             elif isinstance(message, FlushCache):
-                self._worker.engine.scheduler.forget_prefixes()
+                self._worker.engine.groups.forget_prefixes()
                 self._link.send(Done())
             elif isinstance(message, Chore):
                 self._chore = message

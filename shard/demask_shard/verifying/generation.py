@@ -35,22 +35,34 @@ class Generation:
     @property
     def slots(self) -> int:
         """How large a cache its steps need."""
-        return max(_slots_of(step.inputs) for step in self.steps)
+        return max(int(step.inputs.pages.max()) + 1 for step in self.steps) * PAGE_SIZE
 
 
 class RecordingRunner(Runner):
-    """Passes every step on to another runner."""
+    """Passes every step on to another runner.
+
+    The records number pages as they first appear, so that a replay needs only a small cache.
+    """
 
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner.model, runner.cache)
         self.steps: list[Step] = []
         self._runner = runner
+        self._numbers: dict[int, int] = {}  # by the page's number in the engine
+
+    def lane_length(self, tokens: int) -> int:
+        return self._runner.lane_length(tokens)
 
     def launch_layers(self, inputs: HostInputs) -> None:
-        self._inputs = deepcopy(inputs)
+        numbers = self._numbers
+        pages = [numbers.setdefault(page, len(numbers)) for page in inputs.pages.tolist()]
+        self._inputs = deepcopy(inputs)._replace(pages=np.array(pages, np.int32))
         self._kept = None
         if self.cache.kept is not None:
-            self._kept = self.cache.kept[: _slots_of(inputs)].to("cpu", copy=True)
+            by_page = self.cache.kept.unflatten(0, (-1, PAGE_SIZE))
+            # A page of the sliding layers may lie past the end. Its kept vectors are never read.
+            used = [min(page, len(by_page) - 1) for page in numbers]
+            self._kept = by_page[used].flatten(0, 1).cpu()
         self._runner.launch_layers(inputs)
 
     def launch_head(self, waves: Sequence[HeadInputs]) -> None:
@@ -85,7 +97,3 @@ def generate(engine: Engine, requests: Sequence[Request]) -> Generation:
         answer.logprobs += update.logprobs
         answer.failure = update.failure
     return Generation(answers, recorder.steps, recorder.cache.has_window_pool)
-
-
-def _slots_of(inputs: HostInputs) -> int:
-    return (int(inputs.pages.max()) + 1) * PAGE_SIZE

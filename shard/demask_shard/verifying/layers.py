@@ -31,8 +31,9 @@ class LayerRunner:
     def __init__(self, model: Model, sample: Sample) -> None:
         self._model = model
         self._sample = sample
+        self._lanes = model.backend.split.attention_groups
         self._inputs: StepInputs[Tensor] = StepInputs._make(
-            to_device(sample.inputs(), model.backend.device)
+            to_device(sample.inputs(self._lanes), model.backend.device)
         )
         self._cache = model.new_cache(sample.slots, keeps_embeddings=False)
 
@@ -93,12 +94,14 @@ class LayerRunner:
 
     @torch.inference_mode()
     def _embed(self) -> Tensor:
-        return self._model.embed(self._inputs, self._cache).float().cpu()
+        return self._model.embed(self._inputs, self._cache).chunk(self._lanes)[0].float().cpu()
 
     @torch.inference_mode()
     def _run_layer(self, number: int, states: Tensor) -> Tensor:
-        states = self._model.run_layer(number, self._as_input(states), self._inputs, self._cache)
-        return states.float().cpu()
+        """Under data-parallel attention, the groups take turns to answer for a layer."""
+        states = self._as_input(states).repeat(self._lanes, 1)
+        states = self._model.run_layer(number, states, self._inputs, self._cache)
+        return states.chunk(self._lanes)[number % self._lanes].float().cpu()
 
     @torch.inference_mode()
     def _logits(self, states: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from demask_common.checks import resolve_decoding, room_for_answer, settings_of
 from demask_common.errors import StartupError
 from demask_common.settings import SAMPLING_SETTINGS
 from demask_shard.models.loading.vocabulary import Vocabulary
-from demask_shard.running.packing import HostInputs, pack
+from demask_shard.running.packing import HostInputs, pack_lanes
 from demask_shard.scheduling.messages import Request
 from demask_shard.step.pages import PAGE_SIZE, PageTable, pages_for
 from demask_shard.step.segments import Segment, Visibility
@@ -37,7 +37,8 @@ class Sample(NamedTuple):
     def slots(self) -> int:
         return sum(pages_for(len(text)) for text in self.texts) * PAGE_SIZE
 
-    def inputs(self) -> HostInputs:
+    def inputs(self, lanes: int = 1) -> HostInputs:
+        """Each attention group gets all the texts."""
         segments = []
         first_page = 0
         for text in self.texts:
@@ -45,7 +46,7 @@ class Sample(NamedTuple):
             visibility = Visibility(1 if self.is_causal else len(text))
             segments.append(Segment(0, np.array(text, np.int32), PageTable(pages), visibility))
             first_page += len(pages)
-        return pack(segments)
+        return pack_lanes([segments] * lanes, sum(map(len, self.texts)))
 
     def logit_rows(self) -> list[int]:
         """The places, among all tokens, whose logits are compared."""

@@ -54,7 +54,7 @@ def _place_tokens(
         begun += tl.sum(has_begun.to(tl.int32), 1)
     segment = segments + tl.maximum(begun - 1, 0) * GEOMETRY_WIDTH
     offset = token - tl.load(segment + FIRST_TOKEN)
-    real = offset < tl.load(segment + LENGTH)
+    real = (offset >= 0) & (offset < tl.load(segment + LENGTH))
 
     position = tl.where(real, tl.load(segment + START) + offset, 0)
     page = tl.load(pages + tl.load(segment + FIRST_PAGE) + position // PAGE_SIZE, real, 0)

@@ -13,15 +13,19 @@ def place_tokens(inputs: StepInputs[Tensor]) -> TokenBatch:
     lengths = inputs.segments[:, GEOMETRY.length]
     by_token = inputs.segments.repeat_interleave(lengths, dim=0)
     segment: Geometry[Tensor] = Geometry._make(by_token.T)
-    count = len(by_token)
 
-    token = torch.arange(count, dtype=torch.int32, device=inputs.segments.device)
-    position = token - segment.first_token + segment.start
+    # Padding may lie between segments, so the nth real token need not be the step's nth.
+    real_before = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+    offset = (torch.arange(len(by_token), device=lengths.device) - real_before).int()
+    token = segment.first_token + offset
+    position = segment.start + offset
     page = inputs.pages[position // PAGE_SIZE + segment.first_page]
     block_start = position - (position - segment.origin) % segment.block_length
 
     def padded(column: Tensor, filler: int = 0) -> Tensor:
-        return torch.nn.functional.pad(column, (0, len(inputs.token_ids) - count), value=filler)
+        every_token = column.new_full([len(inputs.token_ids)], filler)
+        every_token[token] = column
+        return every_token
 
     return TokenBatch(
         inputs,

@@ -1,8 +1,12 @@
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
 from demask_shard.kernels.batch import AttentionWork, TokenBatch
 from demask_shard.kernels.weights import Weight
 from demask_shard.models.layers.backend import Backend
+from demask_shard.models.layers.lanes import own_lane, within_lane
 from demask_shard.models.layers.linear import Adapter, Linear
 from demask_shard.models.layers.rotary import PositionTables
 from demask_shard.models.loading.draft_adapter import LowRank
@@ -10,6 +14,13 @@ from demask_shard.models.loading.layout import AttentionLayout
 from demask_shard.models.loading.weights import WeightCopy, stacked
 from demask_shard.models.specs import AttentionSpec
 from demask_shard.parallel.split import as_slice
+
+
+class AttentionPlan(NamedTuple):
+    """The tokens that this rank attends for, and how that work is divided."""
+
+    batch: TokenBatch
+    work: AttentionWork
 
 
 class Attention:
@@ -28,8 +39,9 @@ class Attention:
         self._tables = tables
         self._score_scale = spec.score_scale or spec.head_dim**-0.5
         self._kernels = backend.kernels
+        self._split = backend.split
         self._kv_heads = backend.split.kv_heads(spec.kv_heads)
-        self._heads = backend.split.share(spec.heads, "number of heads")
+        self._heads = backend.split.heads(spec.heads)
 
         query_width = len(self._heads) * spec.head_dim
         kv_width = len(self._kv_heads) * spec.head_dim
@@ -46,13 +58,27 @@ class Attention:
     def kv_shape(self, slots: int) -> tuple[int, ...]:
         return (2, slots, len(self._kv_heads), self.spec.head_dim)
 
-    def plan(self, batch: TokenBatch) -> AttentionWork:
+    def plan(self, batch: TokenBatch, kv: Tensor) -> AttentionPlan:
         """Divides a step's work, for this layer and all others of the same spec."""
-        return self._kernels.plan_attention(
+        if self._split.attention_groups > 1:
+            lane = own_lane(self._split, len(batch.slots))
+            batch = within_lane(batch, lane, own_slots=kv.shape[1])
+        work = self._kernels.plan_attention(
             batch, len(self._heads), len(self._kv_heads), self.spec.head_dim
         )
+        return AttentionPlan(batch, work)
 
-    def __call__(self, x: Tensor, kv: Tensor, batch: TokenBatch, work: AttentionWork) -> Tensor:
+    def __call__(self, x: Tensor, kv: Tensor, plan: AttentionPlan) -> Tensor:
+        if self._split.attention_groups == 1:
+            return self._attend(x, kv, plan)
+        # The other lanes stay zero, so the usual all-reduce also brings the lanes together.
+        lane = own_lane(self._split, len(x))
+        output = torch.zeros_like(x)
+        output[lane] = self._attend(x[lane], kv, plan)
+        return output
+
+    def _attend(self, x: Tensor, kv: Tensor, plan: AttentionPlan) -> Tensor:
+        batch, work = plan
         # One name serves all three tensors, so that each is freed as soon as the next exists.
         heads = self.qkv(x, batch).unflatten(1, (-1, self.spec.head_dim))
         heads = self._kernels.rotate_and_store(

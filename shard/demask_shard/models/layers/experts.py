@@ -6,8 +6,10 @@ from demask_shard.kernels.experts import ExpertOutputs, RoutingRule
 from demask_shard.kernels.weights import Weight, WeightFormat
 from demask_shard.models.config import MoeConfig
 from demask_shard.models.layers.backend import Backend
+from demask_shard.models.layers.feed_forward import FeedForward
 from demask_shard.models.loading.layout import FfnLayout, MoeLayout
 from demask_shard.models.loading.weights import WeightCopy, stacked
+from demask_shard.models.specs import FeedForwardSpec
 from demask_shard.parallel.split import as_slice
 
 
@@ -22,6 +24,9 @@ class Experts:
         self._spec = spec
         self._backend = backend
         self._kernels = backend.kernels
+        self.shared = _spread_shared_experts(spec, hidden_size, backend)
+        # Otherwise they run with the routed experts of one group, so that they count once.
+        holds_shared = self.shared is None and split.is_in_last_expert_group
         self.routing_rule = RoutingRule(
             top_k=spec.top_k,
             sigmoid=spec.sigmoid,
@@ -29,7 +34,7 @@ class Experts:
             top_groups=spec.top_groups,
             normalize=spec.normalize,
             scale=spec.scale,
-            num_shared=spec.num_shared if split.holds_shared_experts else 0,
+            num_shared=spec.num_shared if holds_shared else 0,
             held=split.experts(spec.num_experts),
             pool_size=spec.pool.size if spec.pool else 0,
             pool_tokens=spec.pool.block_length if spec.pool else 0,
@@ -48,7 +53,9 @@ class Experts:
             self.count, hidden_size, width, format=backend.expert_format
         )
 
-    def __call__(self, x: Tensor, batch: TokenBatch, token_counts: Tensor) -> ExpertOutputs:
+    def __call__(
+        self, x: Tensor, batch: TokenBatch, token_counts: Tensor
+    ) -> Tensor | ExpertOutputs:
         """Counts each expert's tokens in the zeroed `token_counts`."""
         return self.run(x, self.router_logits(x), batch, token_counts)
 
@@ -57,13 +64,18 @@ class Experts:
 
     def run(
         self, x: Tensor, logits: Tensor, batch: TokenBatch, token_counts: Tensor
-    ) -> ExpertOutputs:
+    ) -> Tensor | ExpertOutputs:
         """For a model whose router sees another input than its experts do."""
         counts = token_counts[: self.count]
         routing = self._kernels.route(
             logits, self.bias, self.routing_rule, batch.slots, counts, self.gains
         )
-        return self._kernels.run_experts(x, self.gate_up, self.down, routing, self._spec.activation)
+        outputs = self._kernels.run_experts(
+            x, self.gate_up, self.down, routing, self._spec.activation
+        )
+        if self.shared is None:
+            return outputs
+        return self._kernels.sum_experts(outputs) + self.shared(x, batch)
 
     def replace_unpacked(self) -> None:
         """Undoes `replace_badly_packed`, so that other weights get their own chance."""
@@ -91,7 +103,9 @@ class Experts:
             copies.append(WeightCopy(Weight(self.gains), layout.gains))
 
         experts = [layout.experts[number] for number in self.routing_rule.held]
-        if layout.shared:
+        if layout.shared and self.shared:
+            copies += self.shared.weight_copies(layout.shared)
+        elif layout.shared:
             size = self._spec.expert_size
             for number in range(self.routing_rule.num_shared):
                 experts.append(layout.shared.channels(slice(number * size, (number + 1) * size)))
@@ -100,3 +114,18 @@ class Experts:
             copies += stacked(self.gate_up.select(index), own.gate, own.up)
             copies.append(WeightCopy(self.down.select(index), own.down))
         return copies
+
+
+def _spread_shared_experts(
+    spec: MoeConfig, hidden_size: int, backend: Backend
+) -> FeedForward | None:
+    """Under expert parallelism, the shared experts become a dense layer that all ranks split.
+
+    Every token takes them, so the one group that held them would be the slowest. Dense products
+    have no FP8 form, so FP8 experts stay with that group.
+    """
+    split, width = backend.split, spec.num_shared * spec.expert_size
+    can_spread = width % split.ranks == 0 and backend.expert_format is not WeightFormat.FP8_ROWS
+    if not (width and split.expert_groups > 1 and can_spread):
+        return None
+    return FeedForward(FeedForwardSpec(width, spec.activation), hidden_size, backend)
