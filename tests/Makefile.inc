@@ -2,10 +2,11 @@
 
 GRPCURL := .tools/grpcurl
 OTEL_TUI := .tools/otel-tui
+PREFILL_TESTS ?= not long
 CPP_PACKAGES := g++ pkgconf libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
 APT_INSTALL := apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends
 
-.PHONY: test-browser test-monitoring test-clients test-compat test-faults test-hosts test-languages test-installs test-lm-eval
+.PHONY: test-browser test-monitoring test-prefill test-clients test-compat test-faults test-hosts test-languages test-installs test-lm-eval
 
 test-browser: .venv/installed-dev .venv/installed-browser  ## The playground in headless Chromium.
 	command -v "$${CHROMIUM:-chromium}" >/dev/null || { $(APT_INSTALL) chromium fonts-dejavu-core; }
@@ -14,6 +15,9 @@ test-browser: .venv/installed-dev .venv/installed-browser  ## The playground in 
 test-monitoring: .venv/installed-dev .venv/installed-monitoring $(OTEL_TUI)/bin/otel-tui  ## Prometheus, the dashboard, the alerts and traces.
 	command -v promtool >/dev/null || { $(APT_INSTALL) prometheus; }
 	PATH="$(abspath $(OTEL_TUI))/bin:$$PATH" $(BIN)/pytest tests/monitoring
+
+test-prefill: .venv/installed-dev .venv/installed-prefill  ## Prefill shards, over real NIXL.
+	$(BIN)/pytest tests/prefill -m '$(PREFILL_TESTS)'
 
 test-clients: .venv/installed-dev .venv-clients/installed  ## Agent frameworks and guidellm, in an environment of their own.
 	$(BIN)/pytest tests/clients
@@ -42,7 +46,7 @@ test-installs: .venv/installed-dev  ## The wheel, a git URL, the client alone an
 test-lm-eval: .venv/installed-dev .venv-lm-eval/installed  ## lm-eval on the demo model and on SmolLM2, which it downloads.
 	$(BIN)/pytest tests/lm_eval
 
-.venv/installed-browser .venv/installed-monitoring: .venv/installed-%: tests/%/requirements.txt .venv/installed-dev
+.venv/installed-browser .venv/installed-monitoring .venv/installed-prefill: .venv/installed-%: tests/%/requirements.txt .venv/installed-dev
 	$(BIN)/pip install --quiet -r $<
 	touch $@
 

@@ -173,7 +173,10 @@ def _log_ending(record: RequestRecord, outcome: str, cause: dict[str, str | None
         "cached_tokens": record.cached_tokens,
         "tokens": record.tokens,
         "steps": record.stats.steps,
-        "queue_ms": round(1000 * record.stats.queue_seconds, 1),
+        # A shard tells this with its first tokens, so a request that ends before them has none.
+        "queue_ms": round(1000 * record.stats.queue_seconds, 1)
+        if record.stats.ListFields()
+        else None,
         "ms": round(1000 * (time.monotonic() - record.began), 1),
     }
     request_log.info("request ended", extra={"fields": details})

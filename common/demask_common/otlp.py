@@ -49,7 +49,8 @@ class OtlpSpan(Span):
         self._began = time.time_ns()
         self._span = tracer.start_span(name, parent, kind, start_time=self._began)
         self._context = trace.set_span_in_context(self._span, parent)
-        self.trace_id = trace.format_trace_id(self._span.get_span_context().trace_id)
+        if self._span.is_recording():  # Logs should name no trace that a receiver will never get.
+            self.trace_id = trace.format_trace_id(self._span.get_span_context().trace_id)
 
     def child(self, name: str, *, is_call: bool = False) -> Span:
         kind = trace.SpanKind.CLIENT if is_call else trace.SpanKind.INTERNAL

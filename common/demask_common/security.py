@@ -63,15 +63,22 @@ class SecurityOptions:
     def keys(self, tenant_file: str | None = None) -> tuple["ApiKeys | None", "ApiKeys | None"]:
         """The callers' keys and the admin service's."""
         plain_keys = _read_keys(self.api_key, self.api_key_file, "--api-key")
-        # A key that is in both files is the tenant's, so that its limits hold.
-        api_keys = dict.fromkeys(plain_keys, UNNAMED)
-        if tenant_file is not None:
-            api_keys |= read_tenants(tenant_file)
+        tenants = {} if tenant_file is None else read_tenants(tenant_file)
+        if doubled := tenants.keys() & plain_keys:
+            # Otherwise, taking the key from its tenant would leave it working, with no limits.
+            raise StartupError(
+                f"a key of the tenant {tenants[min(doubled)].name} is also in --api-key, "
+                "--api-key-file or DEMASK_API_KEY; remove it there"
+            )
+        api_keys = dict.fromkeys(plain_keys, UNNAMED) | tenants
         admin_list = _read_keys(self.admin_key, self.admin_key_file, "--admin-key")
         admin_keys = dict.fromkeys(admin_list, UNNAMED)
         if api_keys.keys() & admin_keys.keys():
             raise StartupError("an admin key must not also be an API key")
-        return ApiKeys(api_keys) if api_keys else None, ApiKeys(admin_keys) if admin_keys else None
+        is_guarded = bool(api_keys) or tenant_file is not None  # All its tenants may be suspended.
+        return ApiKeys(api_keys) if is_guarded else None, ApiKeys(
+            admin_keys
+        ) if admin_keys else None
 
 
 def _read_keys(listed: str | None, file: str | None, flag: str) -> list[str]:

@@ -3,6 +3,7 @@
 import re
 import tomllib
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ LIMITS = {
     "min_priority": (-INT32_MAX - 1, INT32_MAX),
 }
 ENTRIES = ("keys", *LIMITS, "private_cache")
+TOML_HINT = (
+    'Use straight quotes, and true or false in lower case. A name needs quotes, as in ["a@b.org"], '
+    "unless it has only ASCII letters, digits, _ and -"
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ def read_tenants(file: str) -> dict[str, Tenant]:
     except UnicodeError:
         problem = "it is neither UTF-8 nor UTF-16"
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        problem = f"it is not TOML: {error}"
+        problem = f"it is not TOML: {error}. {TOML_HINT}"
     except ValueError as error:
         problem = str(error)
     raise StartupError(f"cannot use --tenant-file {file}: {problem}")
@@ -51,12 +56,14 @@ def _tenants_in(tables: dict[str, Any]) -> dict[str, Tenant]:
     tenants: dict[str, Tenant] = {}
     for name, table in tables.items():
         if not isinstance(table, dict):
-            raise ValueError("every entry must come after a tenant's heading, such as [alice]")
+            raise ValueError(
+                "every entry must come after a tenant's heading in single brackets, such as [alice]"
+            )
         tenant = _tenant_of(name, table)
         for key in _keys_of(name, table):
             if tenants.setdefault(key, tenant) is not tenant:
                 raise ValueError(f"{name} and {tenants[key].name} have a key in common")
-    if not tenants:
+    if not tables:
         raise ValueError("it holds no tenant")
     return tenants
 
@@ -65,17 +72,21 @@ def _tenant_of(name: str, table: dict[str, Any]) -> Tenant:
     if not NAME.fullmatch(name):
         allowed = "up to 64 letters, digits, spaces and _ . @ -"
         raise ValueError(
-            f"the name {name!r:.80} must begin with a letter or digit, and be {allowed}"
+            f"the name {name!r:.80} must begin with a letter, digit or _, and be {allowed}"
         )
     if name == UNNAMED.name:
         raise ValueError(f"the name {name} is kept for callers that are no tenant")
     for entry, value in table.items():
         if isinstance(value, dict):
-            raise ValueError(f'a name with a dot needs quotes, as in ["{name}.{entry:.64}"]')
-        if entry not in ENTRIES:
-            known = ", ".join(ENTRIES)
             raise ValueError(
-                f"{name} has the unknown entry {entry!r:.40}; these are known: {known}"
+                f"{name} holds a table. Each tenant has a heading of its own, "
+                "and a name with a dot needs quotes"
+            )
+        if entry not in ENTRIES:
+            # One that is no misspelling may be a key in the wrong place, so it is not quoted.
+            which = f" {entry!r}" if get_close_matches(entry, ENTRIES) else ""
+            raise ValueError(
+                f"{name} has an unknown entry{which}; these are known: {', '.join(ENTRIES)}"
             )
     for entry, (low, high) in LIMITS.items():
         value = table.get(entry, low)
@@ -88,9 +99,11 @@ def _tenant_of(name: str, table: dict[str, Any]) -> Tenant:
 
 def _keys_of(name: str, table: dict[str, Any]) -> list[str]:
     keys = table.get("keys")
-    if not (keys and isinstance(keys, list) and all(isinstance(key, str) for key in keys)):
+    if not (isinstance(keys, list) and all(isinstance(key, str) for key in keys)):
         raise ValueError(f'{name} needs a list of keys, as in keys = ["sk-..."]')
     stripped = [key.strip() for key in keys]
     if not all(key and key.isascii() and key.isprintable() for key in stripped):
         raise ValueError(f"the keys of {name} must be printable ASCII, and not empty")
+    if any("," in key for key in stripped):
+        raise ValueError(f'a key of {name} has a comma; list keys as in ["sk-1", "sk-2"]')
     return stripped

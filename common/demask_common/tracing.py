@@ -79,13 +79,15 @@ class Tracer:
 def make_tracer(role: str, options: TraceOptions) -> Tracer:
     endpoint = options.otlp_endpoint
     if endpoint is None:
+        if options.otlp_protocol != TraceOptions.otlp_protocol:
+            raise StartupError("--otlp-protocol needs --otlp-endpoint")
         return Tracer()
     if not _is_url(endpoint):
         raise StartupError("--otlp-endpoint must be a URL, such as http://localhost:4317")
     try:
         from demask_common.otlp import OtlpTracer
     except ImportError as error:
-        message = f"--otlp-endpoint needs `pip install 'demask[otel]'`: {error}"
+        message = f"--otlp-endpoint needs the extra demask[otel]: {error}"
         raise StartupError(message) from None
     return OtlpTracer(role, endpoint, options.otlp_protocol)
 

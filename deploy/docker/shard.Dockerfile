@@ -14,7 +14,7 @@ WORKDIR /opt/source
 RUN python3 -m venv /opt/demask \
     && pip install --no-cache-dir torch==2.13.0
 COPY . .
-RUN pip install --no-cache-dir '.[otel]'
+RUN pip install --no-cache-dir '.[nixl,otel]'
 
 WORKDIR /
 USER 10001:10001

@@ -1,5 +1,5 @@
 # Prometheus rules. They name no job, so they work under any scrape configuration. `namespace` keeps several
-# deployments apart, and may be absent.
+# deployments apart, and may be absent. Only the first rule cannot: give it a `namespace` if you have several.
 groups:
   - name: demask
     rules:
@@ -43,6 +43,14 @@ groups:
         annotations:
           summary: Over 5% of requests for {{ $labels.model }} wait more than 2.5 s in a queue. Add shards.
 
+      # Unlike the rule above, this one also sees requests whose callers give up in the queue.
+      - alert: DemaskQueueNeverEmpties
+        expr: sum by (namespace, model) (demask_shard_waiting) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests for {{ $labels.model }} have been waiting for 10 minutes on end. Add shards.
+
       - alert: DemaskStreamsStall
         expr: histogram_quantile(0.95, sum by (namespace, model, le) (rate(demask_router_block_gap_seconds_bucket[5m]))) > 2.5
         for: 10m
@@ -69,4 +77,4 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A changed key or certificate file on {{ $labels.instance }} is bad, so the old ones stay in force.
+          summary: A changed key, tenant or certificate file on {{ $labels.instance }} is bad, so the old ones stay in force.

@@ -119,6 +119,8 @@ class Catalog:
         shard.set_info(description.model)
         shard.update_number = description.update_number
         shard.release = description.release
+        shard.is_prefill = description.is_prefill
+        shard.page_layout = dict(description.page_layout)
         try:
             model = self._find(description) or await self._add(shard, description, served_since)
             model.names.add(shard.name)

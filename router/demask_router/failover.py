@@ -12,6 +12,7 @@ from demask_router.balancing import Balancer
 from demask_router.call import Call
 from demask_router.options import RouterOptions
 from demask_router.pool import ShardPool
+from demask_router.prefill import usable_lenders
 from demask_router.shard import Shard
 from demask_router.turns import RETRY_FULL_SECONDS, Turns
 
@@ -71,6 +72,14 @@ class Failover:
         self._suspect = False
         # The shards are counted now, because those that die may leave the pool.
         self._has_peers = len(pool.catalog.shards_of(self._model)) > 1
+
+    def lender_for(self, request: shard_pb2.ShardGenerateRequest) -> Shard | None:
+        """The prefill shard that should read the request's prompt, if any should."""
+        is_long = len(request.prompt_ids) >= self._options.prefill_min_tokens
+        if not is_long or self._pin or request.HasField("scoring"):
+            return None
+        lenders = usable_lenders(self._pool.catalog.shards_of(self._model))
+        return self._balancer.choose(lenders, request, self._affinity) if lenders else None
 
     async def next_shard(self, request: shard_pb2.ShardGenerateRequest) -> Shard:
         if self._give_up_at is None:
@@ -201,6 +210,8 @@ class Failover:
             raise next(filter(None, refusals.values()))
 
         ready = [shard for shard in able if shard.ready or shard.awaits(self._call)]
+        # A prefill shard decodes only when nothing else can.
+        ready = [shard for shard in ready if not shard.is_prefill] or ready
         spare_the_last = self._suspect and self._has_peers and not self._pin
         if spare_the_last and len(ready) == 1:
             return []

@@ -17,6 +17,9 @@ class RouterOptions:
     cors_origin: tuple[str, ...] = option(
         (), "An origin, or *, whose pages may call the HTTP API from a browser; repeatable."
     )
+    prefill_min_tokens: int = option(
+        2048, "The shortest prompt that goes to a prefill shard, if there is one.", low=1
+    )
     playground: bool = option(True, "Serve the playground at / on the HTTP port.")
     tenant_file: str | None = option(None, "A TOML file of API keys with names and limits.")
     stream_keep_alive: float = option(

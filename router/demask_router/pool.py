@@ -12,6 +12,7 @@ from demask_router.call import Call
 from demask_router.catalog import Catalog
 from demask_router.model import Model
 from demask_router.options import RouterOptions, ShardAccess
+from demask_router.prefill import mismatches
 from demask_router.shard import Shard
 
 log = logging.getLogger(__name__)
@@ -171,7 +172,15 @@ class ShardPool:
         if state != logged:
             level = logging.INFO if shard.is_up else logging.WARNING
             log.log(level, "shard %s is %s", shard.address, state)
+            if shard.ready and shard.model:
+                _warn_of_mismatches(shard, self.catalog.shards_of(shard.model))
         return state
+
+
+def _warn_of_mismatches(newcomer: Shard, peers: list[Shard]) -> None:
+    for lender in (shard for shard in peers if shard.is_prefill):
+        for reason in mismatches(lender, peers if lender is newcomer else [newcomer]):
+            log.warning("prefill shard %s: %s", lender.address, reason)
 
 
 def _problem(shard: Shard, is_ready: bool) -> str | None:

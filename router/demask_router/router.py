@@ -20,6 +20,7 @@ from demask_router.metrics import RouterMetrics
 from demask_router.model import Model
 from demask_router.options import RouterOptions
 from demask_router.pool import ShardPool
+from demask_router.prefill import HeldLoan
 from demask_router.scoring import prepare_scoring, score_of
 from demask_router.tenancy import Account, apply_terms
 from demask_router.turns import Turns
@@ -55,7 +56,7 @@ class Router:
             message = "this router is shutting down; try again"
             raise DemaskError(grpc.StatusCode.UNAVAILABLE, message, Reason.DRAINING)
         if self.in_flight + places > self.options.max_requests:
-            # Batch commands of the first release look for the last two words.
+            # Batch commands of the first release look for "retry later".
             message = (
                 f"the router has {self.in_flight} requests in flight (--max-requests); retry later"
             )
@@ -223,34 +224,42 @@ class Router:
             record.cached_tokens = answer.cached_tokens
             account.draw(caller.tenant, tokens)
 
+        loan = HeldLoan()
         has_lost_shard = False
-        while not answer.finish_reason:
-            request = answer.remainder()
-            with caller.span.child("failover" if has_lost_shard else "choose shard"):
-                shard = await failover.next_shard(request)
-            answer.begin_on(shard)
-            turn = failover.turns.on_shard() if failover.turns else nullcontext()
-            try:
-                with turn, caller.span.child("call shard", is_call=True) as span:
-                    span.set(request_id=record.request_id, shard=shard.address)
-                    timeout = failover.deadline.remaining()
-                    async with aclosing(shard.generate(request, timeout, span)) as stream:
-                        async for progress in stream:
-                            record.stats = progress.stats
-                            for event in answer.events(progress):
-                                count(event)
-                                yield index, event
-                            if answer.finish_reason:
-                                break
-            except DemaskError as error:
-                if isinstance(answer, Answer) and error.field == "grammar":
-                    raise answer.grammar_error(error) from None
-                has_lost_shard = failover.record_failure(shard, answer.remainder(), error)
-                if has_lost_shard:
-                    self.metrics.failovers.labels(record.model).inc()
-                    for event in answer.interrupt():
-                        count(event)
-                        yield index, event
+        request = answer.remainder()
+        async with aclosing(loan):
+            if lender := failover.lender_for(request):
+                with caller.span.child("call prefill shard", is_call=True) as span:
+                    await loan.take(lender, request, failover.deadline.remaining(), span)
+            while not answer.finish_reason:
+                with caller.span.child("failover" if has_lost_shard else "choose shard"):
+                    shard = await failover.next_shard(request)
+                answer.begin_on(shard)
+                loan.attach(request, shard)
+                turn = failover.turns.on_shard() if failover.turns else nullcontext()
+                try:
+                    with turn, caller.span.child("call shard", is_call=True) as span:
+                        span.set(request_id=record.request_id, shard=shard.address)
+                        timeout = failover.deadline.remaining()
+                        async with aclosing(shard.generate(request, timeout, span)) as stream:
+                            async for progress in stream:
+                                await loan.aclose()  # The shard has read the prompt by now.
+                                record.stats = progress.stats
+                                for event in answer.events(progress):
+                                    count(event)
+                                    yield index, event
+                                if answer.finish_reason:
+                                    break
+                except DemaskError as error:
+                    if isinstance(answer, Answer) and error.field == "grammar":
+                        raise answer.grammar_error(error) from None
+                    has_lost_shard = failover.record_failure(shard, answer.remainder(), error)
+                    if has_lost_shard:
+                        self.metrics.failovers.labels(record.model).inc()
+                        for event in answer.interrupt():
+                            count(event)
+                            yield index, event
+                    request = answer.remainder()
         ending = answer.ending(failover.moves)
         record.stats = ending.stats
         record.finish_reason = ending.finish_reason

@@ -114,6 +114,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
                 draining=router.draining,
                 models=router.pool.catalog.listing(),
                 shards=shard_infos(router.pool),
+                stale_credentials=self._credentials.are_stale,
             )
 
     @asynccontextmanager

@@ -44,6 +44,8 @@ class Shard:
         self.awaits_release = False
         self.awaited_calls: set[Call] | None = None  # those that its pause waits for
         self.release = ""
+        self.is_prefill = False
+        self.page_layout: dict[str, str] = {}
         self.load = pb.WatchLoadResponse()  # its last report, or nothing while it gives none
         self.problem = "it has not answered yet"  # why it gives no reports; else empty
         self.joined = self.last_heard = time.monotonic()

@@ -3,6 +3,7 @@
 from demask.v1 import inference_pb2 as pb
 from demask_common.work import kv_use
 from demask_router.pool import ShardPool
+from demask_router.prefill import mismatches
 from demask_router.shard import Shard
 
 
@@ -17,15 +18,22 @@ def shard_infos(pool: ShardPool) -> list[pb.ShardInfo]:
             weights_version=shard.info.weights_version,
             asleep=shard.is_asleep,
             state=_state_of(shard, pool),
-            problem=shard.problem,
+            problem=shard.problem or _mismatches_of(shard, pool),
             running=shard.load.running,
             waiting=shard.load.waiting,
             kv_use=kv_use(shard.load.free_pages, shard.load.total_pages),
             release=shard.release,
             engine=shard.info.engine,
+            role="prefill" if shard.is_prefill else "both",
         )
         for shard in pool.shards.values()
     ]
+
+
+def _mismatches_of(shard: Shard, pool: ShardPool) -> str:
+    if not (shard.is_prefill and shard.model):
+        return ""
+    return "; ".join(mismatches(shard, pool.catalog.shards_of(shard.model)))
 
 
 def _state_of(shard: Shard, pool: ShardPool) -> str:
@@ -35,5 +43,5 @@ def _state_of(shard: Shard, pool: ShardPool) -> str:
         return "paused"
     if shard.is_asleep:
         return "asleep"
-    has_refused_a_call = shard.load.ready  # Its next report, or its silence, will say more.
-    return "unavailable" if shard.problem or has_refused_a_call else "draining"
+    # If its last report still says ready, a call to it has failed since.
+    return "unavailable" if shard.problem or shard.load.ready else "draining"

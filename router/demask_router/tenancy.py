@@ -34,10 +34,10 @@ class Account:
     def holding(self, tenant: Tenant, places: int) -> Iterator[None]:
         limit = tenant.max_in_flight
         if limit is not None and places > limit:
-            message = f"the call has {places} choices, but {tenant.name}'s max_in_flight is {limit}"
-            raise invalid(message, "n")
+            message = f"the call makes {places} requests, but its tenant's max_in_flight is {limit}"
+            raise invalid(message, None)
         if limit is not None and self.in_flight + places > limit:
-            cause = f"has {self.in_flight} requests in flight, and its max_in_flight is {limit}"
+            cause = f"has reached its max_in_flight of {limit}"
             raise _over_limit(tenant, cause, RETRY_IN_FLIGHT_SECONDS)
         self.in_flight += places
         try:
@@ -74,14 +74,16 @@ def apply_terms(
 ) -> None:
     """Gives a checked request the tenant's priority and salt."""
     request.cache_salt = _salt_for(tenant, request.cache_salt)
-    floor = tenant.min_priority
-    if floor is None or request.priority >= floor:
+    most_urgent = tenant.min_priority
+    if most_urgent is None or request.priority >= most_urgent:
         return
-    if request.priority:
-        message = f"priority must be at least {floor} for {tenant.name}, not {request.priority}"
+    if request.priority != 0:  # The caller has chosen it, since 0 also means unset.
+        message = (
+            f"priority must be at least {most_urgent} for {tenant.name}, not {request.priority}"
+        )
         raise invalid(message, "priority")
     if model.has_priority:  # Otherwise all requests are equal, and shards would refuse this one.
-        request.priority = floor
+        request.priority = most_urgent
 
 
 def _salt_for(tenant: Tenant, given: str) -> str:
@@ -97,7 +99,7 @@ def _salt_for(tenant: Tenant, given: str) -> str:
 
 def _over_limit(tenant: Tenant, cause: str, seconds: float) -> DemaskError:
     seconds = math.ceil(seconds * 10) / 10
-    # Batch commands of the first release look for the last two words.
-    message = f"{tenant.name} {cause}; wait {seconds:g} s, and retry later"
+    # Batch commands of the first release look for "retry later".
+    message = f"the tenant {tenant.name} {cause}; wait {seconds:g} s, and retry later"
     code = grpc.StatusCode.RESOURCE_EXHAUSTED
     return DemaskError(code, message, Reason.RATE_LIMIT_EXCEEDED, retry_after=seconds)

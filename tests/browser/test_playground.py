@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from datetime import datetime, timedelta
 
 import pytest
 from playwright.sync_api import expect
@@ -106,7 +107,7 @@ def test_a_tools_results_go_back_to_the_model(playground):
 def test_holes_are_filled_and_replayed(playground):
     playground.press("Two holes")
     answer = playground.finished()
-    assert text_of(answer) == '[\n  {"name": "Mia", "age": 27, "city": "Tokyo'
+    assert text_of(answer) == '[\n  {"name": "Mia", "age": 27, "city": "Tokyo", "job": "pilot"}\n]'
     masks = replayed(answer, ".masked")
     assert masks[0] >= 2 and masks[-1] == 0
 
@@ -137,9 +138,12 @@ def test_a_key_is_asked_for_and_a_wrong_one_is_named(visit, demo):
     with Server("router", shard=demo.shard.address, http_port=0, api_key="sk-1") as router:
         playground = visit(router)
         notice, key = playground.page.locator("#connection"), playground.field("API key")
-        expect(notice).to_have_text("This server needs an API key.")
+        expect(notice).to_contain_text("This server needs an API key.")
         expect(key).to_be_focused()
-        for typed, said in [("sk-2", "The API key is wrong."), ("sk-1", "")]:
+        for typed, said in [
+            ("sk-2", "The API key is wrong. Type it in, and press Enter."),
+            ("sk-1", ""),
+        ]:
             key.fill(typed)
             key.press("Enter")
             expect(notice).to_have_text(said)
@@ -157,6 +161,19 @@ def test_stopping_cancels_the_work_and_keeps_what_has_arrived(playground, demo):
     expect(answer.locator(".figures")).to_have_text("Stopped")
     assert answer.locator(".token").count()
     demo.shard.wait_idle()
+
+
+def test_stop_also_ends_the_slow_motion_of_a_finished_request(visit, router):
+    playground = visit(router)
+    playground.page.clock.install()
+    playground.page.clock.pause_at(datetime.now() + timedelta(hours=1))
+    playground.send(SORT)
+    answer = playground.answers.first
+    expect(answer.locator(".figures")).to_contain_text("per step")
+    assert text_of(answer) == ""
+    playground.press("Stop")
+    playground.page.clock.run_for(1)
+    assert text_of(playground.finished()) == SORTED
 
 
 def test_a_server_that_goes_away_is_reported_and_can_come_back(visit, demo):

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from copy import deepcopy
 
 import pytest
 import yaml
@@ -71,6 +72,14 @@ def test_the_manual_pins_the_revision_that_an_overlay_leaves_at_main(name, tmp_p
     (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(own))
     pinned = Manifests(tmp_path).environment("shard")
     assert pinned == overlay(name).environment("shard") | {"DEMASK_REVISION": commit}
+
+
+def test_a_prefill_pod_differs_from_a_shards_only_in_its_role():
+    manifests = overlay("llada2-mini-prefill")
+    pod = deepcopy(manifests.get("StatefulSet", "demask-prefill")["spec"]["template"])
+    assert pod["metadata"]["labels"].pop("demask-role") == "prefill"
+    assert pod["spec"]["containers"][0]["args"].pop() == "--role=prefill"
+    assert pod == manifests.pod("shard")
 
 
 @each_overlay

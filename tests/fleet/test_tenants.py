@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from demask import Client, DemaskError
-from tests.support.servers import Server, generate_all, user, wait_until
+from tests.support.servers import Server, generate_all, run_demask, user, wait_until
 
 SORT, SORTED = user("Sort 5, 3, 9, 1"), "1, 3, 5, 9"
 LIMITS = {
@@ -66,6 +66,14 @@ def test_one_key_at_its_limit_takes_nothing_from_another(fleet, demo):
         assert [each.result().text for each in held + others] == [SORTED] * 8
     assert {(each.reason, each.retry_after) for each in flood} == {("RATE_LIMIT_EXCEEDED", 1)}
     assert fleet.narrow.generate(SORT).text == SORTED
+
+
+def test_a_batch_waits_out_its_tenants_limit(fleet):
+    lines = b"Sort 5, 3, 9, 1\n" * 12
+    result = run_demask(
+        "generate", input="-", address=fleet.router.address, api_key="sk-narrow", stdin=lines
+    )
+    assert [json.loads(line)["text"] for line in result.stdout.splitlines()] == [SORTED] * 12
 
 
 def test_a_call_that_could_never_fit_is_not_told_to_retry(fleet):

@@ -86,6 +86,20 @@ tests:
             exp_annotations:
               summary: Over 5% of requests for m wait more than 2.5 s in a queue. Add shards.
 
+  - name: a burst passes, and then a queue stays
+    interval: 1m
+    input_series:
+      - series: demask_shard_waiting{model="m"}
+        values: 50x5 0x14 3x20
+    alert_rule_test:
+      - {alertname: DemaskQueueNeverEmpties, eval_time: 12m}
+      - alertname: DemaskQueueNeverEmpties
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations:
+              summary: Requests for m have been waiting for 10 minutes on end. Add shards.
+
   - name: half the blocks begin to come late
     interval: 1m
     input_series:
@@ -146,4 +160,4 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
-              summary: A changed key or certificate file on a is bad, so the old ones stay in force.
+              summary: A changed key, tenant or certificate file on a is bad, so the old ones stay in force.

@@ -6,6 +6,7 @@ import re
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from string import Template
 
 import httpx2
 import pytest
@@ -88,14 +89,16 @@ def query(tmp_path_factory):
 @pytest.mark.parametrize("model", [".*", "demask-demo"])
 @pytest.mark.parametrize("expression", QUERIES)
 def test_every_query_of_the_dashboard_returns_data(query, expression, model):
-    found = values(query(expression.replace("$model", model).replace("$__rate_interval", "10m")))
+    filled = Template(expression).substitute(model=model, namespace="demask", __rate_interval="10m")
+    found = values(query(filled))
     assert found and all(map(math.isfinite, found))
 
 
-def test_the_dashboard_finds_the_models(query):
-    variable = DASHBOARD["templating"]["list"][1]
+@pytest.mark.parametrize(("name", "value"), [("model", "demask-demo"), ("namespace", "demask")])
+def test_the_dashboards_menus_find_their_values(query, name, value):
+    [variable] = (each for each in DASHBOARD["templating"]["list"] if each["name"] == name)
     metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
-    assert {each["metric"][label] for each in query(metric)} == {"demask-demo"}
+    assert {each["metric"][label] for each in query(metric)} == {value}
 
 
 @pytest.mark.parametrize("rule", ALERTS, ids=lambda rule: rule["alert"])

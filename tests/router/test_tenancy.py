@@ -11,7 +11,7 @@ from demask import DemaskError
 from demask.v1.inference_pb2 import ModelInfo
 from demask.v1.shard_pb2 import ShardGenerateRequest
 from demask_common.errors import StartupError
-from demask_common.security import SecurityOptions
+from demask_common.security import Credentials, SecurityOptions
 from demask_common.tenants import UNNAMED, Tenant, read_tenants
 from demask_router.tenancy import Account, apply_terms
 
@@ -49,6 +49,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         ('[a]\nkeys = ["sk-secret"]\nprivate_cache = "no"', "true or false"),
         ('[a.b]\nkeys = ["sk-secret"]', "needs quotes"),
         ('["a\\nb"]\nkeys = ["sk-secret"]', "must begin with a letter"),
+        ('[a]\nsk-secret = "a"', "has an unknown entry; these"),
+        ('[a]\nkeys = ["sk-secret,sk-2"]', "has a comma"),
+        ('[a@b.org]\nkeys = ["sk-secret"]', "A name needs quotes"),
         ('[unnamed]\nkeys = ["sk-secret"]', "is kept for"),
     ],
 )
@@ -59,10 +62,18 @@ def test_a_bad_file_is_refused_with_its_cause_and_without_its_keys(tmp_path, tex
     assert "sk-secret" not in str(raised.value)
 
 
-def test_plain_keys_work_beside_tenants_and_a_key_in_both_keeps_its_limits(tmp_path):
+def test_plain_keys_work_beside_tenants_but_none_may_be_both(tmp_path):
     (tmp_path / "tenants").write_text(FILE, encoding="utf-8")
-    keys, _ = SecurityOptions(api_key="plain,sk-3").keys(tmp_path / "tenants")
+    keys, _ = SecurityOptions(api_key="plain").keys(tmp_path / "tenants")
     assert (keys.owner("Bearer plain"), keys.owner("Bearer sk-3")) == (UNNAMED, Tenant("bob"))
+    with pytest.raises(StartupError, match="a key of the tenant bob is also in --api-key"):
+        SecurityOptions(api_key="sk-3").keys(tmp_path / "tenants")
+
+
+def test_suspending_the_last_tenant_lets_nobody_in(tmp_path):
+    (tmp_path / "tenants").write_text("[a]\nkeys = []")
+    with pytest.raises(DemaskError, match="missing or wrong"):
+        Credentials(SecurityOptions(), tmp_path / "tenants").tenant_of("")
 
 
 @given(

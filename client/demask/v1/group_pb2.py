@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from demask.v1 import shard_pb2 as demask_dot_v1_dot_shard__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x64\x65mask/v1/group.proto\x12\tdemask.v1\"\x1a\n\tChallenge\x12\r\n\x05nonce\x18\x01 \x01(\x0c\"\xb5\x01\n\x04Join\x12\x11\n\tnode_rank\x18\x01 \x01(\x05\x12\x11\n\x04rank\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12/\n\x08settings\x18\x03 \x03(\x0b\x32\x1d.demask.v1.Join.SettingsEntry\x12\r\n\x05nonce\x18\x04 \x01(\x0c\x12\r\n\x05proof\x18\x05 \x01(\x0c\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_rank\")\n\x07Welcome\x12\x0f\n\x07refusal\x18\x01 \x01(\t\x12\r\n\x05proof\x18\x02 \x01(\x0c\".\n\tHeartbeat\x12\x10\n\x08\x64raining\x18\x01 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"\x95\x01\n\x05Order\x12)\n\x06layers\x18\x01 \x01(\x0b\x32\x17.demask.v1.LaunchLayersH\x00\x12%\n\x04head\x18\x02 \x01(\x0b\x32\x15.demask.v1.LaunchHeadH\x00\x12\x11\n\x07install\x18\x03 \x01(\tH\x00\x12\x0f\n\x05sleep\x18\x04 \x01(\x08H\x00\x12\x0e\n\x04wake\x18\x05 \x01(\x08H\x00\x42\x06\n\x04kind\"1\n\x0cLaunchLayers\x12!\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x10.demask.v1.Array\",\n\nLaunchHead\x12\x1e\n\x05waves\x18\x01 \x03(\x0b\x32\x0f.demask.v1.Wave\"\xc7\x01\n\x04Wave\x12!\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x10.demask.v1.Array\x12/\n\x08\x62itmasks\x18\x02 \x03(\x0b\x32\x1d.demask.v1.Wave.BitmasksEntry\x12(\n\x08\x63ontrols\x18\x03 \x03(\x0b\x32\x16.demask.v1.RowControls\x1a\x41\n\rBitmasksEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.demask.v1.Array:\x02\x38\x01\"\xa2\x01\n\x0bRowControls\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0c\n\x04stop\x18\x02 \x01(\x05\x12\'\n\x08\x63ut_offs\x18\x03 \x01(\x0b\x32\x15.demask.v1.RowCutOffs\x12%\n\x0b\x61\x64justments\x18\x04 \x03(\x0b\x32\x10.demask.v1.Array\x12\x15\n\rwants_details\x18\x05 \x01(\x08\x12\x0f\n\x07measure\x18\x06 \x01(\x05\"9\n\nRowCutOffs\x12\r\n\x05top_k\x18\x01 \x01(\x05\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05min_p\x18\x03 \x01(\x01\"6\n\x05\x41rray\x12\r\n\x05shape\x18\x01 \x03(\x05\x12\x10\n\x08is_float\x18\x02 \x01(\x08\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42X\n\tdemask.v1B\nGroupProtoP\x01Z\x12\x64\x65mask/v1;demaskv1\xa2\x02\x03\x44MK\xaa\x02\tDemask.V1\xca\x02\tDemask\\V1\xea\x02\nDemask::V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x64\x65mask/v1/group.proto\x12\tdemask.v1\x1a\x15\x64\x65mask/v1/shard.proto\"\x1a\n\tChallenge\x12\r\n\x05nonce\x18\x01 \x01(\x0c\"\xb5\x01\n\x04Join\x12\x11\n\tnode_rank\x18\x01 \x01(\x05\x12\x11\n\x04rank\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12/\n\x08settings\x18\x03 \x03(\x0b\x32\x1d.demask.v1.Join.SettingsEntry\x12\r\n\x05nonce\x18\x04 \x01(\x0c\x12\r\n\x05proof\x18\x05 \x01(\x0c\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_rank\")\n\x07Welcome\x12\x0f\n\x07refusal\x18\x01 \x01(\t\x12\r\n\x05proof\x18\x02 \x01(\x0c\".\n\tHeartbeat\x12\x10\n\x08\x64raining\x18\x01 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"\xc3\x01\n\x05Order\x12)\n\x06layers\x18\x01 \x01(\x0b\x32\x17.demask.v1.LaunchLayersH\x00\x12%\n\x04head\x18\x02 \x01(\x0b\x32\x15.demask.v1.LaunchHeadH\x00\x12\x11\n\x07install\x18\x03 \x01(\tH\x00\x12\x0f\n\x05sleep\x18\x04 \x01(\x08H\x00\x12\x0e\n\x04wake\x18\x05 \x01(\x08H\x00\x12,\n\x08transfer\x18\x06 \x01(\x0b\x32\x18.demask.v1.TransferOrderH\x00\x42\x06\n\x04kind\"k\n\rTransferOrder\x12\x0f\n\x05share\x18\x01 \x01(\x08H\x00\x12\x1f\n\x04pull\x18\x02 \x01(\x0b\x32\x0f.demask.v1.PullH\x00\x12\x0f\n\x05\x63heck\x18\x03 \x01(\x08H\x00\x12\x0f\n\x05\x61\x62ort\x18\x04 \x01(\x08H\x00\x42\x06\n\x04kind\"S\n\x04Pull\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\r\n\x05group\x18\x02 \x01(\x05\x12\x1d\n\x04loan\x18\x03 \x01(\x0b\x32\x0f.demask.v1.Loan\x12\r\n\x05pages\x18\x04 \x03(\x05\"1\n\x0cLaunchLayers\x12!\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x10.demask.v1.Array\",\n\nLaunchHead\x12\x1e\n\x05waves\x18\x01 \x03(\x0b\x32\x0f.demask.v1.Wave\"\xc7\x01\n\x04Wave\x12!\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x10.demask.v1.Array\x12/\n\x08\x62itmasks\x18\x02 \x03(\x0b\x32\x1d.demask.v1.Wave.BitmasksEntry\x12(\n\x08\x63ontrols\x18\x03 \x03(\x0b\x32\x16.demask.v1.RowControls\x1a\x41\n\rBitmasksEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.demask.v1.Array:\x02\x38\x01\"\xa2\x01\n\x0bRowControls\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0c\n\x04stop\x18\x02 \x01(\x05\x12\'\n\x08\x63ut_offs\x18\x03 \x01(\x0b\x32\x15.demask.v1.RowCutOffs\x12%\n\x0b\x61\x64justments\x18\x04 \x03(\x0b\x32\x10.demask.v1.Array\x12\x15\n\rwants_details\x18\x05 \x01(\x08\x12\x0f\n\x07measure\x18\x06 \x01(\x05\"9\n\nRowCutOffs\x12\r\n\x05top_k\x18\x01 \x01(\x05\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05min_p\x18\x03 \x01(\x01\"6\n\x05\x41rray\x12\r\n\x05shape\x18\x01 \x03(\x05\x12\x10\n\x08is_float\x18\x02 \x01(\x08\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42X\n\tdemask.v1B\nGroupProtoP\x01Z\x12\x64\x65mask/v1;demaskv1\xa2\x02\x03\x44MK\xaa\x02\tDemask.V1\xca\x02\tDemask\\V1\xea\x02\nDemask::V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,30 +37,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOIN_SETTINGSENTRY']._serialized_options = b'8\001'
   _globals['_WAVE_BITMASKSENTRY']._loaded_options = None
   _globals['_WAVE_BITMASKSENTRY']._serialized_options = b'8\001'
-  _globals['_CHALLENGE']._serialized_start=36
-  _globals['_CHALLENGE']._serialized_end=62
-  _globals['_JOIN']._serialized_start=65
-  _globals['_JOIN']._serialized_end=246
-  _globals['_JOIN_SETTINGSENTRY']._serialized_start=190
-  _globals['_JOIN_SETTINGSENTRY']._serialized_end=237
-  _globals['_WELCOME']._serialized_start=248
-  _globals['_WELCOME']._serialized_end=289
-  _globals['_HEARTBEAT']._serialized_start=291
-  _globals['_HEARTBEAT']._serialized_end=337
-  _globals['_ORDER']._serialized_start=340
-  _globals['_ORDER']._serialized_end=489
-  _globals['_LAUNCHLAYERS']._serialized_start=491
-  _globals['_LAUNCHLAYERS']._serialized_end=540
-  _globals['_LAUNCHHEAD']._serialized_start=542
-  _globals['_LAUNCHHEAD']._serialized_end=586
-  _globals['_WAVE']._serialized_start=589
-  _globals['_WAVE']._serialized_end=788
-  _globals['_WAVE_BITMASKSENTRY']._serialized_start=723
-  _globals['_WAVE_BITMASKSENTRY']._serialized_end=788
-  _globals['_ROWCONTROLS']._serialized_start=791
-  _globals['_ROWCONTROLS']._serialized_end=953
-  _globals['_ROWCUTOFFS']._serialized_start=955
-  _globals['_ROWCUTOFFS']._serialized_end=1012
-  _globals['_ARRAY']._serialized_start=1014
-  _globals['_ARRAY']._serialized_end=1068
+  _globals['_CHALLENGE']._serialized_start=59
+  _globals['_CHALLENGE']._serialized_end=85
+  _globals['_JOIN']._serialized_start=88
+  _globals['_JOIN']._serialized_end=269
+  _globals['_JOIN_SETTINGSENTRY']._serialized_start=213
+  _globals['_JOIN_SETTINGSENTRY']._serialized_end=260
+  _globals['_WELCOME']._serialized_start=271
+  _globals['_WELCOME']._serialized_end=312
+  _globals['_HEARTBEAT']._serialized_start=314
+  _globals['_HEARTBEAT']._serialized_end=360
+  _globals['_ORDER']._serialized_start=363
+  _globals['_ORDER']._serialized_end=558
+  _globals['_TRANSFERORDER']._serialized_start=560
+  _globals['_TRANSFERORDER']._serialized_end=667
+  _globals['_PULL']._serialized_start=669
+  _globals['_PULL']._serialized_end=752
+  _globals['_LAUNCHLAYERS']._serialized_start=754
+  _globals['_LAUNCHLAYERS']._serialized_end=803
+  _globals['_LAUNCHHEAD']._serialized_start=805
+  _globals['_LAUNCHHEAD']._serialized_end=849
+  _globals['_WAVE']._serialized_start=852
+  _globals['_WAVE']._serialized_end=1051
+  _globals['_WAVE_BITMASKSENTRY']._serialized_start=986
+  _globals['_WAVE_BITMASKSENTRY']._serialized_end=1051
+  _globals['_ROWCONTROLS']._serialized_start=1054
+  _globals['_ROWCONTROLS']._serialized_end=1216
+  _globals['_ROWCUTOFFS']._serialized_start=1218
+  _globals['_ROWCUTOFFS']._serialized_end=1275
+  _globals['_ARRAY']._serialized_start=1277
+  _globals['_ARRAY']._serialized_end=1331
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ stream socket. All hosts must run one release, so nothing here is promised to la
 """
 
 from collections import abc as _abc
+from demask.v1 import shard_pb2 as _shard_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -167,6 +168,7 @@ class Order(_message.Message):
     INSTALL_FIELD_NUMBER: _builtins.int
     SLEEP_FIELD_NUMBER: _builtins.int
     WAKE_FIELD_NUMBER: _builtins.int
+    TRANSFER_FIELD_NUMBER: _builtins.int
     install: _builtins.str
     """The path of a file whose weights to install."""
     sleep: _builtins.bool
@@ -181,6 +183,10 @@ class Order(_message.Message):
     def head(self) -> Global___LaunchHead:
         """Its second half."""
 
+    @_builtins.property
+    def transfer(self) -> Global___TransferOrder:
+        """Work on pages that travel between shards."""
+
     def __init__(
         self,
         *,
@@ -189,16 +195,93 @@ class Order(_message.Message):
         install: _builtins.str = ...,
         sleep: _builtins.bool = ...,
         wake: _builtins.bool = ...,
+        transfer: Global___TransferOrder | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["head", b"head", "install", b"install", "kind", b"kind", "layers", b"layers", "sleep", b"sleep", "wake", b"wake"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["head", b"head", "install", b"install", "kind", b"kind", "layers", b"layers", "sleep", b"sleep", "transfer", b"transfer", "wake", b"wake"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["head", b"head", "install", b"install", "kind", b"kind", "layers", b"layers", "sleep", b"sleep", "wake", b"wake"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head", b"head", "install", b"install", "kind", b"kind", "layers", b"layers", "sleep", b"sleep", "transfer", b"transfer", "wake", b"wake"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["layers", "head", "install", "sleep", "wake"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["layers", "head", "install", "sleep", "wake", "transfer"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Order: _TypeAlias = Order  # noqa: Y015
+
+@_typing.final
+class TransferOrder(_message.Message):
+    """What every rank does for a transfer of pages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHARE_FIELD_NUMBER: _builtins.int
+    PULL_FIELD_NUMBER: _builtins.int
+    CHECK_FIELD_NUMBER: _builtins.int
+    ABORT_FIELD_NUMBER: _builtins.int
+    share: _builtins.bool
+    """Tell rank 0 where the pages are."""
+    check: _builtins.bool
+    """Tell rank 0 how the pulls stand."""
+    abort: _builtins.bool
+    """End all pulls, so that nothing more is written."""
+    @_builtins.property
+    def pull(self) -> Global___Pull:
+        """Begin to read a loan's pages."""
+
+    def __init__(
+        self,
+        *,
+        share: _builtins.bool = ...,
+        pull: Global___Pull | None = ...,
+        check: _builtins.bool = ...,
+        abort: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "check", b"check", "kind", b"kind", "pull", b"pull", "share", b"share"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "check", b"check", "kind", b"kind", "pull", b"pull", "share", b"share"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["share", "pull", "check", "abort"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___TransferOrder: _TypeAlias = TransferOrder  # noqa: Y015
+
+@_typing.final
+class Pull(_message.Message):
+    """Pages to read from a prefill shard."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    LOAN_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """It names the pull until it ends."""
+    group: _builtins.int
+    """The attention group that reads. Its ranks pair off with the loan's."""
+    @_builtins.property
+    def loan(self) -> _shard_pb2.Loan:
+        """It lists only the pages to read."""
+
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Where each of those goes, as the group's ranks number their pages."""
+
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        group: _builtins.int = ...,
+        loan: _shard_pb2.Loan | None = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["loan", b"loan"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "loan", b"loan", "number", b"number", "pages", b"pages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pull: _TypeAlias = Pull  # noqa: Y015
 
 @_typing.final
 class LaunchLayers(_message.Message):

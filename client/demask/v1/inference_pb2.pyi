@@ -1107,6 +1107,7 @@ class Stats(_message.Message):
     FORWARDS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    PULLED_TOKENS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """Denoising steps: forwards after which the rule was applied. 0 from the sglang engine, which does not tell."""
     queue_seconds: _builtins.float
@@ -1125,6 +1126,8 @@ class Stats(_message.Message):
     """Positions that the prefix cache spared it. After a failover these can include committed tokens."""
     preemptions: _builtins.int
     """How many times it gave its KV pages back and waited; it lost no token."""
+    pulled_tokens: _builtins.int
+    """Those of cached_tokens that came from a prefill shard."""
     def __init__(
         self,
         *,
@@ -1136,10 +1139,11 @@ class Stats(_message.Message):
         forwards: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        pulled_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "decode_seconds", b"decode_seconds", "experts_touched", b"experts_touched", "forwards", b"forwards", "preemptions", b"preemptions", "prefill_seconds", b"prefill_seconds", "queue_seconds", b"queue_seconds", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "decode_seconds", b"decode_seconds", "experts_touched", b"experts_touched", "forwards", b"forwards", "preemptions", b"preemptions", "prefill_seconds", b"prefill_seconds", "pulled_tokens", b"pulled_tokens", "queue_seconds", b"queue_seconds", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1640,6 +1644,7 @@ class GetStatusResponse(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    STALE_CREDENTIALS_FIELD_NUMBER: _builtins.int
     release: _builtins.str
     """The router's version of demask."""
     in_flight: _builtins.int
@@ -1648,6 +1653,8 @@ class GetStatusResponse(_message.Message):
     """Its --max-requests."""
     draining: _builtins.bool
     """Whether it is shutting down."""
+    stale_credentials: _builtins.bool
+    """Whether a changed key, tenant or certificate file is bad, so that the old ones stay in force."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelInfo]:
         """As in GetModelInfoResponse."""
@@ -1665,10 +1672,11 @@ class GetStatusResponse(_message.Message):
         draining: _builtins.bool = ...,
         models: _abc.Iterable[Global___ModelInfo] | None = ...,
         shards: _abc.Iterable[Global___ShardInfo] | None = ...,
+        stale_credentials: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "in_flight", b"in_flight", "max_requests", b"max_requests", "models", b"models", "release", b"release", "shards", b"shards"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "in_flight", b"in_flight", "max_requests", b"max_requests", "models", b"models", "release", b"release", "shards", b"shards", "stale_credentials", b"stale_credentials"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1694,6 +1702,7 @@ class ShardInfo(_message.Message):
     KV_USE_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Its address, HOST:PORT."""
     ready: _builtins.bool
@@ -1711,7 +1720,7 @@ class ShardInfo(_message.Message):
     state: _builtins.str
     """"ready", "paused", "asleep", "draining", "outdated" (it lacks the latest update) or "unavailable"."""
     problem: _builtins.str
-    """Why it is unavailable, for a person; for example, that it is still loading."""
+    """For a person: why it is unavailable, or why other shards cannot use a prefill shard's pages."""
     running: _builtins.int
     """Requests of all routers that hold KV pages on it."""
     waiting: _builtins.int
@@ -1722,6 +1731,8 @@ class ShardInfo(_message.Message):
     """Its version of demask; empty until it has answered, and from a shard of an older release."""
     engine: _builtins.str
     """As in ModelInfo."""
+    role: _builtins.str
+    """"prefill" for a prefill shard, and otherwise "both"."""
     def __init__(
         self,
         *,
@@ -1739,10 +1750,11 @@ class ShardInfo(_message.Message):
         kv_use: _builtins.float = ...,
         release: _builtins.str = ...,
         engine: _builtins.str = ...,
+        role: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "asleep", b"asleep", "engine", b"engine", "kv_use", b"kv_use", "model", b"model", "problem", b"problem", "ready", b"ready", "release", b"release", "requests", b"requests", "running", b"running", "state", b"state", "waiting", b"waiting", "weights_version", b"weights_version", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "asleep", b"asleep", "engine", b"engine", "kv_use", b"kv_use", "model", b"model", "problem", b"problem", "ready", b"ready", "release", b"release", "requests", b"requests", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting", "weights_version", b"weights_version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

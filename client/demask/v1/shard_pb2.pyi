@@ -42,6 +42,26 @@ class DescribeResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class PageLayoutEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     HAS_SERVED_NAME_FIELD_NUMBER: _builtins.int
@@ -49,6 +69,8 @@ class DescribeResponse(_message.Message):
     UPDATE_NUMBER_FIELD_NUMBER: _builtins.int
     BASE_FINGERPRINT_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    IS_PREFILL_FIELD_NUMBER: _builtins.int
+    PAGE_LAYOUT_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """A digest of the config, every weight and the tokenizer. Shards with the same one can stand in for each other."""
     has_served_name: _builtins.bool
@@ -61,9 +83,17 @@ class DescribeResponse(_message.Message):
     """As fingerprint, but without the weights, so an update does not change it. Empty from a shard of an older release."""
     release: _builtins.str
     """The shard's version of demask. Empty from a shard of an older release."""
+    is_prefill: _builtins.bool
+    """Whether it runs with --role prefill, and so takes ShardGenerateRequest.prefill_only."""
     @_builtins.property
     def model(self) -> _inference_pb2.ModelInfo:
         """The model, its limits and its defaults."""
+
+    @_builtins.property
+    def page_layout(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What its KV pages are like, by the flag that decides it. A shard can pull pages only from one with the same layout.
+        Empty if it can neither lend nor pull any.
+        """
 
     def __init__(
         self,
@@ -75,10 +105,12 @@ class DescribeResponse(_message.Message):
         update_number: _builtins.int = ...,
         base_fingerprint: _builtins.str = ...,
         release: _builtins.str = ...,
+        is_prefill: _builtins.bool = ...,
+        page_layout: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_fingerprint", b"base_fingerprint", "fingerprint", b"fingerprint", "has_served_name", b"has_served_name", "model", b"model", "ready_seconds", b"ready_seconds", "release", b"release", "update_number", b"update_number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_fingerprint", b"base_fingerprint", "fingerprint", b"fingerprint", "has_served_name", b"has_served_name", "is_prefill", b"is_prefill", "model", b"model", "page_layout", b"page_layout", "ready_seconds", b"ready_seconds", "release", b"release", "update_number", b"update_number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -258,6 +290,8 @@ class ShardGenerateRequest(_message.Message):
     INFILL_IDS_FIELD_NUMBER: _builtins.int
     SCORING_FIELD_NUMBER: _builtins.int
     RETURN_TAIL_FIELD_NUMBER: _builtins.int
+    PREFILL_ONLY_FIELD_NUMBER: _builtins.int
+    LOAN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's name in logs."""
     max_tokens: _builtins.int
@@ -284,6 +318,8 @@ class ShardGenerateRequest(_message.Message):
     """As in GenerateRequest."""
     return_tail: _builtins.bool
     """As in GenerateRequest. A router sends it only to a shard with ModelInfo.has_tail."""
+    prefill_only: _builtins.bool
+    """If set, the shard only reads the prompt, and answers with a loan that lasts until the call ends."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt; after a failover, with the tokens already committed."""
@@ -312,6 +348,10 @@ class ShardGenerateRequest(_message.Message):
         sends it only to a shard that lists its method in ModelInfo.score_methods.
         """
 
+    @_builtins.property
+    def loan(self) -> Global___Loan:
+        """Pages that a prefill shard holds for this prompt. If they cannot be pulled, the shard computes them."""
+
     def __init__(
         self,
         *,
@@ -332,14 +372,90 @@ class ShardGenerateRequest(_message.Message):
         infill_ids: _abc.Iterable[_builtins.int] | None = ...,
         scoring: Global___Scoring | None = ...,
         return_tail: _builtins.bool = ...,
+        prefill_only: _builtins.bool = ...,
+        loan: Global___Loan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "scoring", b"scoring"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "loan", b"loan", "scoring", b"scoring"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "cache_salt", b"cache_salt", "decoding", b"decoding", "drafts", b"drafts", "fingerprint", b"fingerprint", "grammar", b"grammar", "infill_ids", b"infill_ids", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "return_tail", b"return_tail", "scoring", b"scoring", "stop_token_ids", b"stop_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "cache_salt", b"cache_salt", "decoding", b"decoding", "drafts", b"drafts", "fingerprint", b"fingerprint", "grammar", b"grammar", "infill_ids", b"infill_ids", "loan", b"loan", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prefill_only", b"prefill_only", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "return_tail", b"return_tail", "scoring", b"scoring", "stop_token_ids", b"stop_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShardGenerateRequest: _TypeAlias = ShardGenerateRequest  # noqa: Y015
+
+@_typing.final
+class Loan(_message.Message):
+    """A prompt's KV pages on a prefill shard, which another shard can read through NIXL."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANKS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    SEAL_FIELD_NUMBER: _builtins.int
+    NONCE_FIELD_NUMBER: _builtins.int
+    nonce: _builtins.bytes
+    """Random bytes that go into the seal, so that no later loan has the same."""
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RemoteMemory]:
+        """For each rank that holds a share of the pages: where each layer's keys and then its values begin."""
+
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The pages, in the prompt's order, as those ranks number them."""
+
+    @_builtins.property
+    def seal(self) -> Global___RemoteMemory:
+        """Where the loan's seal is: a digest of the pages' content, weights and salt, which is wiped when the loan ends."""
+
+    def __init__(
+        self,
+        *,
+        ranks: _abc.Iterable[Global___RemoteMemory] | None = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
+        seal: Global___RemoteMemory | None = ...,
+        nonce: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["seal", b"seal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nonce", b"nonce", "pages", b"pages", "ranks", b"ranks", "seal", b"seal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Loan: _TypeAlias = Loan  # noqa: Y015
+
+@_typing.final
+class RemoteMemory(_message.Message):
+    """Memory in another process."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
+    agent: _builtins.bytes
+    """The metadata of that process's NIXL agent."""
+    gpu: _builtins.int
+    """The number of the GPU that they are on; unset for the host's memory."""
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Addresses in that process."""
+
+    def __init__(
+        self,
+        *,
+        agent: _builtins.bytes = ...,
+        addresses: _abc.Iterable[_builtins.int] | None = ...,
+        gpu: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "addresses", b"addresses", "agent", b"agent", "gpu", b"gpu"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
+    _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
+
+Global___RemoteMemory: _TypeAlias = RemoteMemory  # noqa: Y015
 
 @_typing.final
 class Scoring(_message.Message):
@@ -387,6 +503,7 @@ class ShardGenerateResponse(_message.Message):
     FIXED_AT_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     TAIL_FIELD_NUMBER: _builtins.int
+    LOAN_FIELD_NUMBER: _builtins.int
     finish_reason: _inference_pb2.FinishReason.ValueType
     """Set on the last message only."""
     @_builtins.property
@@ -417,6 +534,10 @@ class ShardGenerateResponse(_message.Message):
     def tail(self) -> _inference_pb2.Tail:
         """On request, beside the answer's last ids: the rest of their block."""
 
+    @_builtins.property
+    def loan(self) -> Global___Loan:
+        """The answer to prefill_only."""
+
     def __init__(
         self,
         *,
@@ -428,10 +549,11 @@ class ShardGenerateResponse(_message.Message):
         fixed_at: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_inference_pb2.TopLogprobs] | None = ...,
         tail: _inference_pb2.Tail | None = ...,
+        loan: Global___Loan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats", "tail", b"tail"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["loan", b"loan", "stats", b"stats", "tail", b"tail"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "finish_reason", b"finish_reason", "fixed_at", b"fixed_at", "logprobs", b"logprobs", "stats", b"stats", "tail", b"tail", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "finish_reason", b"finish_reason", "fixed_at", b"fixed_at", "loan", b"loan", "logprobs", b"logprobs", "stats", b"stats", "tail", b"tail", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,6 +6,7 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -42,6 +43,7 @@ class Answerer:
         self._defaults = defaults
         self._json_lines = json_lines
         self._slots = asyncio.Semaphore(concurrency)
+        self._room = asyncio.Condition()
         self._window = concurrency * LOOKAHEAD
 
     async def answer_all(self, lines: Iterable[Line], write: Callable[[Record], None]) -> None:
@@ -78,6 +80,8 @@ class Answerer:
             options["model"] = self._server.model_for(options.get("model"))
             async with self._slots:
                 reply = await self._generate(prompt, options)
+            async with self._room:
+                self._room.notify()
             return record | answer_fields(reply, options["model"])
         except ServerLostError:
             raise
@@ -99,7 +103,7 @@ class Answerer:
         for _ in range(MOST_INTERRUPTIONS):
             async with self._server.borrow() as client:
                 try:
-                    return await _generate_when_there_is_room(client, prompt, **options)
+                    return await self._generate_when_there_is_room(client, prompt, **options)
                 except DemaskError as error:
                     failure = error
                 if failure.code == Code.UNAUTHENTICATED:
@@ -122,21 +126,25 @@ class Answerer:
         has_lost_model = failure.code == Code.NOT_FOUND and model == self._server.model
         return is_interruption(failure) or has_lost_model or failure.code == Code.DEADLINE_EXCEEDED
 
-
-async def _generate_when_there_is_room(
-    client: AsyncClient, prompt: Prompt, timeout: float | None, **options: Any
-) -> Reply:
-    """The timeout covers all attempts."""
-    give_up_at = time.monotonic() + (timeout or math.inf)
-    pauses = _pauses()
-    while True:
-        try:
-            return await client.generate(prompt, timeout=give_up_at - time.monotonic(), **options)
-        except DemaskError as error:
-            pause = next(pauses) + (error.retry_after or 0)
-            if not _is_full(error) or time.monotonic() + pause >= give_up_at:
-                raise
-        await asyncio.sleep(pause)
+    async def _generate_when_there_is_room(
+        self, client: AsyncClient, prompt: Prompt, timeout: float | None, **options: Any
+    ) -> Reply:
+        """The timeout covers all attempts."""
+        give_up_at = time.monotonic() + (timeout or math.inf)
+        pauses = _pauses()
+        while True:
+            try:
+                return await client.generate(
+                    prompt, timeout=give_up_at - time.monotonic(), **options
+                )
+            except DemaskError as error:
+                pause = next(pauses) + (error.retry_after or 0)
+                if not _is_full(error) or time.monotonic() + pause >= give_up_at:
+                    raise
+            # An answer that ends makes room for one more line, which need not sit out its pause.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause), self._room:
+                    await self._room.wait()
 
 
 def _pauses() -> Iterator[float]:

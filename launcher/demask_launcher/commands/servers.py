@@ -43,6 +43,8 @@ def serve(**values: Any) -> None:
 
     Decoding flags, from --temperature on, change the defaults for requests.
     """
+    if values["role"] == "prefill":
+        raise click.UsageError("--role prefill is for `demask shard`: here no shard would decode")
     shard_flags = given(ShardOptions, values) | given(LogOptions, values) | given(Settings, values)
     shard_flags |= given(TraceOptions, values)
     shard_flags["metrics_port"] = values["metrics_port"]

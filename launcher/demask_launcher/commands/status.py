@@ -49,6 +49,7 @@ def _report(address: str, response: pb.GetStatusResponse) -> dict[str, Any]:
             "draining": response.draining,
             "in_flight": response.in_flight,
             "max_requests": response.max_requests,
+            "stale_credentials": response.stale_credentials,
         },
         "models": [
             {name: getattr(info, name) for name in MODEL_FIELDS} for info in response.models
@@ -68,13 +69,17 @@ def _print_tables(address: str, response: pb.GetStatusResponse) -> None:
         f"Router {address}, demask {response.release}{draining}: {response.in_flight} requests in "
         f"flight, {ready} of {len(response.shards)} shards ready"
     )
+    if response.stale_credentials:
+        console.print(
+            "A changed key, tenant or certificate file is bad; the router's log says why."
+        )
     for rows in (map(_model_row, response.models), map(_shard_row, response.shards)):
         if table := _table_of(list(rows)):
             console.print()
             console.print(table)
     for shard in response.shards:
         if shard.problem:
-            console.print(f"\n{shard.address} is unavailable: {_printable(shard.problem)}")
+            console.print(f"\n{shard.address} is {shard.state}: {_printable(shard.problem)}")
 
 
 def _model_row(info: pb.ModelInfo) -> dict[str, object]:
@@ -95,7 +100,8 @@ def _shard_row(shard: pb.ShardInfo) -> dict[str, object]:
         "Shard": shard.address,
         "Model": shard.model,
         "State": shard.state,
-        **(dict.fromkeys(load, "") if shard.problem else load),
+        "Role": shard.role,
+        **(dict.fromkeys(load, "") if shard.state == "unavailable" else load),
         "Weights": shard.weights_version,
         "Engine": shard.engine,
         "Release": shard.release,

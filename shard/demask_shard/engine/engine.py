@@ -13,6 +13,7 @@ from demask_shard.decoding.matcher import Matcher
 from demask_shard.decoding.steering import Steering
 from demask_shard.decoding.traits import Traits
 from demask_shard.engine.compiling import Compiling
+from demask_shard.engine.loans import Borrower, Lender, Ranks
 from demask_shard.engine.rehearsal import rehearsals
 from demask_shard.engine.waves import Outcome, Wave, form_waves
 from demask_shard.running.packing import pack_lanes
@@ -24,6 +25,7 @@ from demask_shard.scheduling.limits import Limits
 from demask_shard.scheduling.messages import Cancel, Failure, Load, Report, Request, Update
 from demask_shard.scheduling.progress import StepStats
 
+LOAN_POLL_SECONDS = 0.002  # how often an engine with no step to take looks at its loans
 SCORING_SHARE = 0.25  # of a step's tokens, for one request. More would slow the streams beside it.
 
 
@@ -69,10 +71,12 @@ class Engine:
         self._traits = traits
         self._prefix_cache = prefix_cache
         self._compiling = Compiling(tokenizer, traits)
+        self._lender = Lender(limits.groups)
+        self._borrower = Borrower(limits.pull_seconds)
         self._arrivals = itertools.count()
         self._forwards = 0
         self._unreported: EndedStep | None = None
-        self._failures: list[Update] = []
+        self._notices: list[Update] = []  # failures and loans, which come from no decoding step
 
     def run(self, front: Front) -> NoReturn:
         while True:
@@ -80,13 +84,19 @@ class Engine:
 
     def step(self, front: Front) -> None:
         self._receive(front, wait=self.idle)
+        if self._borrower:
+            self._borrower.advance(self._ranks())
         schedules = self.groups.schedule()
+        for schedule in schedules:
+            self._begin_loans(schedule)
         for job in self.groups.overflow():
             self._fail(job, Failure.QUEUE_FULL)
         most_tokens = max(schedule.tokens for schedule in schedules)
         if not most_tokens:
             self.report(front)
             self._compiling.wait_briefly()
+            if self._lender or self._borrower:
+                time.sleep(LOAN_POLL_SECONDS)
             return
 
         began = time.monotonic()
@@ -118,7 +128,7 @@ class Engine:
 
     def report(self, front: Front) -> None:
         """Settles the last step if that has not been done, and sends its updates and the load."""
-        updates, self._failures = self._failures, []
+        updates, self._notices = self._notices, []
         ended, self._unreported = self._unreported, None
         if ended is None:
             front.send(Report(updates, self.load))
@@ -128,7 +138,8 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not (self.groups.jobs or self._compiling or self._unreported or self._failures)
+        has_work = self.groups.jobs or self._compiling or self._lender or self._borrower
+        return not (has_work or self._unreported or self._notices)
 
     @property
     def load(self) -> Load:
@@ -151,7 +162,7 @@ class Engine:
                 self._add(message, matcher=None)
         for request, matcher in self._compiling.take_finished():
             if matcher.has_failed:
-                self._failures.append(Update(request.key, failure=Failure.GRAMMAR))
+                self._notices.append(Update(request.key, failure=Failure.GRAMMAR))
             else:
                 self._add(request, matcher)
 
@@ -186,7 +197,23 @@ class Engine:
         kind = LOOPS[settings.loop] if settings.loop else self._loop
         return kind(prompt, request.max_tokens, settings, self._traits)
 
+    def _ranks(self) -> Ranks:
+        return Ranks(self.runner.transfers, self.broadcast)
+
+    def _begin_loans(self, schedule: Schedule) -> None:
+        for job in schedule.borrowing:
+            self._borrower.start(job, self.groups.pool_of(job), self._ranks())
+        for job in schedule.lending:
+            loan = self._lender.lend(job, self.groups.pool_of(job), self._ranks())
+            if loan is None:
+                self._fail(job, Failure.QUEUE_FULL)
+                continue
+            self._notices.append(Update(job.request.key, stats=job.progress.stats, loan=loan))
+            self.groups.remove(job)
+
     def _cancel(self, key: int) -> None:
+        if self._lender:
+            self._lender.end(key, self.runner.transfers)
         self._compiling.cancel(key)
         if key in self.groups.jobs:
             self._abandon(self.groups.jobs[key])
@@ -225,7 +252,7 @@ class Engine:
 
     def _fail(self, job: Job, failure: Failure) -> None:
         self._abandon(job)
-        self._failures.append(Update(job.request.key, failure=failure))
+        self._notices.append(Update(job.request.key, failure=failure))
 
     def _abandon(self, job: Job) -> None:
         job.is_abandoned = True

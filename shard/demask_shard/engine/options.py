@@ -68,6 +68,12 @@ class EngineOptions:
     prefix_cache: bool = option(
         True, "Reuse the KV of earlier requests that began with the same tokens."
     )
+    role: str = option(
+        "both", "'prefill' reads long prompts for other shards.", choices=("both", "prefill")
+    )
+    pull_timeout: float = option(
+        10.0, "Seconds that pages may take to come from a prefill shard.", low=0.1, high=86400
+    )
     cuda_graphs: bool = option(
         True, "Replay CUDA graphs. Without, start-up is quicker and steps are slower."
     )

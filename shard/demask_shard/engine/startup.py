@@ -171,6 +171,7 @@ def _fit_limits(
         window=window,
         window_pages=window_pages,
         groups=groups,
+        pull_seconds=options.pull_timeout,
     )
 
 

@@ -89,6 +89,7 @@ class Upkeep:
     def _drop_runner(self) -> None:
         """The KV cache and the graphs go with it."""
         self._engine.groups.forget_prefixes()
+        self._engine.runner.transfers.close()
         del self._engine.runner
         gc.unfreeze()
         gc.collect()

@@ -13,6 +13,7 @@ from torch import Tensor
 from demask_shard.models.model import Cache, Model
 from demask_shard.running.packing import HostInputs
 from demask_shard.running.staging import to_device
+from demask_shard.running.transfers import Transfers
 from demask_shard.sampling.needs import ControlColumns, GroupedRows, group_by_need
 from demask_shard.sampling.sampler import DeviceRows, Sampler
 from demask_shard.step.controls import Adjustments, Controls
@@ -36,6 +37,7 @@ class Runner:
         # In the last step collected: routed experts with at least one token, per layer that has
         # experts.
         self.experts_touched = 0.0
+        self.transfers = Transfers(cache.kv, model.backend)
         self._device = model.backend.device
         self._sampler = Sampler(model.tables, cache.kept, model.backend)
 

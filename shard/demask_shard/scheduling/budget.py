@@ -34,6 +34,9 @@ class Schedule:
     chunks: list[tuple[Job, Segment]] = field(default_factory=list)
     # These are the jobs of both lists that were in prefill when the step began.
     prefilling: list[Job] = field(default_factory=list)
+    # These two take no part in the step. The first wait for a loan, and the second can make one.
+    borrowing: list[Job] = field(default_factory=list)
+    lending: list[Job] = field(default_factory=list)
     tokens: int = 0
 
     def segments(self) -> list[Segment]:
@@ -122,7 +125,8 @@ class TokenBudget:
 
 def _add_prompt(schedule: Schedule, job: Job, room: int) -> int:
     """Returns how many tokens it took."""
-    if job.loop.offer.tokens <= room:  # The rest of the prompt shares a step with the first block.
+    if job.loop.offer.tokens <= room and not job.request.prefill_only:
+        # The rest of the prompt shares a step with the first block.
         tokens = job.loop.offer.tokens
         schedule.decoding.append(job)
     else:

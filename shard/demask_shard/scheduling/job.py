@@ -24,6 +24,7 @@ class Job:
         self.precedence = (request.priority, arrival)  # Lower goes first, and is preempted last.
         self.preemptible = loop.exact_cache
         self.is_running = False
+        self.loan = request.loan  # While it has one, it waits for those pages and reads nothing.
         # An abandoned job was cancelled or has failed, so its last step is not reported.
         self.is_abandoned = False
 
@@ -47,6 +48,10 @@ class Job:
     @property
     def pages(self) -> list[int]:
         return [*self._table.pages, *self._table.scratch]
+
+    @property
+    def cached_pages(self) -> int:
+        return self.loop.cached // PAGE_SIZE
 
     @property
     def pages_lacking(self) -> int:
@@ -119,6 +124,12 @@ class Job:
         self._prefix.publish(pool, self._table.pages, self.loop.cached)
         if self.window:
             self.window.publish(self._prefix.keys, range(first, self._prefix.published))
+
+    def prefix_keys(self) -> list[PageKey]:
+        """Names the pages of its prefill that can be shared."""
+        if not self._prefix:
+            return []
+        return self._prefix.keys[: self._prefix.hash_up_to(self.loop.prefill_end)]
 
     def next_prefix_key(self, pool: PagePool) -> PageKey | None:
         """Names the first pages that it must compute itself, if others could share them."""

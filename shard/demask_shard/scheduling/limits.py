@@ -17,3 +17,4 @@ class Limits:
     window: int = 0
     window_pages: int = 0
     groups: int = 1
+    pull_seconds: float = 10.0  # the longest that pages may take to come from a prefill shard

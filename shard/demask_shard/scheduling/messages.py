@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from demask.v1.shard_pb2 import Loan
 from demask_common.settings import Settings
 from demask_shard.decoding.answer import Finish, Scoring
 
@@ -26,6 +27,9 @@ class Request:
     infill_ids: list[int] = field(default_factory=list)  # the answer, with masks in its holes
     scoring: Scoring | None = None
     return_tail: bool = False
+    prefill_only: bool = False
+    loan: Loan | None = None
+    fingerprint: str = ""  # of the weights, for a loan's seal
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Stats:
     decode_seconds: float = 0.0
     experts_touched: float = 0.0
     preemptions: int = 0
+    pulled_tokens: int = 0
 
 
 class Tail(NamedTuple):
@@ -78,6 +83,7 @@ class Update:
     fixed_at: list[int] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     tail: Tail | None = None
+    loan: Loan | None = None  # It lasts until the request is cancelled.
 
     @property
     def last(self) -> bool:

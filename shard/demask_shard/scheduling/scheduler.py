@@ -59,9 +59,13 @@ class Scheduler:
             job.reuse_prefix(self.pool)
         self._grow_running()
         self._start_waiting()
-        streams = [job for job in self.running if not job.prefilling]
-        prompts = self._first_readers() if len(streams) < len(self.running) else []
-        schedule = self._budget.divide(streams, prompts)
+        prefilled = [job for job in self.running if not job.prefilling]
+        streams = [job for job in prefilled if not job.request.prefill_only]
+        prompts = self._first_readers() if len(prefilled) < len(self.running) else []
+        schedule = self._budget.divide(streams, [job for job in prompts if job.loan is None])
+        schedule.borrowing = [job for job in prompts if job.loan is not None]
+        if len(streams) < len(prefilled):
+            schedule.lending = [job for job in prefilled if job.request.prefill_only]
         if self._limits.window:
             self._move_windows(schedule)
         return schedule

@@ -14,7 +14,7 @@ from demask_shard.step.controls import Adjustments, Controls, CutOffs, HostAdjus
 from demask_shard.step.rows import HeadInputs, Rows
 from demask_shard.step.segments import StepInputs
 
-Order = HostInputs | list[HeadInputs] | Chore
+Order = HostInputs | list[HeadInputs] | pb.TransferOrder | Chore
 
 
 def encode_order(order: Order) -> bytes:
@@ -22,6 +22,8 @@ def encode_order(order: Order) -> bytes:
         message = pb.Order(layers=pb.LaunchLayers(columns=_encode_arrays(order)))
     elif isinstance(order, list):
         message = pb.Order(head=pb.LaunchHead(waves=map(_encode_wave, order)))
+    elif isinstance(order, pb.TransferOrder):
+        message = pb.Order(transfer=order)
     elif isinstance(order, Install):
         message = pb.Order(install=str(order.path))
     elif isinstance(order, Sleep):
@@ -38,6 +40,8 @@ def decode_order(data: bytes) -> Order:
             return StepInputs._make(map(_decode_array, message.layers.columns))
         case "head":
             return [_decode_wave(wave) for wave in message.head.waves]
+        case "transfer":
+            return message.transfer
         case "install":
             return Install(Path(message.install))
         case "sleep":

@@ -11,7 +11,7 @@ from typing import Any
 
 import grpc
 
-from demask.errors import DemaskError, Reason
+from demask.errors import DemaskError, Reason, unsupported
 from demask.v1 import inference_pb2, shard_pb2_grpc
 from demask.v1 import shard_pb2 as pb
 from demask_common.checks import check_generation, refuse_unknown_fields, settings_of
@@ -162,9 +162,12 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                     raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, message, Reason.PAUSED)
                 refuse_unknown_fields(request)
                 check_generation(request, description.model)
+                _check_role(request, description)
                 if request.decoding.HasField("block_length"):
                     self._warn_of_block_length(request.decoding.block_length, "a request's")
-                await self._generate(self._engine_request(request), context, record)
+                await self._generate(
+                    self._engine_request(request, description.fingerprint), context, record
+                )
 
     async def StartProfile(
         self, request: pb.StartProfileRequest, context: Context
@@ -205,6 +208,9 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                     record.cached_tokens = update.stats.cached_tokens
                     record.stats = response.stats
                     record.finish_reason = response.finish_reason
+                    if update.loan:  # The work is done, and the router ends the call.
+                        record.finish_reason = inference_pb2.FINISH_REASON_STOP
+                        self.work[request.key] = 0
                     if update.token_ids:
                         self.work[request.key] = self._work_of(request, committed=record.tokens)
                     await context.write(response)
@@ -243,7 +249,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             raise DemaskError(grpc.StatusCode.FAILED_PRECONDITION, message, reason)
         return self.loaded
 
-    def _engine_request(self, request: pb.ShardGenerateRequest) -> Request:
+    def _engine_request(self, request: pb.ShardGenerateRequest, fingerprint: str) -> Request:
         return Request(
             key=next(self._keys),
             prompt=list(request.prompt_ids),
@@ -261,7 +267,17 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             infill_ids=list(request.infill_ids),
             scoring=_scoring_of(request),
             return_tail=request.return_tail,
+            prefill_only=request.prefill_only,
+            loan=request.loan if request.HasField("loan") else None,
+            fingerprint=fingerprint,
         )
+
+
+def _check_role(request: pb.ShardGenerateRequest, description: pb.DescribeResponse) -> None:
+    if request.prefill_only and not description.is_prefill:
+        raise unsupported("prefill_only needs a shard with --role prefill", "prefill_only")
+    if request.HasField("loan") and (description.is_prefill or not description.page_layout):
+        raise unsupported("this shard cannot pull a loan's pages", "loan")
 
 
 def _scoring_of(request: pb.ShardGenerateRequest) -> Scoring | None:
@@ -280,6 +296,7 @@ def _describe_in(span: Span, record: RequestRecord) -> None:
         tokens=record.tokens,
         steps=stats.steps,
         preemptions=stats.preemptions,
+        pulled_tokens=stats.pulled_tokens,
     )
     if stats.decode_seconds:  # Otherwise the engine has reported nothing of the request yet.
         phases = {
@@ -304,5 +321,6 @@ def _response(update: Update) -> pb.ShardGenerateResponse:
             for top in update.top_logprobs
         ],
         tail=inference_pb2.Tail(**update.tail._asdict()) if update.tail else None,
+        loan=update.loan,
         stats=inference_pb2.Stats(**vars(update.stats)),
     )

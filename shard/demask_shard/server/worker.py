@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple, NoReturn
 
 from demask.errors import DemaskError
-from demask.v1 import inference_pb2, shard_pb2
+from demask.v1 import group_pb2, inference_pb2, shard_pb2
 from demask_common.checks import room_for_answer
 from demask_common.errors import StartupError
 from demask_common.grammar.tokenizer import GrammarTokenizer
@@ -41,6 +41,7 @@ from demask_shard.server.link import (
 )
 from demask_shard.server.orders import Order, decode_order, encode_order
 from demask_shard.server.profiler import Profiler
+from demask_shard.server.roles import check_role, page_layout, start_lending
 from demask_shard.step.segments import StepInputs
 from demask_shard.updating.served import Served
 
@@ -119,19 +120,21 @@ def start(setup: Setup) -> Worker:
     if options.engine_option or options.trust_remote_code:
         raise StartupError("--engine-option and --trust-remote-code apply only to --engine sglang")
     checkpoint = open_checkpoint(options)
+    check_role(checkpoint, options)
     vocabulary = Vocabulary(checkpoint)
     info = describe(checkpoint, vocabulary, setup.config)
     mask_id = info.mask_id if info.HasField("mask_id") else None
     group = Group(setup.rank, size=options.tp, nodes=setup.config.nodes.nnodes)
     rendezvous = setup.store or f"{setup.scratch}/rendezvous"
     loaded = load_model(checkpoint, mask_id, options, group, rendezvous)
-    if setup.rank:
-        engine = build_engine(checkpoint, loaded.model, options)
-        return Worker(engine, Upkeep(engine, checkpoint, loaded, options), ready=None)
-
-    files = vocabulary.files()
+    files = {} if setup.rank else vocabulary.files()
     tokenizer = _grammar_tokenizer(files, info)
     engine = build_engine(checkpoint, loaded.model, options, tokenizer)
+    if options.role == "prefill":
+        start_lending(engine)
+    if setup.rank:
+        return Worker(engine, Upkeep(engine, checkpoint, loaded, options), ready=None)
+
     info.has_grammar = tokenizer is not None
     info.context_length = engine.limits.context_length
     info.dtype = str(loaded.model.backend.dtype).removeprefix("torch.")
@@ -147,6 +150,8 @@ def start(setup: Setup) -> Worker:
         fingerprint=fingerprint(checkpoint, loaded.digest, info, files),
         base_fingerprint=fingerprint(checkpoint, loaded.rounding, info, files),
         has_served_name=bool(options.served_model_name),
+        is_prefill=options.role == "prefill",
+        page_layout=page_layout(checkpoint, options, loaded.model.backend),
     )
     served = Served(
         checkpoint,
@@ -190,6 +195,8 @@ def follow(worker: Worker, leader: BlockingLink) -> NoReturn:
         elif isinstance(order, list):
             engine.runner.launch_head(order)
             list(engine.runner.collect())
+        elif isinstance(order, group_pb2.TransferOrder):
+            engine.runner.transfers.obey(order)
         else:
             do_chore(order, worker.upkeep)
 

@@ -15,7 +15,7 @@ from demask_shard.sglang_engine.folder import SglangCheckpoint, stage_folder
 
 ALGORITHMS = {"threshold": "LowConfidence", "joint": "JointThreshold"}
 NATIVE_ONLY = (
-    *("step_tokens", "ranks_share_gpu", "profile_dir", "dp_attention"),
+    *("step_tokens", "ranks_share_gpu", "profile_dir", "dp_attention", "role", "pull_timeout"),
     *("quantization", "pack_weights", "adapter"),
 )
 

@@ -12,19 +12,26 @@ export class Answer {
   recording = new Recording();
   #request;
   #slider = this.card.querySelector("input");
+  #onChange;
   #shown = 0; // The index of the frame in sight.
-  #timer = null;
-  #isRunning = true;
-  #isPlaying = true;
+  #timer = null; // It is set while the next frame waits for its turn.
+  #isRunning = true; // Whether frames may still arrive.
+  #isPlaying = true; // Whether the frame in sight moves on by itself. If not, the user has paused it, or it has ended.
 
-  constructor(request, title) {
+  // `onChange` is called whenever the card has been drawn.
+  constructor(request, title, onChange) {
     this.#request = request;
+    this.#onChange = onChange;
     this.card.querySelector("h3").textContent = title;
     this.#slider.addEventListener("input", () => this.#pauseAt(this.#slider.valueAsNumber));
     this.card.querySelector(".play").addEventListener("click", () => this.#playOrPause());
     for (const button of this.card.querySelectorAll("[data-language]")) {
-      button.addEventListener("click", () => showSnippet(button.dataset.language, request));
+      button.addEventListener("click", () => showSnippet(button.dataset.language, this.#repeatableRequest()));
     }
+  }
+
+  get isPlaying() {
+    return this.#isPlaying;
   }
 
   // It never throws: a failure is shown on the card, under what has arrived.
@@ -41,6 +48,13 @@ export class Answer {
       this.#pauseAt(this.#last);
     }
     this.#isRunning = false;
+    this.#follow();
+  }
+
+  // Skips the frames that slow motion has not shown yet.
+  catchUp() {
+    if (!this.#isPlaying) return;
+    this.#shown = this.#last;
     this.#follow();
   }
 
@@ -78,6 +92,13 @@ export class Answer {
     this.card.querySelector(".step").textContent = step;
     this.card.querySelector(".play").textContent = this.#isPlaying ? "Pause" : "Replay";
     this.card.querySelector(".replay").hidden = !this.#last;
+    this.#onChange();
+  }
+
+  // A sampled answer comes again only with the seed that it had.
+  #repeatableRequest() {
+    const seed = this.recording.ending?.seed;
+    return seed === undefined ? this.#request : { ...this.#request, body: { ...this.#request.body, seed } };
   }
 
   get #last() {
@@ -94,6 +115,7 @@ export class Answer {
     this.#timer ??= setTimeout(() => this.#advance(), 0);
   }
 
+  // Shows the next frame. At the last, it waits for `#follow` if more can come, and otherwise ends.
   #advance() {
     this.#timer = null;
     const hasCaughtUp = this.#shown === this.#last;

@@ -35,5 +35,5 @@ export const EXAMPLES = {
   },
   "A schema": { mode: "schema", message: MIA, schema: SCHEMA },
   "A tool": { mode: "tools", message: "What is the weather in Oslo and Lima?", tools: TOOLS },
-  "Two holes": { mode: "holes", message: MIA, holes: '[\n  {"name": "{{1}}", "age": 27, "city": "{{9}}', ending: '"' },
+  "Two holes": { mode: "holes", message: MIA, holes: '[\n  {"name": "{{1}}", "age": 27, "city": "{{1}}", "job": "pilot"}\n]', ending: '"' },
 };

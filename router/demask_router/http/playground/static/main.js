@@ -4,7 +4,7 @@ import { fetchJson, KeyError } from "./api.js";
 import { Conversation } from "./conversation.js";
 import { byId, element } from "./dom.js";
 import { EXAMPLES, SCHEMA, TOOLS } from "./examples.js";
-import { INFILL, modesOf, requestOf } from "./requests.js";
+import { modesOf, requestOf } from "./requests.js";
 import { SettingsForm } from "./settings.js";
 
 const RETRY_MILLISECONDS = 2000;
@@ -30,7 +30,7 @@ async function connect() {
   } catch (error) {
     if (signal.aborted) return;
     if (error instanceof KeyError) {
-      byId("connection").textContent = error.message;
+      byId("connection").textContent = `${error.message} Type it in, and press Enter.`;
       byId("key").focus();
     } else {
       byId("connection").textContent = `Waiting for the server. ${error.message}`;
@@ -76,7 +76,7 @@ function exampleButton([name, example]) {
 // Shows the parts of the page that go with the mode, the comparison and the colours.
 function showChoices() {
   for (const label of composer.querySelectorAll("[data-mode]")) label.hidden = label.dataset.mode !== fields.mode.value;
-  document.body.dataset.mode = fields.mode.value;
+  for (const form of Object.values(forms)) form.offerMaxTokens(fields.mode.value !== "holes");
   document.body.classList.toggle("comparing", byId("compare").checked);
   document.body.dataset.colour = byId("colour").value;
   const [low, high] = SCALES[byId("colour").value];
@@ -84,14 +84,13 @@ function showChoices() {
   byId("scale").lastChild.textContent = high;
 }
 
-function chooseVariants(request) {
+function chooseVariants() {
   const names = byId("compare").checked ? ["A", "B"] : ["A"];
   if (!names.every((name) => forms[name].check())) return [];
-  return names.map((name) => {
-    const settings = forms[name].values();
-    if (request.path === INFILL) delete settings.max_tokens; // Each hole has its own size.
-    return { title: names.length > 1 ? `${name}: ${forms[name].summary()}` : "", settings };
-  });
+  return names.map((name) => ({
+    title: names.length > 1 ? `${name}: ${forms[name].summary()}` : "",
+    settings: forms[name].values(),
+  }));
 }
 
 function earlierMessages() {
@@ -105,10 +104,10 @@ async function send() {
   byId("mistake").textContent = "";
   try {
     const request = await requestOf(typed, model, earlierMessages());
-    const hasBegun = conversation.ask(request, model, typed.message);
+    const isAnswered = await conversation.ask(request, model, typed.message);
     // A chat moves on. Otherwise the message stays, to be tried again with other settings.
     const isChat = typed.mode === "chat" && byId("remember").checked && !byId("compare").checked;
-    if (hasBegun && isChat) fields.message.value = "";
+    if (isAnswered && isChat && fields.message.value === typed.message) fields.message.value = "";
   } catch (error) {
     byId("mistake").textContent = error.message;
   }
@@ -128,6 +127,7 @@ document.addEventListener("keydown", (event) => {
 });
 byId("stop").addEventListener("click", () => conversation.stop());
 byId("clear").addEventListener("click", () => conversation.clear());
+byId("slow").addEventListener("change", () => conversation.catchUp());
 byId("key").addEventListener("change", connect);
 byId("model").addEventListener("change", chooseModel);
 for (const id of ["modes", "compare", "colour"]) byId(id).addEventListener("change", showChoices);

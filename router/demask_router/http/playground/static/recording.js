@@ -13,7 +13,7 @@ export class Recording {
   tokens = [];
   frames = [{ steps: 0, settled: 0, open: [] }];
   message = { role: "assistant", content: "" }; // The answer, as a later turn sends it back.
-  ending = null; // It becomes { steps, tokens, seconds, finishReason }.
+  ending = null; // It becomes { steps, tokens, seconds, finishReason }, with a `seed` if it was sampled.
   #beginsWithMasks = false;
   #decoder = new TextDecoder(); // A character's bytes may lie in several tokens.
 
@@ -28,6 +28,7 @@ export class Recording {
       path === INFILL
         ? this.#addFills(body.parts, await fetchJson(path, watched, signal))
         : await this.#stream(path, { ...watched, drafts: model.has_drafts }, signal, onChange);
+    if (!(body.temperature ?? model.defaults.temperature)) delete ending.seed;
     this.ending = { ...ending, seconds: (performance.now() - began) / 1000 };
   }
 
@@ -57,6 +58,7 @@ export class Recording {
         if (choice.finish_reason) {
           ending.finishReason = choice.finish_reason;
           ending.steps = choice.steps;
+          ending.seed = choice.seed;
           this.#finish(choice.steps);
         }
       }
@@ -117,7 +119,7 @@ export class Recording {
   }
 
   // Holes are not streamed, so their frames are rebuilt from the step that fixed each token.
-  #addFills(parts, { fills, steps, usage }) {
+  #addFills(parts, { fills, steps, seed, usage }) {
     const unused = [...fills];
     this.tokens = parts.flatMap((part) => {
       if (typeof part === "string") return [{ text: part, given: true }];
@@ -130,7 +132,7 @@ export class Recording {
       settled: step === steps ? this.tokens.length : 0,
       open: step === steps ? [] : this.tokens.map((cell) => (cell.step > step ? MASK : cell)),
     }));
-    return { steps, tokens: usage.completion_tokens, finishReason: "stop" };
+    return { steps, seed, tokens: usage.completion_tokens };
   }
 }
 

@@ -34,6 +34,8 @@ async function infillRequest(typed, model, messages) {
     .filter(Boolean);
   if (!parts.some((part) => typeof part !== "string")) throw new Error("The answer needs a hole, such as {{4}}.");
 
+  if (parts.some((part) => part.hole === 0)) throw new Error("A hole needs room for a token at least, as in {{1}}.");
+
   const opening = [];
   if (typed.message && model.has_chat_template) {
     opening.push((await fetchJson("tokenize", { model: model.name, messages })).tokens);
@@ -41,14 +43,17 @@ async function infillRequest(typed, model, messages) {
     opening.push(typed.message);
   }
   const body = { model: model.name, parts: [...opening, ...parts] };
-  if (typed.ending) body.stop = typed.ending;
+  if (typed.ending) body.stop = typed.ending.replaceAll("\\n", "\n");
   return { path: INFILL, body };
 }
 
 function parseJson(text, subject) {
+  let value;
   try {
-    return JSON.parse(text);
+    value = JSON.parse(text);
   } catch (error) {
     throw new Error(`${subject} is not JSON: ${error.message}`);
   }
+  if (value === null) throw new Error(`${subject} cannot be null.`); // The server would take it for unset.
+  return value;
 }

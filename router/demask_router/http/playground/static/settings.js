@@ -12,6 +12,7 @@ export class SettingsForm {
   #declared; // Each setting's type, default, range and help, by its name.
   #chosen = {}; // What the user has set. It keeps the values of settings that are out of sight.
   #showsMore = false;
+  #hasMaxTokens = true;
 
   constructor(form) {
     this.#form = form;
@@ -26,6 +27,13 @@ export class SettingsForm {
     this.#declared = { ...declared, max_tokens: MAX_TOKENS };
     this.#chosen = chosen;
     this.#draw();
+  }
+
+  // Holes have their own sizes, and take no max_tokens.
+  offerMaxTokens(isOffered) {
+    if (isOffered === this.#hasMaxTokens) return;
+    this.#hasMaxTokens = isOffered;
+    if (this.#model) this.#draw();
   }
 
   // If a value is bad, the browser says so beside it.
@@ -75,7 +83,8 @@ export class SettingsForm {
       ...(rule ? ["rule", ...rule.settings] : []),
     ].filter(canVary);
     const others = loop.settings.filter((name) => canVary(name) && !["loop", "rule"].includes(name));
-    return { main, all: [...new Set([...main, "max_tokens", ...others])] };
+    const limit = this.#hasMaxTokens ? ["max_tokens"] : [];
+    return { main, all: [...new Set([...main, ...limit, ...others])] };
   }
 
   #choose(input) {
