@@ -24,6 +24,7 @@ test-gpu: .venv/installed-dev  ## The compiled kernels, and the whole stack on t
 		tests/sampling/test_steering.py tests/gpu \
 		tests/models/test_gemma.py::test_logits_match_the_stored_ones_with_and_without_self_conditioning
 	$(BIN)/pytest -m gpu tests/training tests/verifying
+	$(MAKE) test-prefill PREFILL_TESTS=gpu
 
 test-sglang: .venv/installed-dev .venv-sglang/installed  ## Real SGLang on CPU, in an environment of its own.
 	$(BIN)/pytest tests/sglang_engine

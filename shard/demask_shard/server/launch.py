@@ -157,6 +157,8 @@ def _store_for(rank: int, config: ShardConfig, meeting: Meeting | None) -> Store
 def _environment(setup: Setup, meeting: Meeting | None) -> dict[str, str]:
     options = setup.config.options
     defaults = {"TORCH_BLAS_PREFER_CUBLASLT": "1"} if options.engine == "native" else {}
+    # By default OpenMP's threads spin as they wait, which nearly stops a shard on shared cores.
+    defaults["OMP_WAIT_POLICY"] = "PASSIVE"
     if options.tp == 1:
         return defaults | dict(os.environ)
     # If all ranks are on this machine, nothing outside should reach them.
