@@ -60,6 +60,7 @@ class Metrics:
         self._requests = self.counter("requests", "Requests that ended", "outcome", "model")
         self._tokens = self.counter("tokens", "Tokens read and written", "kind", "model")
         self._preemptions = self.model_counter("preemptions", "Times that pages were taken back")
+        self._pulled = self.model_counter("pulled_tokens", "Positions from prefill shards")
         self._queue = self.histogram("queue_seconds", "Time in a shard's queue")
         self._first_block = self.histogram(
             "first_block_seconds", "From arrival to the first tokens"
@@ -158,6 +159,7 @@ class Metrics:
         if record.tokens or outcome == "ok":
             self._queue.labels(model).observe(stats.queue_seconds)
             self._preemptions.labels(model).inc(stats.preemptions)
+            self._pulled.labels(model).inc(stats.pulled_tokens)
         if outcome == "ok":
             self._latency.labels(model).observe(time.monotonic() - record.began)
             if stats.steps:

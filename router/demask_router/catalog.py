@@ -140,7 +140,9 @@ class Catalog:
     def refresh(self, model: Model) -> None:
         """Brings the model's limits and defaults up to date with its ready shards."""
         newest_first = sorted(self.shards_of(model), key=lambda shard: -shard.joined)
-        infos = [shard.info for shard in newest_first if shard.ready]
+        ready = [shard for shard in newest_first if shard.ready]
+        decoding = [shard for shard in ready if not shard.is_prefill]
+        infos = [shard.info for shard in decoding or ready]
         if infos:
             model.info = _describe_fleet(infos)
         self._release_taken_names()

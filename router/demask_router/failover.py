@@ -71,7 +71,8 @@ class Failover:
         self._crashed_at_length: int | None = None
         self._suspect = False
         # The shards are counted now, because those that die may leave the pool.
-        self._has_peers = len(pool.catalog.shards_of(self._model)) > 1
+        shards = pool.catalog.shards_of(self._model)
+        self._has_peers = sum(not shard.is_prefill for shard in shards) > 1
 
     def lender_for(self, request: shard_pb2.ShardGenerateRequest) -> Shard | None:
         """The prefill shard that should read the request's prompt, if any should."""
@@ -79,6 +80,7 @@ class Failover:
         if not is_long or self._pin or request.HasField("scoring"):
             return None
         lenders = usable_lenders(self._pool.catalog.shards_of(self._model))
+        lenders = [each for each in lenders if each.info.context_length > len(request.prompt_ids)]
         return self._balancer.choose(lenders, request, self._affinity) if lenders else None
 
     async def next_shard(self, request: shard_pb2.ShardGenerateRequest) -> Shard:

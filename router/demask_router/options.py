@@ -20,6 +20,9 @@ class RouterOptions:
     prefill_min_tokens: int = option(
         2048, "The shortest prompt that goes to a prefill shard, if there is one.", low=1
     )
+    prefill_timeout: float = option(
+        20.0, "Seconds to wait for a prefill shard before doing without it.", low=0.1, high=86400
+    )
     playground: bool = option(True, "Serve the playground at / on the HTTP port.")
     tenant_file: str | None = option(None, "A TOML file of API keys with names and limits.")
     stream_keep_alive: float = option(

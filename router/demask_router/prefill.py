@@ -1,5 +1,6 @@
 """Has a prefill shard read a long prompt, so that the shard which decodes can pull its pages."""
 
+import asyncio
 import logging
 from collections.abc import AsyncGenerator, Iterable
 
@@ -43,28 +44,34 @@ class HeldLoan:
         self._held: tuple[Shard, pb.Loan] | None = None
 
     async def take(
-        self, lender: Shard, request: pb.ShardGenerateRequest, timeout: float | None, span: Span
+        self, lender: Shard, request: pb.ShardGenerateRequest, patience: float, span: Span
     ) -> None:
         """It raises nothing, since without a loan the decoding shard reads the prompt itself."""
         span.set(request_id=request.request_id, shard=lender.address)
-        self._call = lender.generate(_prefill_request(request), timeout, span)
+        self._call = lender.generate(_prefill_request(request), None, span)
         try:
-            self._held = lender, (await anext(self._call)).loan
-        except DemaskError as error:
-            span.fail(error.reason)
+            # The call itself has no deadline, since it must last until the pages have been pulled.
+            async with asyncio.timeout(patience):
+                self._held = lender, (await anext(self._call)).loan
+        except (DemaskError, TimeoutError) as error:
+            reason = error.reason if isinstance(error, DemaskError) else "DEADLINE_EXCEEDED"
+            span.fail(reason)
             details = {
                 "request_id": request.request_id,
                 "shard": lender.address,
-                "reason": error.reason,
+                "reason": reason,
             }
             log.warning("a prefill shard did not read a prompt", extra={"fields": details})
 
-    def attach(self, request: pb.ShardGenerateRequest, shard: Shard) -> None:
-        """Adds the loan to a request for that shard, if the shard can use it."""
-        if self._held and not shard.is_prefill:
-            lender, loan = self._held
-            if not mismatch(lender, shard):
-                request.loan.CopyFrom(loan)
+    async def hand_to(self, shard: Shard, request: pb.ShardGenerateRequest) -> None:
+        """Adds the loan to a request for that shard, or ends it if the shard cannot use it."""
+        if self._held is None:
+            return
+        lender, loan = self._held
+        if shard.is_prefill or mismatch(lender, shard):
+            await self.aclose()
+        else:
+            request.loan.CopyFrom(loan)
 
     async def aclose(self) -> None:
         call, self._call, self._held = self._call, None, None

@@ -230,12 +230,15 @@ class Router:
         async with aclosing(loan):
             if lender := failover.lender_for(request):
                 with caller.span.child("call prefill shard", is_call=True) as span:
-                    await loan.take(lender, request, failover.deadline.remaining(), span)
+                    patience = (
+                        call.deadline.wait_until(self.options.prefill_timeout) - time.monotonic()
+                    )
+                    await loan.take(lender, request, patience, span)
             while not answer.finish_reason:
                 with caller.span.child("failover" if has_lost_shard else "choose shard"):
                     shard = await failover.next_shard(request)
                 answer.begin_on(shard)
-                loan.attach(request, shard)
+                await loan.hand_to(shard, request)
                 turn = failover.turns.on_shard() if failover.turns else nullcontext()
                 try:
                     with turn, caller.span.child("call shard", is_call=True) as span:

@@ -39,6 +39,7 @@ BODIES = {
         "logprobs": 2,
         "max_tokens": 1,
     },
+    "/v1/infill": {"parts": ["Hi", [5, 6], {"hole": 1}], "stop": "a", "logprobs": True},
     "/v1/responses": {
         "input": [
             {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm"}]},

@@ -164,7 +164,7 @@ def test_a_bad_value_is_refused_by_name_and_no_salt_is_quoted(recorded, name, va
     _, _, client = recorded
     with pytest.raises(DemaskError, match=f"INVALID_ARGUMENT: {name} ") as raised:
         client.generate([5], **{name: value})
-    assert "tenant" not in raised.value.message
+    assert "salt-of" not in raised.value.message
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ def test_they_survive_a_failover_and_preemptions_add_up(
     assert shard.take_received() == [BOTH, BOTH]
     assert (reply.failovers, reply.stats.preemptions) == (1, 3)
     assert (reply.stats.steps, reply.stats.experts_touched) == (steps, experts_touched)
-    assert "tenant" not in router.log
+    assert "salt-of" not in router.log
 
 
 def test_only_able_shards_get_them_even_if_an_older_one_joined_last():
@@ -263,4 +263,4 @@ def test_a_real_shard_gives_the_same_answer_with_them_and_no_log_holds_the_salt(
         assert (reply.text, reply.stats.preemptions) == ("1, 3, 5, 9", 0)
         wait_until(lambda: reply.request_id in stack.router.log)
         wait_until(lambda: reply.request_id in stack.shard.log)
-        assert "tenant" not in stack.router.log + stack.shard.log
+        assert "salt-of" not in stack.router.log + stack.shard.log

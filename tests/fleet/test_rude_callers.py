@@ -102,7 +102,7 @@ def in_flight(stack):
 
 def counted(server):
     samples = server.metrics().items()
-    return sum(count for name, count in samples if "_requests_total " in name)
+    return sum(count for name, count in samples if re.match(r"demask_[a-z]+_requests_total ", name))
 
 
 def reason_of(call):

@@ -262,6 +262,10 @@ def test_any_rank_gets_the_twins_values_however_blocks_ranks_and_reads_cut_them(
 def test_a_rank_and_a_chunk_may_begin_inside_a_block(tmp_path, monkeypatch, recipe):
     folder, twin = make_pair(tmp_path, "llada2_merged", recipe, exempt=None)
     split = Split(rank=3, ranks=4, expert_groups=2)
+    if recipe is ROWS:  # In FP8 the shared expert stays in one group, so the twin's must too.
+        monkeypatch.setattr(
+            "demask_shard.models.layers.experts._spread_shared_experts", lambda *_: None
+        )
     expected = loaded_share(twin, split, WeightFormat.PLAIN)
     monkeypatch.setattr(chunks, "CHUNK_VALUES", 29 * 64)  # 29 rows of most matrices
     expert_format = WeightFormat.FP8_ROWS if recipe is ROWS else WeightFormat.PLAIN

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from demask.v1.shard_pb2 import WatchLoadResponse
-from demask_router.options import ShardAccess
 from demask_router.shard import Shard
 
 
@@ -17,7 +16,7 @@ def test_a_cancellation_that_comes_with_a_load_report_ends_the_watch(turns):
     async def cancel_after_a_report():
         loads = asyncio.Queue()
         call = SimpleNamespace(read=loads.get, cancel=lambda: None)
-        shard = Shard("127.0.0.1:0", ShardAccess(), server_name=None, timeout=60)
+        shard = Shard("127.0.0.1:0", server_name=None, tls=None, api_key=None, timeout=60)
         shard._stub = SimpleNamespace(WatchLoad=lambda *_, **__: call)
 
         async def watch():

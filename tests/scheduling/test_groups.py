@@ -58,3 +58,12 @@ def test_the_groups_share_one_queue_limit():
     engine = pretend_engine(max_running=1, max_waiting=1, groups=2)
     results = run(engine, [quick(random_prompt(9, seed)) for seed in range(5)])
     assert [each == Failure.QUEUE_FULL for each in results] == [False, False, False, True, True]
+
+
+def test_a_waiting_request_moves_to_a_group_that_has_become_free():
+    engine = pretend_engine(max_running=1, groups=2)
+    endless, long_prompt = quick(random_prompt(10), 1500), quick(random_prompt(200), 24)
+    last = quick(random_prompt(10, 1), 8)  # It joins the first one's group, which has fewer pages.
+    engine.add(endless, long_prompt, last)
+    finished = [update.key for _ in range(10) for update in engine.step() if update.finish]
+    assert finished == [long_prompt.key, last.key]

@@ -52,6 +52,8 @@ SCALARS = {
     Field.TYPE_FLOAT: st.floats(width=32),
     Field.TYPE_INT32: INTEGERS,
     Field.TYPE_INT64: INTEGERS | st.just(2**63 - 1),
+    Field.TYPE_UINT64: st.integers(0, 2**64 - 1),
+    Field.TYPE_BYTES: st.binary(max_size=8),
     Field.TYPE_ENUM: st.integers(0, 9),
 }
 

@@ -203,6 +203,9 @@ class Engine:
     def _begin_loans(self, schedule: Schedule) -> None:
         for job in schedule.borrowing:
             self._borrower.start(job, self.groups.pool_of(job), self._ranks())
+        # Loans last for as long as other shards' queues do, so the router should not wait for them.
+        for job in schedule.blocked:
+            self._fail(job, Failure.QUEUE_FULL)
         for job in schedule.lending:
             loan = self._lender.lend(job, self.groups.pool_of(job), self._ranks())
             if loan is None:

@@ -94,8 +94,8 @@ class Borrowed:
     job: Job
     loan: Loan
     pool: PagePool
-    pages: list[int]  # our own, for the last of `keys`
-    keys: list[PageKey]  # of all the loan's pages
+    pages: list[int]  # where the pulled pages go
+    keys: list[PageKey]  # of all the loan's pages, of which the last ones are pulled
     row: int  # for the seal
     give_up_at: float
     awaits_seal: bool = False
@@ -143,7 +143,7 @@ class Borrower:
         if not all(each.awaits_seal for each in self._pulls.values()):
             ranks.order(TransferOrder(check=True))
         for number, borrowed in list(self._pulls.items()):
-            state = self._state_of(number, borrowed, ranks.transfers)
+            state = self._move_on(number, borrowed, ranks.transfers)
             if state is State.DONE:
                 self._publish(borrowed, ranks.transfers)
                 self._end(number)
@@ -153,7 +153,8 @@ class Borrower:
                 self._abort(ranks)
                 return
 
-    def _state_of(self, number: int, borrowed: Borrowed, transfers: Transfers) -> State:
+    def _move_on(self, number: int, borrowed: Borrowed, transfers: Transfers) -> State:
+        """Begins to read the seal once the pages are here. A pull is done when it has both."""
         if borrowed.awaits_seal:
             return transfers.state_of_read(number)
         if transfers.states[number] is not State.DONE:

@@ -1,5 +1,6 @@
 """Replays a CUDA graph in place of launching the layers' hundreds of kernels one by one."""
 
+import math
 from bisect import bisect_left
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from demask_shard.models.model import Cache, Model
 from demask_shard.running.packing import HostInputs
 from demask_shard.running.runner import CudaRunner
-from demask_shard.running.staging import Column, StagedColumns
+from demask_shard.running.staging import ALIGNMENT, Column, StagedColumns
 from demask_shard.step.pages import pages_for
 from demask_shard.step.segments import GEOMETRY_WIDTH, NO_BLEND, StepInputs
 
@@ -62,7 +63,8 @@ class GraphRunner(CudaRunner):
         self._lanes = model.backend.split.attention_groups
         self._lane_lengths = graph_sizes(lane_tokens)
         moe = model.config.moe
-        self._lane_multiple = moe.pool.block_length if moe and moe.pool else 1
+        # A lane's columns must be aligned, and it must begin a run that shares a pool of experts.
+        self._lane_multiple = math.lcm(ALIGNMENT, moe.pool.block_length if moe and moe.pool else 1)
         self._most_tokens = most_tokens = self._lanes * lane_tokens
         self._most_segments = most_segments
         self._pages_per_segment = pages_for(context) * (2 if cache.has_window_pool else 1)
@@ -76,9 +78,9 @@ class GraphRunner(CudaRunner):
         """Padding at a step's end would move the lanes, so they are padded to a captured size."""
         if self._lanes == 1:
             return tokens
-        # Where runs of tokens share a pool of experts, each lane must begin a run.
         usable = (length for length in self._lane_lengths if length % self._lane_multiple == 0)
-        return next((length for length in usable if length >= tokens), tokens)
+        uncaptured = tokens + -tokens % self._lane_multiple
+        return next((length for length in usable if length >= tokens), uncaptured)
 
     def _run_layers(self, inputs: HostInputs) -> Tensor:
         if not self._fits_a_graph(inputs):

@@ -34,9 +34,10 @@ class Schedule:
     chunks: list[tuple[Job, Segment]] = field(default_factory=list)
     # These are the jobs of both lists that were in prefill when the step began.
     prefilling: list[Job] = field(default_factory=list)
-    # These two take no part in the step. The first wait for a loan, and the second can make one.
-    borrowing: list[Job] = field(default_factory=list)
-    lending: list[Job] = field(default_factory=list)
+    # The jobs of these three take no part in the step.
+    borrowing: list[Job] = field(default_factory=list)  # They wait for a loan's pages.
+    lending: list[Job] = field(default_factory=list)  # They have read a prompt for another shard.
+    blocked: list[Job] = field(default_factory=list)  # They would, but loans hold the pages.
     tokens: int = 0
 
     def segments(self) -> list[Segment]:

@@ -14,7 +14,7 @@ PAGES_PER_JOB = 32
 
 
 class Groups:
-    """Without data-parallel attention there is one. A job stays in its group, since its KV does."""
+    """Without data-parallel attention there is one. A running job stays in its group."""
 
     def __init__(self, limits: Limits) -> None:
         self.schedulers = [Scheduler(limits, group) for group in range(limits.groups)]
@@ -38,7 +38,10 @@ class Groups:
 
     def schedule(self) -> list[Schedule]:
         """The groups step together, and some may have no work."""
-        return [scheduler.schedule() for scheduler in self.schedulers]
+        schedules = [scheduler.schedule() for scheduler in self.schedulers]
+        if len(schedules) > 1:
+            self._move_waiting()
+        return schedules
 
     def overflow(self) -> list[Job]:
         """After `schedule`, the newest requests for which the queue has no room.
@@ -52,6 +55,23 @@ class Groups:
         queued.sort(key=attrgetter("arrival"))
         return queued[self._limits.max_waiting :]
 
+    def _move_waiting(self) -> None:
+        """A waiting job has no KV, so a group with no queue of its own takes it if it has room."""
+        for scheduler in self.schedulers:
+            firsts = [other.waiting[0] for other in self.schedulers if other.waiting]
+            if firsts and not scheduler.waiting:
+                job = min(firsts, key=attrgetter("precedence"))
+                if self._has_room(scheduler, job):
+                    self.schedulers[job.group].remove(job)
+                    scheduler.add(job)
+
+    def _has_room(self, scheduler: Scheduler, job: Job) -> bool:
+        has_place = len(scheduler.running) + len(scheduler.waiting) < self._limits.max_running
+        promised = sum(other.pages_lacking for other in scheduler.waiting)
+        return (
+            has_place and promised + job.free_pages_to_start(scheduler.pool) <= scheduler.pool.free
+        )
+
     def _choose(self, job: Job) -> Scheduler:
         """The least loaded group that has room, counting a cached prefix in a group's favour."""
         if len(self.schedulers) == 1:
@@ -59,11 +79,7 @@ class Groups:
 
         def cost(scheduler: Scheduler) -> tuple[bool, int]:
             others = scheduler.running + scheduler.waiting
-            pool = scheduler.pool
-            promised = sum(other.pages_lacking for other in scheduler.waiting)
-            lacks_pages = promised + job.free_pages_to_start(pool) > pool.free
-            must_wait = lacks_pages or len(others) >= self._limits.max_running
             load = sum(PAGES_PER_JOB + pages_for(other.loop.positions_needed) for other in others)
-            return must_wait, load - len(job.find_prefix(pool))
+            return not self._has_room(scheduler, job), load - len(job.find_prefix(scheduler.pool))
 
         return min(self.schedulers, key=cost)

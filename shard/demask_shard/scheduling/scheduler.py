@@ -8,6 +8,7 @@ from demask_shard.scheduling.budget import Schedule, TokenBudget
 from demask_shard.scheduling.job import Job
 from demask_shard.scheduling.limits import Limits
 from demask_shard.scheduling.page_pool import PagePool
+from demask_shard.scheduling.prefixes import PageKey
 from demask_shard.scheduling.window import Window
 
 PRECEDENCE = attrgetter("precedence")
@@ -19,7 +20,7 @@ class Scheduler:
     A running request takes pages as its answer grows. When pages or places run out, the last
     request in that order is *preempted*: it gives its pages back and waits, keeping its tokens. The
     first is never preempted for pages, since any one request fits the cache. So every request
-    finishes in turn.
+    finishes in turn. Pages that are lent or being pulled are out of reach meanwhile.
 
     Pages change hands only in `schedule`, which runs between steps. A request may therefore be
     removed while the device is still writing its pages.
@@ -66,6 +67,8 @@ class Scheduler:
         schedule.borrowing = [job for job in prompts if job.loan is not None]
         if len(streams) < len(prefilled):
             schedule.lending = [job for job in prefilled if job.request.prefill_only]
+        if self.waiting and not self.running:
+            schedule.blocked = [job for job in self.waiting[:1] if job.request.prefill_only]
         if self._limits.window:
             self._move_windows(schedule)
         return schedule
@@ -147,10 +150,13 @@ class Scheduler:
         The others reuse those pages in a later step.
         """
         readers = []
-        claimed = set()
+        computed: set[PageKey | None] = set()
+        pulled: set[PageKey | None] = set()
         for job in self._prompts():
             key = job.next_prefix_key(self.pool)
-            if key is None or key not in claimed:
-                claimed.add(key)
+            # A pull can stall, so only the jobs that would pull as well wait for it.
+            is_claimed = key in computed or (job.loan is not None and key in pulled)
+            if key is None or not is_claimed:
+                (computed if job.loan is None else pulled).add(key)
                 readers.append(job)
         return readers

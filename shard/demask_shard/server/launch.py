@@ -8,6 +8,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,9 @@ class LinkedProcess(Tethered):
             message = await receive_async(self._reader)
         except EOFError:
             self._writer.close()
+            # If the process left bytes unread, asyncio would log that reset as an unseen error.
+            with suppress(ConnectionError):
+                await self._writer.wait_closed()
             status = await asyncio.to_thread(self.process.wait)
             raise FatalError(f"{self._name} ended with status {status}") from None
         if isinstance(message, FatalError):
@@ -157,8 +161,9 @@ def _store_for(rank: int, config: ShardConfig, meeting: Meeting | None) -> Store
 def _environment(setup: Setup, meeting: Meeting | None) -> dict[str, str]:
     options = setup.config.options
     defaults = {"TORCH_BLAS_PREFER_CUBLASLT": "1"} if options.engine == "native" else {}
-    # By default OpenMP's threads spin as they wait, which nearly stops a shard on shared cores.
-    defaults["OMP_WAIT_POLICY"] = "PASSIVE"
+    if options.device != "cuda":
+        # By default OpenMP's threads spin as they wait, which nearly stops a shard on shared cores.
+        defaults["OMP_WAIT_POLICY"] = "PASSIVE"
     if options.tp == 1:
         return defaults | dict(os.environ)
     # If all ranks are on this machine, nothing outside should reach them.

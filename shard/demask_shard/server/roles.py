@@ -29,6 +29,7 @@ def page_layout(checkpoint: Checkpoint, options: ShardOptions, backend: Backend)
     """As in DescribeResponse. Shards with one fingerprint can differ in nothing else."""
     if _obstacle(checkpoint, options):
         return {}
+    # Routers compare these keys among shards, so rewording one would part two releases.
     return {
         "--tp over --dp-attention": str(backend.split.attention_ranks),
         "--dtype": str(backend.dtype).removeprefix("torch."),
