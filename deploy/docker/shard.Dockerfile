@@ -14,6 +14,7 @@ WORKDIR /opt/source
 RUN python3 -m venv /opt/demask \
     && pip install --no-cache-dir torch==2.13.0
 COPY . .
+# hadolint ignore=DL3013
 RUN pip install --no-cache-dir '.[nixl,otel]'
 
 WORKDIR /

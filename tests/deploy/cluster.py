@@ -68,10 +68,9 @@ class Pod:
             f"http://{self.address('metrics')}/metrics"
         ) as page:
             families = text_string_to_metric_families(page.read().decode())
-        wanted = f"demask_{self.role}_{name}", labels
-        return sum(
-            s.value for family in families for s in family.samples if (s.name, s.labels) == wanted
-        )
+        samples = [sample for family in families for sample in family.samples]
+        named = [sample for sample in samples if sample.name == f"demask_{self.role}_{name}"]
+        return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
 
     def answered(self):
         return self.metric("requests_total", outcome="ok")
