@@ -5,14 +5,16 @@ from pathlib import Path
 
 import click
 
+from benchmarks.cases import SHAPES
 from benchmarks.full_attention import time_step
 from benchmarks.tables import table
 from demask import AsyncClient
 from demask_launcher.child import serving
+from demask_launcher.flags import flags
 from demask_launcher.load import Workload, measure
+from demask_shard.engine.options import EngineOptions
 from demask_shard.models.loading.checkpoint import Checkpoint
 
-SHAPES = Path(__file__).parent / "shapes"
 NAMES = (
     "diffusiongemma",
     "nemotron-14b",
@@ -45,15 +47,14 @@ async def row_of(checkpoint: Checkpoint, address: str, context_length: int) -> d
 
 @click.command(help=__doc__)
 @click.argument("folders", nargs=-1, type=click.Path(exists=True, path_type=Path))
-@click.option("--pack-weights", is_flag=True, help="Pack the experts of the shapes that have any.")
-def main(folders: tuple[Path, ...], pack_weights: bool) -> None:
+@flags(EngineOptions, only=("pack_weights",))
+def main(folders: tuple[Path, ...], pack_weights: bool | None) -> None:
     rows = []
     for folder in folders or [SHAPES / name for name in NAMES]:
         checkpoint = Checkpoint(str(folder))
         context_length = min(CONTEXT_LENGTH, checkpoint.config.max_positions)
-        packs = pack_weights and checkpoint.config.moe is not None
-        flags = {"context_length": context_length, "pack_weights": packs}
-        with serving(model=folder, load_format="random", **flags) as address:
+        options = {"context_length": context_length, "pack_weights": pack_weights}
+        with serving(model=folder, load_format="random", **options) as address:
             rows.append(asyncio.run(row_of(checkpoint, address, context_length)))
         print(f"\n{table(rows)}")  # Each shape takes long, so the table is shown as it grows.
 

@@ -1,10 +1,11 @@
-"""The benchmark's model on an engine in this process, for measurements that must look inside."""
+"""A benchmark's model on an engine in this process, for measurements that must look inside."""
 
 import gc
 import random
+from pathlib import Path
 from typing import Any
 
-from benchmarks.throughput import BLOCK_LENGTH, SHAPE, STEPS
+from benchmarks.cases import BLOCK_LENGTH, SHAPE, STEPS, TOKEN_IDS
 from demask_common.errors import StartupError
 from demask_common.settings import Settings
 from demask_shard.engine.local_front import LocalFront
@@ -12,20 +13,21 @@ from demask_shard.engine.model_setup import load_model
 from demask_shard.engine.options import EngineOptions
 from demask_shard.engine.startup import build_engine
 from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.vocabulary import Vocabulary
 from demask_shard.scheduling.messages import Cancel, Request, Update
 
-MASK_ID = 156895  # prompts use the ids below it
 FIXED = Settings(rule="fixed", steps=STEPS, block_length=BLOCK_LENGTH)
 
 
 class Bench:
     """Drives the engine's own loop, step by step."""
 
-    def __init__(self, **changes: Any) -> None:
+    def __init__(self, shape: Path = SHAPE, **changes: Any) -> None:
         options = EngineOptions(load_format="random", device="cuda", **changes)
         try:
-            checkpoint = Checkpoint(str(SHAPE))
-            self.loaded = load_model(checkpoint, MASK_ID, options)
+            checkpoint = Checkpoint(str(shape))
+            mask_id, _ = Vocabulary(checkpoint).control_ids(None, ())
+            self.loaded = load_model(checkpoint, mask_id, options)
             self.engine = build_engine(checkpoint, self.loaded.model, options)
         except StartupError as error:
             raise SystemExit(str(error)) from None
@@ -41,14 +43,16 @@ class Bench:
     ) -> None:
         """Leaves the engine with that many requests, all past their first block.
 
-        The prompts are always the same.
+        The prompts are always the same, and are read anew.
         """
         self._front.inbox += [Cancel(key) for key in self.engine.groups.jobs]
         self.step()
+        self.engine.groups.forget_prefixes()
         prompts = random.Random(0)
+        max_tokens = max(512, 4 * settings.block_length)
         for key in range(requests):
-            prompt = prompts.choices(range(MASK_ID), k=prompt_tokens)
-            self._front.inbox.append(Request(key, prompt, max_tokens=512, settings=settings))
+            prompt = prompts.choices(TOKEN_IDS, k=prompt_tokens)
+            self._front.inbox.append(Request(key, prompt, max_tokens=max_tokens, settings=settings))
         unheard = set(range(requests))
         while unheard:
             unheard -= {update.key for update in self.step()}

@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
+from benchmarks.cases import SETTINGS, SHAPE
 from benchmarks.tables import table
-from benchmarks.throughput import SETTINGS, SHAPE
 from demask import AsyncClient
 from demask_launcher.child import serving
 from demask_launcher.load import Workload, measure

@@ -14,15 +14,14 @@ from typing import Any
 
 import click
 
-from benchmarks.in_process import MASK_ID
+from benchmarks.cases import SHAPE, TOKEN_IDS
 from benchmarks.tables import table
-from benchmarks.throughput import SHAPE
 from demask import AsyncClient
 from demask_launcher.child import serving
 
 REQUESTS, PROMPT_TOKENS, MAX_TOKENS = 32, 256, 64
+MASK_ID = 156895  # LLaDA2's
 ROUNDS = 3
-TOKEN_IDS = range(150_000)  # None is the mask.
 WORD = {"type": "string", "maxLength": 24}
 PERSON = {
     "type": "object",

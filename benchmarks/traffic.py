@@ -6,15 +6,14 @@ import random
 import time
 from typing import Any, NamedTuple
 
+from benchmarks.cases import SHAPE, TOKEN_IDS
 from benchmarks.tables import table
-from benchmarks.throughput import SHAPE
 from demask import AsyncClient
 from demask_launcher.child import serving
 from demask_launcher.load import Sample, summarize, time_request
 
 RATES = (2, 8, 32)  # requests per second
 SECONDS = 10  # of arrivals
-TOKEN_IDS = range(150_000)  # none is the mask
 # On random weights the other rules unmask only a token or two per step, so half of the requests use
 # `fixed`.
 RULES: list[dict[str, Any]] = [

@@ -12,7 +12,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from benchmarks.throughput import SETTINGS, SHAPE
+from benchmarks.cases import SETTINGS, SHAPE
 from demask import Admin, Client
 from demask_launcher.child import serving
 from demask_shard.models.loading.checkpoint import Checkpoint

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import click
 
+from benchmarks.cases import SETTINGS, SHAPE, TOKEN_IDS, WORKLOADS
 from benchmarks.tables import table
-from benchmarks.throughput import SETTINGS, SHAPE, WORKLOADS
 from demask import AsyncClient
 from demask_launcher.child import Child
 from demask_launcher.load import Workload, measure
@@ -31,7 +31,6 @@ FLAGS = {
     "gpu_memory_fraction": 1.0,
 }
 LONG_PROMPT = 30_000
-TOKEN_IDS = range(150_000)  # None is the mask.
 
 
 @contextmanager

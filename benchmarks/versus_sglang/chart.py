@@ -5,38 +5,27 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks.versus_sglang.figures import Figures
+from benchmarks.versus_sglang.figures import DEFAULT, SGLANG, UNPACKED, Figures, Row
 
-BAR = 0.4  # a bar's thickness, where workloads are 1 apart
+BAR = 0.28  # a bar's thickness, where workloads are 1 apart
 # Text stays text, and equal figures give equal files.
 SVG = {"svg.fonttype": "none", "svg.hashsalt": "demask"}
 
 
 def draw(figures: Figures, path: Path) -> None:
-    rows, places = figures.rows, range(len(figures.rows))
-    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    rows, places = figures.in_step, range(len(figures.in_step))
+    figure = Figure(figsize=(8, 4.8), layout="constrained")
     axes = figure.subplots()
-
-    ours = [row.demask.rate for row in rows]
-    bars = axes.barh(
-        [place - BAR / 2 for place in places],
-        ours,
-        BAR,
-        color="#2563eb",
-        label="demask, with its router",
-    )
-    axes.bar_label(
-        bars,
-        [f"{row.demask.rate:,.0f} ({row.ratio:.2f}\N{MULTIPLICATION SIGN})" for row in rows],
-        padding=4,
-    )
-
-    theirs = [row.sglang.rate for row in rows]
-    name = f"SGLang {figures.versions['SGLang']['sglang']}, alone"
-    bars = axes.barh(
-        [place + BAR / 2 for place in places], theirs, BAR, color="#a3aab5", label=name
-    )
-    axes.bar_label(bars, fmt="{:,.0f}", padding=4)
+    series = [
+        (SGLANG, f"SGLang {figures.versions['SGLang']['sglang']}, alone", "#a3aab5"),
+        (UNPACKED, f"demask {UNPACKED}", "#93b4f5"),
+        (DEFAULT, "demask", "#2563eb"),
+    ]
+    for number, (contender, label, color) in enumerate(series):
+        centers = [place + (number - 1) * BAR for place in places]
+        rates = [row.timings[contender].rate for row in rows]
+        bars = axes.barh(centers, rates, BAR, color=color, label=label)
+        axes.bar_label(bars, [_label(row, contender) for row in rows], padding=4, fontsize=9)
 
     workloads = [
         f"{row.requests} request{'s' * (row.requests > 1)}, prompt {row.prompt_tokens:,}"
@@ -54,3 +43,10 @@ def draw(figures: Figures, path: Path) -> None:
     )
     with rc_context(SVG):
         figure.savefig(path, metadata={"Date": None})
+
+
+def _label(row: Row, contender: str) -> str:
+    rate = f"{row.timings[contender].rate:,.0f}"
+    if contender == SGLANG:
+        return rate
+    return f"{rate} ({row.ratio(contender):.2f}\N{MULTIPLICATION SIGN})"

@@ -1,23 +1,24 @@
-"""Runs the workloads on one engine and then on the other, so that each has the card to itself."""
+"""Runs the workloads on one contender after another, so that each has the card to itself."""
 
+import asyncio
 from importlib.metadata import version
+from typing import Any
 
 import torch
 
-from benchmarks.throughput import BLOCK_LENGTH, SHAPE, STEPS, WORKLOADS, measure_workloads
-from benchmarks.versus_sglang.figures import Figures, Row, Timing
-from benchmarks.versus_sglang.limit import limit
+from benchmarks.cases import BLOCK_LENGTH, SHAPE, STEPS
+from benchmarks.versus_sglang.figures import DEFAULT, FP8, SGLANG, UNPACKED, Figures, Row, Timing
+from benchmarks.versus_sglang.loads import COMPARED, load_of
+from benchmarks.versus_sglang.ours import time_loads
 from benchmarks.versus_sglang.peer.launch import Environment
 from benchmarks.versus_sglang.peer.plan import Load, Plan
+from demask_launcher.child import serving
 
-PLAN = Plan(
-    shape=SHAPE,
-    steps=STEPS,
-    block_length=BLOCK_LENGTH,
-    loads=[
-        Load(each.requests, each.prompt_tokens, each.max_tokens, each.runs) for each in WORKLOADS
-    ],
-)
+FLAGS: dict[str, dict[str, Any]] = {
+    DEFAULT: {},
+    UNPACKED: {"pack_weights": False},
+    FP8: {"quantization": "fp8"},
+}
 
 
 def compare(sglang: Environment) -> Figures:
@@ -25,20 +26,28 @@ def compare(sglang: Environment) -> Figures:
         "demask": {package: version(package) for package in ("torch", "triton", "grpcio")},
         "SGLang": sglang.versions(),  # first, so that a missing SGLang costs no wait
     }
+    loads = [load_of(workload) for workload in COMPARED]
+    timings = {name: _time_demask(loads, flags) for name, flags in FLAGS.items()}
+    timings[SGLANG] = _time_sglang(sglang, loads)
+    return Figures(torch.cuda.get_device_name(), versions, rows_of(timings))
+
+
+def rows_of(timings: dict[str, list[Timing]]) -> list[Row]:
     rows = []
-    for workload, result, theirs in zip(
-        WORKLOADS, measure_workloads(WORKLOADS), sglang.measure(PLAN), strict=True
-    ):
-        ours = Timing(result["tokens_per_second_by_run"], result["experts_touched"])
-        rows.append(
-            Row(
-                requests=workload.requests,
-                prompt_tokens=workload.prompt_tokens,
-                demask=ours,
-                sglang=theirs,
-                limit=limit(workload, min(ours.experts_touched, theirs.experts_touched)),
-                first_block_ms=result["first_block_ms"]["p50"],
-                ms_per_step=result["ms_per_step"],
-            )
-        )
-    return Figures(torch.cuda.get_device_name(), versions, rows)
+    for number, workload in enumerate(COMPARED):
+        by_contender = {name: each[number] for name, each in timings.items()}
+        rows.append(Row(workload.requests, workload.prompt_tokens, workload.rate, by_contender))
+    return rows
+
+
+def _time_demask(loads: list[Load], flags: dict[str, Any]) -> list[Timing]:
+    with serving(model=SHAPE, load_format="random", device="cuda", **flags) as address:
+        return asyncio.run(time_loads(address, loads))
+
+
+def _time_sglang(sglang: Environment, loads: list[Load]) -> list[Timing]:
+    """The last load is the staggered one. For that, SGLang gets the better of its schedulers."""
+    plan = Plan(SHAPE, STEPS, BLOCK_LENGTH, loads)
+    *in_step, staggered = sglang.measure(plan)
+    [other] = sglang.measure(plan._replace(loads=loads[-1:], first_done_first_out=True))
+    return [*in_step, min(staggered, other, key=lambda timing: timing.latency_ms)]

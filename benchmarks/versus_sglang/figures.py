@@ -6,13 +6,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+# The contenders' names. demask is one for each of its formats.
+DEFAULT, UNPACKED, FP8, SGLANG = "demask", "--no-pack-weights", "--quantization fp8", "SGLang"
+
 
 @dataclass(frozen=True)
 class Timing:
-    """One engine on one workload."""
+    """One contender on one workload."""
 
     rates: list[float]  # tokens/s, by run
     experts_touched: float  # per layer that has experts, averaged over denoising steps
+    latency_ms: float  # of a whole answer, at the median
 
     @property
     def rate(self) -> float:
@@ -21,24 +25,20 @@ class Timing:
 
 @dataclass(frozen=True)
 class Row:
-    """Both engines on one workload."""
+    """All contenders on one workload."""
 
     requests: int
     prompt_tokens: int
-    demask: Timing
-    sglang: Timing
-    limit: float  # tokens/s
-    first_block_ms: float  # demask's
-    ms_per_step: float  # demask's
+    arrivals_per_second: float | None  # None if the requests start together
+    timings: dict[str, Timing]  # by contender
 
-    @property
-    def ratio(self) -> float:
-        return self.demask.rate / self.sglang.rate
+    def ratio(self, contender: str) -> float:
+        return self.timings[contender].rate / self.timings[SGLANG].rate
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Self:
-        timings: dict[str, Any] = {engine: Timing(**row[engine]) for engine in ("demask", "sglang")}
-        return cls(**row | timings)
+        timings = {name: Timing(**timing) for name, timing in row["timings"].items()}
+        return cls(row["requests"], row["prompt_tokens"], row["arrivals_per_second"], timings)
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,14 @@ class Figures:
     gpu: str
     versions: dict[str, dict[str, str]]  # by engine, then by package
     rows: list[Row]
+
+    @property
+    def in_step(self) -> list[Row]:
+        return [row for row in self.rows if not row.arrivals_per_second]
+
+    @property
+    def staggered(self) -> list[Row]:
+        return [row for row in self.rows if row.arrivals_per_second]
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")

@@ -2,17 +2,18 @@
 
 from benchmarks.tables import table
 from benchmarks.throughput import spread
-from benchmarks.versus_sglang.figures import Figures, Row
+from benchmarks.versus_sglang.figures import DEFAULT, FP8, SGLANG, UNPACKED, Figures, Row
 
 
 def tables(figures: Figures) -> str:
+    parts = [
+        table([_speeds(row) for row in figures.in_step]),
+        table([_details(row) for row in figures.in_step]),
+        table([_latencies(row) for row in figures.staggered]),
+    ]
     versions = [
         f"- {engine}: " + ", ".join(f"{package} {version}" for package, version in packages.items())
         for engine, packages in figures.versions.items()
-    ]
-    parts = [
-        table([_workload(row) | cells(row) for row in figures.rows])
-        for cells in (_speeds, _details)
     ]
     return "\n\n".join([*parts, f"On one {figures.gpu}, with:", "\n".join(versions)])
 
@@ -22,22 +23,26 @@ def _workload(row: Row) -> dict[str, str]:
 
 
 def _speeds(row: Row) -> dict[str, str]:
-    experts = f"{row.demask.experts_touched:.0f} / {row.sglang.experts_touched:.0f}"
-    shares = f"{row.demask.rate / row.limit:.0%} / {row.sglang.rate / row.limit:.0%}"
-    return {
-        "demask, tokens/s": f"{row.demask.rate:,.0f}",
-        "SGLang, tokens/s": f"{row.sglang.rate:,.0f}",
-        "Ratio": f"{row.ratio:.2f}",
-        "Experts per layer, demask / SGLang": experts,
-        "Limit, tokens/s": f"{round(row.limit, -1):,.0f}",
-        "Share of it, demask / SGLang": shares,
-    }
+    cells = _workload(row) | {SGLANG: f"{row.timings[SGLANG].rate:,.0f}"}
+    for name in (DEFAULT, UNPACKED, FP8):
+        cells[name] = (
+            f"{row.timings[name].rate:,.0f} ({row.ratio(name):.2f}\N{MULTIPLICATION SIGN})"
+        )
+    return cells
 
 
 def _details(row: Row) -> dict[str, str]:
-    return {
-        "demask's range": spread(row.demask.rates),
-        "SGLang's range": spread(row.sglang.rates),
-        "demask's first block, ms": f"{row.first_block_ms:,.0f}",
-        "demask's ms per step": f"{row.ms_per_step:.1f}",
+    ours, theirs = row.timings[DEFAULT], row.timings[SGLANG]
+    experts = f"{ours.experts_touched:.0f} / {theirs.experts_touched:.0f}"
+    return _workload(row) | {
+        "demask's range": spread(ours.rates),
+        "SGLang's range": spread(theirs.rates),
+        "Experts per layer, demask / SGLang": experts,
     }
+
+
+def _latencies(row: Row) -> dict[str, str]:
+    cells = _workload(row) | {"Arrivals per second": f"{row.arrivals_per_second:g}"}
+    for name in (SGLANG, DEFAULT, UNPACKED, FP8):
+        cells[f"{name}, ms"] = f"{row.timings[name].latency_ms:,.0f}"
+    return cells

@@ -11,8 +11,9 @@ RUN useradd --uid 10001 --user-group --create-home --home-dir /cache demask
 
 ENV PATH=/opt/demask/bin:$PATH
 WORKDIR /opt/source
+# This release, with the Triton 3.6.0 that it requires, is the one that has run on a GPU.
 RUN python3 -m venv /opt/demask \
-    && pip install --no-cache-dir torch==2.13.0
+    && pip install --no-cache-dir torch==2.11.0
 COPY . .
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir '.[nixl,otel]'

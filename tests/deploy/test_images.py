@@ -35,7 +35,8 @@ def test_image_is_the_one_that_the_pod_expects(images, role):
 def test_only_the_shard_image_has_torch(images):
     router, shard = (images[role].run("pip", "freeze").lower() for role in ("router", "shard"))
     assert "grpcio==" in router and "torch" not in router and "transformers" not in router
-    assert "torch==2.13.0" in shard
+    assert "torch==2.11.0" in shard
+    assert "torch 2.11.0 and Triton 3.6.0" in (ROOT / "README.md").read_text()
     assert "opentelemetry-sdk==" in router and "opentelemetry-sdk==" in shard
 
 

@@ -16,7 +16,7 @@ def test_bfloat16_on_the_gpu_is_within_a_point_of_float32_on_the_cpu(demo):
     assert on_gpu.tokens_per_step >= 3
 
 
-def test_fp8_experts_are_within_a_point_of_bfloat16():
+def test_fp8_is_within_a_point_of_bfloat16():
     scores = {}
     for quantization in ("none", "fp8"):
         with Stack(device="cuda", kv_tokens=65536, quantization=quantization) as stack:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.throughput import SHAPE
+from benchmarks.cases import SHAPE
 from tests.gpu.shapes import require_free_memory
 from tests.support.checkpoints import random_prompt
 from tests.support.servers import Stack, run_demask

@@ -63,7 +63,7 @@ def plain_logprobs(folder, dtype):
         pages = pages_for(len(prompt) + BLOCK)
         states = states_of(model, [segment(0, prompt + [MASK] * BLOCK, range(pages), BLOCK)], pages)
         rows.append(
-            reference.linear_float32(states[-BLOCK:], model.tables.head).log_softmax(1).cpu()
+            reference.linear_float32(states[-BLOCK:], model.tables.head.weight).log_softmax(1).cpu()
         )
     return torch.cat(rows)
 

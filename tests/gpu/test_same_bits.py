@@ -166,6 +166,7 @@ def assert_same_bits_every_way(driver, requests):
         ("nemotron-14b", {"loop": "seeded", "rule": "fixed", "steps": 5}),
         ("nemotron-14b", {"loop": "speculative", "threshold": 0.0}),
         ("sdar-30b-a3b", {"rule": "fixed", "steps": 5}),
+        ("sdar-4b", {"rule": "fixed", "steps": 5}),
         ("dream-7b", {"rule": "scheduled", "steps": 5}),
         ("fast-dllm-7b", {"threshold": 0.0}),
         ("diffusiongemma", {"max_denoising_steps": 4}),
@@ -194,12 +195,12 @@ def test_at_the_full_shape_of_llada2_mini():
     "options",
     [
         {"quantization": "fp8"},
-        {"pack_weights": True},
+        {"pack_weights": False},
         {"dtype": "float16"},
         {"dtype": "float32"},
         {"cuda_graphs": False},
     ],
-    ids=["fp8", "packed", "float16", "float32", "no graphs"],
+    ids=["fp8", "unpacked", "float16", "float32", "no graphs"],
 )
 def test_block_diffusion(options, tmp_path):
     require_free_memory(12)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from demask_shard.kernels import reference
+from demask_shard.kernels.weights import Weight, WeightFormat
 from demask_shard.running.packing import pack
 from demask_shard.step.segments import NO_BLEND, Pass
 from tests.support.engines import on_device, segment
@@ -56,3 +57,16 @@ def mixed_inputs():
 
 def mixed_batch():
     return reference.place_tokens(mixed_inputs())
+
+
+def held_as(format, matrices):
+    """Packed weights are bfloat16 to begin with."""
+    weight = Weight.empty(matrices.shape, format, matrices.dtype, matrices.device)
+    for expert, matrix in enumerate(matrices):
+        weight.select(expert).write(matrix)
+    return weight
+
+
+def skip_packed_float32(format, dtype):
+    if format is WeightFormat.PACKED and dtype == torch.float32 and torch.cuda.is_available():
+        pytest.skip("only the interpreter multiplies packed weights in float32")

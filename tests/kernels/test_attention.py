@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from demask_shard.kernels import cuda, reference
 from demask_shard.kernels.batch import TokenBatch
 from demask_shard.kernels.cuda import attention_plan
+from demask_shard.kernels.cuda.attention_tiles import USUAL_TILE
 from demask_shard.kernels.cuda.tiles import H100
 from demask_shard.running.packing import pack
 from demask_shard.step.pages import NO_SLOT, PAGE_SIZE, pages_for
@@ -57,7 +58,7 @@ def multiprocessors(monkeypatch):
 
 def attend(kernels, queries, cache, batch):
     _, heads, head_dim = queries.shape
-    work = kernels.plan_attention(batch, heads, cache.shape[2], head_dim)
+    work = kernels.plan_attention(batch, heads, cache)
     return kernels.attend(queries, cache, batch, work, head_dim**-0.5)
 
 
@@ -80,9 +81,9 @@ def test_attend_reads_only_what_each_token_may_see(
     multiprocessors(count)
     monkeypatch.setattr(attention_plan, "MERGE_COST", 0)
     batch = mixed_batch()
-    assert cuda.plan_attention(batch, heads, kv_heads, head_dim).merges.any() == (count > 2)
     queries = torch.randn(len(batch.slots), heads, head_dim, dtype=dtype)
     cache = torch.randn(2, PAGES * PAGE_SIZE, kv_heads, head_dim, dtype=dtype)
+    assert cuda.plan_attention(batch, heads, cache).merges.any() == (count > 2)
     for page, written in [(2, 8), (1, 2), (6, 6), (8, 0), (10, 0), (15, 25)]:
         cache[:, page * PAGE_SIZE + written : (page + 1) * PAGE_SIZE] = math.nan
     cache[:, 12 * PAGE_SIZE : 12 * PAGE_SIZE + 23] = math.nan  # before the last segment's lookback
@@ -153,7 +154,7 @@ def test_tasks_cover_each_token_and_split_once_and_partial_results_fit_their_buf
     spans, kv_heads
 ):
     batch = batch_of(spans)
-    work = cuda.plan_attention(batch, 4 * kv_heads, kv_heads, 128)
+    work = cuda.plan_attention(batch, 4 * kv_heads, torch.empty(2, 0, kv_heads, 128))
     tasks, merges, visible_to = (
         iter(work.tasks.tolist()),
         iter(work.merges.tolist()),
@@ -165,9 +166,7 @@ def test_tasks_cover_each_token_and_split_once_and_partial_results_fit_their_buf
         assert (first, begin, end, split) == (covered, 0, visible_to[first + count - 1], 0)
         covered += count
         if partial != -1:
-            splits = min(
-                math.ceil(end / attention_plan.key_tile_length(128)), attention_plan.KV_SPLITS.value
-            )
+            splits = min(math.ceil(end / USUAL_TILE.keys), attention_plan.KV_SPLITS.value)
             assert partial == partials
             assert next(merges) == [first, count, partials, splits]
             for split in range(1, splits):

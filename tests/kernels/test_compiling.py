@@ -15,19 +15,20 @@ SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120:
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("capability", SHARED_BYTES)
 @pytest.mark.parametrize(
-    ("shape", "expert_format", "capability", "own_kernel"),
+    ("shape", "format", "own_kernel"),
     [
-        ("diffusiongemma", "PACKED", 90, "_row_entropy"),
-        ("diffusiongemma", "PLAIN", 80, "_row_entropy"),
-        ("llada2.2-mini", "FP8_ROWS", 89, "_choose_pool"),
+        ("diffusiongemma", "PLAIN", "_row_entropy"),
+        ("llada2-mini", "PACKED", "_reduce_stored_slice"),
+        ("llada2.2-mini", "FP8_ROWS", "_choose_pool"),
     ],
 )
-def test_the_layers_compile_within_shared_memory(
-    shape, expert_format, capability, own_kernel, tmp_path
-):
+def test_the_layers_compile_within_shared_memory(shape, format, capability, own_kernel, tmp_path):
+    if format == "FP8_ROWS" and capability < 89:
+        pytest.skip("this card has no FP8")
     folder = shortened(shape, tmp_path, layers=2)
-    command = [sys.executable, "-m", "tests.kernels.compile_shape", folder, expert_format]
+    command = [sys.executable, "-m", "tests.kernels.compile_shape", folder, format]
     command.append(str(capability))
     environment = os.environ | {
         "TRITON_INTERPRET": "0",
@@ -36,5 +37,7 @@ def test_the_layers_compile_within_shared_memory(
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = json.loads(result.stdout)
-    assert {"_attend", "_expert_product", own_kernel} <= {name for name, _ in kernels}
+    assert {"_attend", "_expert_product", "_dense_product", own_kernel} <= {
+        name for name, _ in kernels
+    }
     assert [name for name, shared in kernels if shared > SHARED_BYTES[capability]] == []

@@ -11,7 +11,7 @@ from demask_shard.kernels.cuda.experts import grouped_product
 from demask_shard.kernels.experts import Routing, RoutingRule
 from demask_shard.kernels.weights import Weight, WeightFormat, multiplies_in_fp8, quantize
 from demask_shard.step.pages import NO_SLOT
-from tests.kernels.support import assert_close, gpu
+from tests.kernels.support import assert_close, gpu, held_as, skip_packed_float32
 from tests.support.matrices import rough_matrix
 
 RULES = {
@@ -117,14 +117,6 @@ def test_a_nan_token_still_routes_to_distinct_real_experts():
     assert routing.weights[0, : rule.top_k].isnan().all()
 
 
-def held_as(format, matrices):
-    """Packed weights are bfloat16 to begin with."""
-    weight = Weight.empty(matrices.shape, format, matrices.dtype, matrices.device)
-    for expert, matrix in enumerate(matrices):
-        weight.select(expert).write(matrix)
-    return weight
-
-
 @pytest.mark.parametrize(
     ("name", "tokens", "width", "expert_size"),
     [
@@ -136,8 +128,7 @@ def held_as(format, matrices):
 )
 @pytest.mark.parametrize("format", WeightFormat)
 def test_run_experts(dtype, name, tokens, width, expert_size, format):
-    if format is WeightFormat.PACKED and dtype == torch.float32 and torch.cuda.is_available():
-        pytest.skip("only the interpreter multiplies packed weights in float32")
+    skip_packed_float32(format, dtype)
     routing = route(reference, *routing_inputs(name, tokens))
     held = len(routing.counts)
     x = torch.randn(tokens, width, dtype=dtype)
@@ -194,8 +185,7 @@ def test_a_token_gets_the_same_bits_from_its_experts_under_every_tile(format):
 
 @pytest.mark.parametrize("inputs", [64, 384, 2048])
 def test_packed_products_are_as_close_to_float64_as_plain_ones(dtype, inputs):
-    if dtype == torch.float32 and torch.cuda.is_available():
-        pytest.skip("only the interpreter multiplies packed weights in float32")
+    skip_packed_float32(WeightFormat.PACKED, dtype)
     matrix = rough_matrix(96, inputs, seed=inputs).to(torch.empty(0).device)
     x = torch.randn(8, inputs, dtype=dtype)
     pairs = torch.arange(8, dtype=torch.int32)[None]

@@ -73,4 +73,7 @@ def test_experts_outputs_add_up_alone_or_in_the_norm_whatever_those_of_weight_ze
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
 def test_gate(dtype, activation):
     gate_up = torch.randn(3, 2 * 1100, dtype=dtype)
-    assert_close(cuda.gate(gate_up.clone(), activation), reference.gate(gate_up, activation))
+    assert_close(
+        cuda.pointwise.gate(gate_up.clone(), activation),
+        reference.pointwise.gate(gate_up, activation),
+    )

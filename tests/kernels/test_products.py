@@ -1,21 +1,29 @@
 """Dense products, against their twins and against themselves in other batches."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from demask_shard.kernels import cuda, reference
-from demask_shard.kernels.weights import Weight, quantize
-from tests.kernels.support import assert_close, assert_same_bits, gpu
+from demask_shard.kernels.weights import Weight, WeightFormat, multiplies_in_fp8
+from tests.kernels.support import assert_close, assert_same_bits, gpu, held_as, skip_packed_float32
 
 
-@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(7, 128, 24), (70, 100, 67)])
-@pytest.mark.parametrize("fp8", [False, True], ids=["wide", "fp8"])
-def test_linear(dtype, tokens, inputs, outputs, fp8):
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"), [(7, 128, 24), (70, 100, 66), (3, 576, 70), (600, 64, 80)]
+)
+@pytest.mark.parametrize("format", WeightFormat)
+def test_linear(dtype, tokens, inputs, outputs, format):
+    skip_packed_float32(format, dtype)
     x = torch.randn(tokens, 2 * inputs, dtype=dtype)[:, :inputs]  # as `gate` leaves it
-    matrix = torch.randn(outputs, inputs, dtype=dtype)
-    weight = Weight(*quantize(matrix)) if fp8 else Weight(matrix)
+    weight = held_as(format, torch.randn(1, outputs, inputs, dtype=dtype) / 8).select(0)
     assert_close(cuda.linear(x, weight), reference.linear(x, weight))
-    assert_close(cuda.linear_float32(x, weight), reference.linear_float32(x, weight))
+    for activation in ("silu", "gelu"):
+        expected = reference.gated_linear(x, weight, activation)
+        assert_close(cuda.gated_linear(x, weight, activation), expected)
+    if not multiplies_in_fp8(x, weight):  # Only routers and heads need it, and none is in FP8.
+        assert_close(cuda.linear_float32(x, weight), reference.linear_float32(x, weight))
 
 
 @pytest.mark.parametrize(("ids", "width"), [(700, 48), pytest.param(157184, 2048, marks=gpu)])
@@ -77,3 +85,19 @@ def test_a_row_gets_the_same_bits_in_a_batch_of_any_size(precision, outputs, inp
             if not torch.equal(product(x[-size:].clone(), weight), whole[-size:])
         ]
         assert not differing, product.__name__
+
+
+@gpu
+@pytest.mark.parametrize("format", WeightFormat)
+@pytest.mark.parametrize(("outputs", "inputs"), [(3072, 2048), (19456, 2560), (576, 1536)])
+def test_a_row_gets_the_same_bits_in_every_format_and_through_a_gate(format, outputs, inputs):
+    """Large steps take the plain matrix in place of a packed one."""
+    cuda.fix_cublas_summation_order()
+    weight = held_as(format, torch.randn(1, outputs, inputs, dtype=torch.bfloat16) / 40).select(0)
+    is_packed = format is WeightFormat.PACKED
+    large = Weight(weight.read(torch.bfloat16)) if is_packed else weight
+    x = torch.randn(4096, inputs, dtype=torch.bfloat16)
+    for product in (cuda.linear, partial(cuda.gated_linear, activation="silu")):
+        whole = product(x, large)
+        for size in (1, 32) if is_packed else (1, 32, 64, 200, 1000):
+            assert torch.equal(product(x[-size:].clone(), weight), whole[-size:]), size

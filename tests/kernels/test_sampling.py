@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from demask_shard.kernels import cuda, reference
-from demask_shard.kernels.weights import Weight
+from demask_shard.kernels.weights import Weight, WeightFormat
 from demask_shard.step.controls import RULED_OUT
 from demask_shard.step.noise import noise_keys
 from demask_shard.step.rows import COLUMN, NO_BIAS, greedy_rows
-from tests.kernels.support import gpu
+from tests.kernels.support import assert_same_bits, gpu, held_as, skip_packed_float32
 from tests.support.engines import on_device
 
 
@@ -95,6 +95,13 @@ def test_a_bad_state_shows_in_its_own_greedy_summary_only(state):
     assert finite.tolist() == [row != 4 for row in range(9)]
 
 
+def test_one_nan_among_a_greedy_rows_logits_shows():
+    head = torch.randn(3000, 16)
+    head[2000, 4] = math.nan
+    summaries = cuda.summarize_greedily(torch.randn(2, 16), Weight(head), 0, 11)
+    assert summaries[:, COLUMN.log_norm].isnan().all()
+
+
 @gpu
 @pytest.mark.parametrize(("ids", "width"), [(157184, 2048), (3000, 72), (3000, 42)])
 def test_a_greedy_row_gets_the_same_bits_among_any_number_of_rows(dtype, ids, width):
@@ -110,6 +117,15 @@ def test_a_greedy_row_gets_the_same_bits_among_any_number_of_rows(dtype, ids, wi
         ), count
 
 
+@pytest.mark.parametrize(("ids", "width"), [(700, 64), pytest.param(157184, 2048, marks=gpu)])
+def test_a_packed_head_gives_the_bits_of_the_fused_one(dtype, ids, width):
+    skip_packed_float32(WeightFormat.PACKED, dtype)
+    packed = held_as(WeightFormat.PACKED, torch.randn(1, ids, width) / 9).select(0)
+    states = torch.randn(70, width, dtype=dtype)
+    fused = cuda.summarize_greedily(states, Weight(packed.read(dtype)), 0, 11)
+    assert_same_bits(cuda.summarize_greedily(states[:20], packed, 0, 11), fused[:20])
+
+
 @pytest.mark.parametrize("ids", [37, 9000])
 def test_entropy(ids):
     logits = torch.randn(6, ids) * torch.tensor([0, 1, 10, 100, 1, 1])[:, None]
@@ -118,3 +134,20 @@ def test_entropy(ids):
     expected = reference.entropy(logits.double()).float()
     torch.testing.assert_close(cuda.entropy(logits)[:5], expected[:5], atol=1e-5, rtol=1e-5)
     assert cuda.entropy(logits).isfinite().all()
+
+
+@pytest.mark.parametrize("ids", [37, 5000])
+def test_capping_tempering_and_probabilities(dtype, ids):
+    def results(kernels, logits):
+        kernels.cap_logits(logits, 30.0)
+        capped = logits.clone()
+        kernels.temper_logits(logits, logits.amax(1), torch.tensor([1, 0.4, 5, 1e-30, 1]))
+        return capped, logits, kernels.probabilities(logits, logits.logsumexp(1), dtype)
+
+    logits = torch.randn(5, ids) * torch.tensor([0.01, 1, 300, 1, 1])[:, None]
+    logits[4, 3] = math.nan
+    for actual, expected in zip(
+        results(cuda, logits.clone()), results(reference, logits), strict=True
+    ):
+        tolerance = 1e-4 if actual.dtype == torch.float32 else 1e-2
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=5e-5, equal_nan=True)

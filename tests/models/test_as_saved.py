@@ -62,7 +62,7 @@ def test_a_stored_head_is_used_though_the_config_ties_it(tmp_path, caplog, name)
         copy_checkpoint(name, tmp_path, tie_word_embeddings=True, weight_tying=True)
     )
     original, expected = load(DATA / name)
-    assert torch.equal(model.tables.head.values, original.tables.head.values)
+    assert torch.equal(model.tables.head.weight.values, original.tables.head.weight.values)
     assert found == expected
     assert "The stored head is used" in caplog.text
 
@@ -74,7 +74,7 @@ def test_a_head_that_differs_in_one_late_value_is_used(tmp_path):
 
     folder = llama_checkpoint(tmp_path)
     edit_weights(folder, edit)
-    assert load(folder)[0].tables.head.values[-1, -1] == 7
+    assert load(folder)[0].tables.head.weight.values[-1, -1] == 7
 
 
 def test_a_tied_pair_stays_tied_under_either_name_or_both(tmp_path, caplog):
@@ -103,10 +103,10 @@ def move_in_index(folder, name, file):
 @pytest.mark.parametrize("patch", ["a-patch.safetensors", "z-patch.safetensors"])
 def test_the_index_chooses_among_files_that_hold_one_tensor(tmp_path, patch):
     folder = copy_checkpoint("llada2", tmp_path)
-    head = load(folder)[0].tables.head.values
+    head = load(folder)[0].tables.head.weight.values
     save_file({HEAD: torch.full_like(head, 3)}, folder / patch)
     move_in_index(folder, HEAD, patch)
-    assert (load(folder)[0].tables.head.values == 3).all()
+    assert (load(folder)[0].tables.head.weight.values == 3).all()
     with pytest.raises(StartupError, match=f"each tensor once.*{patch}"):
         SglangWeights(SglangCheckpoint(str(folder)))
 
@@ -122,7 +122,7 @@ def test_an_index_adds_to_a_single_file_until_that_file_is_complete(tmp_path, ca
     assert identity(folder) == identity(DATA / "sdar")
 
     save_file(tensors | {HEAD: torch.full_like(head, 3)}, folder / SINGLE_FILE)
-    assert (load(folder)[0].tables.head.values == 3).all()
+    assert (load(folder)[0].tables.head.weight.values == 3).all()
     assert "index is ignored" in caplog.text
 
 
@@ -138,7 +138,7 @@ def test_a_single_file_comes_before_an_older_index(tmp_path, caplog, leftovers):
         (folder / INDEX).write_text("{")
     tensors[HEAD].fill_(3)
     save_file(tensors, folder / SINGLE_FILE)
-    assert (load(folder)[0].tables.head.values == 3).all()
+    assert (load(folder)[0].tables.head.weight.values == 3).all()
     assert "index is ignored" in caplog.text
 
     staged = tmp_path / "staged"

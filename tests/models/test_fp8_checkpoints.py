@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from demask_common.errors import StartupError
-from demask_shard.engine import backend_choice, model_setup
+from demask_shard.engine import backend_choice
 from demask_shard.engine.model_setup import load_model
 from demask_shard.engine.options import EngineOptions
 from demask_shard.kernels import kernels_for
@@ -170,19 +170,25 @@ def expert_dtypes(loaded):
     return {matrix.values.dtype for layer in layers for matrix in (layer.gate_up, layer.down)}
 
 
+def dense_dtypes(loaded):
+    attentions = loaded.model.attentions
+    return {each.weight.values.dtype for layer in attentions for each in (layer.qkv, layer.output)}
+
+
 def digest_of(folder):
     return read_chunks(SafetensorsSource(Checkpoint(str(folder))).chunks())
 
 
 @pytest.mark.parametrize("layout", RECIPES)
 @pytest.mark.parametrize("name", MODELS)
-def test_weights_equal_the_twins_and_experts_stay_8_bit_where_that_is_exact(tmp_path, name, layout):
+def test_weights_equal_the_twins_and_layers_stay_8_bit_where_that_is_exact(tmp_path, name, layout):
     folder, twin = make_pair(tmp_path, name, RECIPES[layout])
     assert Checkpoint(str(folder)).is_fp8
     assert not Checkpoint(str(twin)).is_fp8
     loaded = assert_loads_as_twin(folder, twin)
-    if name != "sdar":
-        assert expert_dtypes(loaded) == {torch.float32 if layout == "blocks" else FP8}
+    expected = {torch.float32 if layout == "blocks" else FP8}
+    assert dense_dtypes(loaded) == expected
+    assert name == "sdar" or expert_dtypes(loaded) == expected
 
 
 @pytest.mark.parametrize("name", [name for name in CHECKPOINTS if name not in MODELS])
@@ -219,6 +225,9 @@ def loaded_share(folder, split, expert_format):
         kernels=kernels_for(CPU),
         split=split,
         expert_format=expert_format,
+        dense_format=expert_format
+        if expert_format is WeightFormat.FP8_ROWS
+        else WeightFormat.PLAIN,
     )
     kind, mask_id = (Gemma, None) if config.gemma else (Transformer, MASK)
     model = kind(config, checkpoint.family.describe_layers(config), mask_id, backend)
@@ -262,10 +271,6 @@ def test_any_rank_gets_the_twins_values_however_blocks_ranks_and_reads_cut_them(
 def test_a_rank_and_a_chunk_may_begin_inside_a_block(tmp_path, monkeypatch, recipe):
     folder, twin = make_pair(tmp_path, "llada2_merged", recipe, exempt=None)
     split = Split(rank=3, ranks=4, expert_groups=2)
-    if recipe is ROWS:  # In FP8 the shared expert stays in one group, so the twin's must too.
-        monkeypatch.setattr(
-            "demask_shard.models.layers.experts._spread_shared_experts", lambda *_: None
-        )
     expected = loaded_share(twin, split, WeightFormat.PLAIN)
     monkeypatch.setattr(chunks, "CHUNK_VALUES", 29 * 64)  # 29 rows of most matrices
     expert_format = WeightFormat.FP8_ROWS if recipe is ROWS else WeightFormat.PLAIN
@@ -288,6 +293,14 @@ def test_exempt_experts_are_not_rounded_unless_the_flag_asks(tmp_path, caplog):
         assert is_same == ("shared_experts" not in stored.name), stored
 
 
+def test_one_exempt_projection_expands_the_dense_layers_alone(tmp_path, caplog):
+    folder, twin = make_pair(tmp_path, "llada2_merged", ROWS, exempt="layers.1.attention.dense")
+    with caplog.at_level(logging.INFO):
+        loaded = assert_loads_as_twin(folder, twin)
+    assert (dense_dtypes(loaded), expert_dtypes(loaded)) == ({torch.float32}, {FP8})
+    assert "dense layers are expanded, because model.layers.1.attention.dense" in caplog.text
+
+
 def test_the_flag_rounds_the_experts_of_a_checkpoint_in_blocks(tmp_path):
     folder, twin = make_pair(tmp_path, "llada2_merged", BLOCKS)
     rounded = assert_loads_as_twin(folder, twin, quantization="fp8")
@@ -305,10 +318,10 @@ def test_the_flag_changes_nothing_where_the_experts_are_stored_in_rows(tmp_path)
 def test_a_device_without_fp8_expands_the_experts_of_the_same_model(tmp_path, monkeypatch):
     folder, twin = make_pair(tmp_path, "llada2_merged", ROWS)
     digest = load(folder).digest
-    for module in (model_setup, backend_choice):
-        monkeypatch.setattr(module, "runs_fp8", lambda device: False)
+    monkeypatch.setattr(backend_choice, "_runs_fp8", lambda device: False)
     expanded = assert_loads_as_twin(folder, twin)
     assert expert_dtypes(expanded) == {torch.float32}
+    assert dense_dtypes(expanded) == {torch.float32}
     assert expanded.digest == digest
 
 

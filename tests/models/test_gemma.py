@@ -38,7 +38,7 @@ def canvas_logits(model, final_ids, canvas_ids, conditioning=None):
         canvas.smoothing = np.ones(length, np.float32)
     inputs = on_device(pack([segment(0, final_ids, pages), canvas]), model.backend.device)
     states = model.forward(inputs, cache)[start:]
-    logits = model.backend.kernels.linear_float32(states, model.tables.head).cpu()
+    logits = model.backend.kernels.linear_float32(states, model.tables.head.weight).cpu()
     return model.config.logit_cap * (logits / model.config.logit_cap).tanh()
 
 

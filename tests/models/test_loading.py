@@ -92,7 +92,7 @@ def test_random_weights_follow_the_recipe_and_need_only_a_config(tmp_path):
     tables, layer = model.tables, model.layers[1]
     assert tables.embedding[:MASK].std() == pytest.approx(1, rel=0.05)
     assert tables.embedding[MASK].std() == pytest.approx(0.02, rel=0.3)
-    head = tables.head.select(slice(MASK))
+    head = tables.head.weight.select(slice(MASK))
     for weight in (
         head,
         layer.attention.qkv.weight,
@@ -101,7 +101,7 @@ def test_random_weights_follow_the_recipe_and_need_only_a_config(tmp_path):
         layer.mlp.down,
     ):
         assert weight.values.std() == pytest.approx(0.02, rel=0.1)
-    assert not tables.head.values[MASK].any()
+    assert not tables.head.weight.values[MASK].any()
     assert not layer.mlp.bias.any()
     assert all(
         (norm == 1).all()

@@ -1,7 +1,8 @@
-"""Experts in 12 bits."""
+"""Weights in 12 bits."""
 
 import math
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,10 +14,13 @@ from safetensors.torch import load_file
 from demask_common.errors import StartupError
 from demask_shard.engine.model_setup import load_model
 from demask_shard.engine.options import EngineOptions
+from demask_shard.kernels import kernels_for
 from demask_shard.kernels.packing import error_bound, pack
 from demask_shard.kernels.weights import Weight, WeightFormat
+from demask_shard.models.layers import linear
+from demask_shard.models.layers.linear import Matrix
 from demask_shard.models.loading.checkpoint import DEMO_MODEL, Checkpoint
-from tests.support.checkpoints import DATA, edit_weights
+from tests.support.checkpoints import edit_weights
 from tests.support.matrices import rough_matrix
 from tests.support.servers import Stack, run_demask, user
 
@@ -99,17 +103,33 @@ def test_all_ranks_read_again_if_one_of_them_must(with_an_outlier):
         assert stack.client.generate(user("Sort 42, 7, 93")).text == "7, 42, 93"
 
 
-@pytest.mark.parametrize(
-    ("folder", "options", "message"),
-    [
-        (DEMO_MODEL, {"dtype": "float16"}, "needs --dtype bfloat16"),
-        (DEMO_MODEL, {"quantization": "fp8"}, "cannot go with --quantization fp8"),
-        (DATA / "llada", {}, "applies to experts, and llada has none"),
-    ],
-)
-def test_what_cannot_be_packed_is_refused(folder, options, message):
-    with pytest.raises(StartupError, match=f"--pack-weights {message}"):
-        load(folder, **options)
+def test_packing_another_dtype_is_refused():
+    with pytest.raises(StartupError, match="--pack-weights needs --dtype bfloat16"):
+        load(DEMO_MODEL, dtype="float16")
+
+
+def test_a_cpu_packs_only_when_asked():
+    formats = {each.format for each in matrices_of(load(DEMO_MODEL, pack_weights=None))}
+    assert formats == {WeightFormat.PLAIN}
+
+
+@given(seed=st.integers(0, 1000), inputs=INPUTS)
+def test_a_dense_matrix_and_its_packed_copy_hold_the_same_values(seed, inputs):
+    matrix = Matrix(Weight(rough_matrix(12, inputs, seed)))
+    with patch.object(linear, "PACKED_AT_ONCE", 5 * inputs):
+        matrix.make_packed_copy(kernels_for(torch.device("cpu")))
+    small, large = matrix.for_rows(1), matrix.for_rows(1000)
+    assert (small.format, large.format) == (WeightFormat.PACKED, WeightFormat.PLAIN)
+    assert torch.equal(small.read(torch.float32), large.read(torch.float32))
+
+
+def test_a_dense_matrix_that_packing_would_change_gets_no_copy():
+    values = torch.ones(3, 256, dtype=torch.bfloat16)
+    values[2, 1:] = 3 * 2.0**-23
+    matrix = Matrix(Weight(values.clone()))
+    matrix.make_packed_copy(kernels_for(torch.device("cpu")))
+    assert matrix.packed_copy is None
+    assert torch.equal(matrix.weight.values, values)
 
 
 @pytest.mark.slow

@@ -174,7 +174,7 @@ def logits_of(model, token_ids, attention_block):
     states = states_of(
         model, [segment(0, token_ids, reversed(range(pages)), attention_block)], pages
     )
-    return model.backend.kernels.linear_float32(states, model.tables.head).cpu()
+    return model.backend.kernels.linear_float32(states, model.tables.head.weight).cpu()
 
 
 def largest_logit_error(name, device):
@@ -203,4 +203,4 @@ def _logits_under(mask, model, token_ids):
         segment(start, token_ids[start:], pages, length, origin=start),
     ]
     states = states_of(model, segments, len(pages))
-    return model.backend.kernels.linear_float32(states, model.tables.head).cpu()
+    return model.backend.kernels.linear_float32(states, model.tables.head.weight).cpu()

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 @dataclass
 class Audit:
-    blocks: int = 0
     steps: int = 0  # summed over blocks
     routed_outside_graphs: bool = False
     # The list holds one count for each layer in each step.
@@ -48,8 +47,7 @@ class Auditor:
     def count_step(self, finished: list[bool], tokens: int) -> None:
         if self._audit is None:
             return
-        if all(finished):  # that forward only stored the blocks' KV
-            self._audit.blocks += len(finished)
+        if all(finished):  # That forward only stored the blocks' KV.
             return
         self._audit.steps += finished.count(False)
         size = min(size for size in self._choices if size >= tokens)

@@ -15,7 +15,6 @@ from demask_shard.sglang_engine.folder import stage_folder
 
 OPTIONS = {
     "dllm_algorithm": "LowConfidence",
-    "dllm_fdfo": False,  # faster when requests move in step
     "max_running_requests": 64,  # the default is 1
     "attention_backend": "flashinfer",  # the one with which it captures CUDA graphs
     # The prefill graph is never replayed: in diffusion mode, prompts run in the decode graphs too.
@@ -46,7 +45,7 @@ def start_engine(plan: Plan, folder: Path) -> Engine:
         _write_tiles(folder)
         os.environ.setdefault("SGLANG_MOE_CONFIG_DIR", str(folder))
     Engine.run_scheduler_process_func = staticmethod(partial(run_scheduler, plan))
-    return Engine(model_path=str(model), **OPTIONS)
+    return Engine(model_path=str(model), dllm_fdfo=plan.first_done_first_out, **OPTIONS)
 
 
 def _write_tiles(folder: Path) -> None:

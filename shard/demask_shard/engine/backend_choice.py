@@ -1,4 +1,7 @@
-"""From options to the device, the dtype and the experts' format of one rank."""
+"""From options to the device, the dtype and the weights' formats of one rank."""
+
+import logging
+from dataclasses import replace
 
 import torch
 
@@ -9,8 +12,12 @@ from demask_shard.kernels import kernels_for
 from demask_shard.kernels.weights import WeightFormat
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.loading.checkpoint import Checkpoint
+from demask_shard.models.loading.parts import Part, parts_of
+from demask_shard.models.loading.sources import SafetensorsSource
 from demask_shard.parallel.group import Group
 from demask_shard.parallel.split import Split
+
+log = logging.getLogger(__name__)
 
 
 def choose_backend(checkpoint: Checkpoint, options: EngineOptions, group: Group) -> Backend:
@@ -25,28 +32,50 @@ def choose_backend(checkpoint: Checkpoint, options: EngineOptions, group: Group)
         dtype = getattr(torch, options.dtype)
     else:
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    if options.pack_weights:
-        _check_packing(checkpoint, options, dtype)
-    expert_format = wide_expert_format(options)
-    if options.quantization == "fp8":
-        _check_fp8(checkpoint, device)
-        expert_format = WeightFormat.FP8_ROWS
-    elif _may_keep_fp8_experts(checkpoint, device):
-        # Only the files can confirm this. Assuming the smaller format refuses no model that fits.
-        expert_format = WeightFormat.FP8_ROWS
-    return Backend(
+    if options.quantization == "fp8" and not _runs_fp8(device):
+        raise StartupError(
+            "--quantization fp8 needs compute capability 8.9 or more, "
+            f"which {torch.cuda.get_device_name(device)} lacks"
+        )
+    backend = Backend(
         device=device,
         dtype=dtype,
         kernels=kernels_for(device),
         split=split,
         group=group,
-        expert_format=expert_format,
+        packs_weights=_packs_weights(options, device, dtype),
     )
+    # Only the files can confirm this. Assuming the smaller format refuses no model that fits.
+    scheme = checkpoint.fp8_scheme
+    may_keep_fp8 = scheme and scheme.by_rows and _runs_fp8(device)
+    return _with_fp8(backend, set(Part) if options.quantization == "fp8" or may_keep_fp8 else set())
 
 
-def wide_expert_format(options: EngineOptions) -> WeightFormat:
-    """The format of experts that are not held in FP8."""
-    return WeightFormat.PACKED if options.pack_weights else WeightFormat.PLAIN
+def fit_to_files(backend: Backend, source: SafetensorsSource) -> Backend:
+    """Keeps in 8 bits the parts of an FP8 checkpoint that need not be rounded again."""
+    kept = set()
+    for part in parts_of(source.layout):
+        if not _runs_fp8(backend.device):
+            log.info("the %s are expanded: 8-bit ones need compute capability 8.9 or more", part)
+        elif inexact := source.without_row_scales(part):
+            log.info(
+                "the %s are expanded, because %s is not FP8 with one scale for a whole row; "
+                "--quantization fp8 would round them to 8 bits",
+                part,
+                inexact,
+            )
+        else:
+            log.info("the %s stay in 8 bits, as they are stored", part)
+            kept.add(part)
+    return _with_fp8(backend, kept)
+
+
+def _with_fp8(backend: Backend, parts: set[Part]) -> Backend:
+    expert_format = WeightFormat.PACKED if backend.packs_weights else WeightFormat.PLAIN
+    if Part.EXPERTS in parts:
+        expert_format = WeightFormat.FP8_ROWS
+    dense_format = WeightFormat.FP8_ROWS if Part.DENSE_LAYERS in parts else WeightFormat.PLAIN
+    return replace(backend, expert_format=expert_format, dense_format=dense_format)
 
 
 def _choose_device(options: EngineOptions, group: Group) -> torch.device:
@@ -61,29 +90,15 @@ def _choose_device(options: EngineOptions, group: Group) -> torch.device:
     return open_gpu(0 if options.ranks_share_gpu else group.local_rank)
 
 
-def _may_keep_fp8_experts(checkpoint: Checkpoint, device: torch.device) -> bool:
-    scheme = checkpoint.fp8_scheme
-    return bool(checkpoint.config.moe and scheme and scheme.by_rows) and runs_fp8(device)
-
-
-def runs_fp8(device: torch.device) -> bool:
+def _runs_fp8(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def _check_packing(checkpoint: Checkpoint, options: EngineOptions, dtype: torch.dtype) -> None:
-    if not checkpoint.config.moe:
-        raise StartupError(f"--pack-weights applies to experts, and {checkpoint.name} has none")
-    if options.quantization == "fp8":
-        raise StartupError("--pack-weights cannot go with --quantization fp8: choose one")
-    if dtype != torch.bfloat16:
+def _packs_weights(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> bool:
+    if options.pack_weights is None:
+        # Hopper is the only generation on which packing has been timed.
+        is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+        return is_hopper and dtype == torch.bfloat16
+    if options.pack_weights and dtype != torch.bfloat16:
         raise StartupError("--pack-weights needs --dtype bfloat16")
-
-
-def _check_fp8(checkpoint: Checkpoint, device: torch.device) -> None:
-    if not checkpoint.config.moe:
-        raise StartupError(f"--quantization fp8 applies to experts, and {checkpoint.name} has none")
-    if not runs_fp8(device):
-        raise StartupError(
-            "--quantization fp8 needs compute capability 8.9 or more, "
-            f"which {torch.cuda.get_device_name(device)} lacks"
-        )
+    return options.pack_weights

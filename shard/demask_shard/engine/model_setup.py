@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from demask_common.errors import StartupError
-from demask_shard.engine.backend_choice import choose_backend, runs_fp8, wide_expert_format
+from demask_shard.engine.backend_choice import choose_backend, fit_to_files
+from demask_shard.engine.filling import bytes_of_packed_copies, fill
 from demask_shard.engine.options import EngineOptions
 from demask_shard.kernels.weights import WeightFormat
 from demask_shard.models.gemma import Gemma
@@ -18,13 +18,14 @@ from demask_shard.models.loading.adapter import LoraAdapter
 from demask_shard.models.loading.checkpoint import Checkpoint
 from demask_shard.models.loading.draft_adapter import read_draft_adapter
 from demask_shard.models.loading.layout import Layout
+from demask_shard.models.loading.parts import Part, parts_of
 from demask_shard.models.loading.sources import (
     RandomSource,
     SafetensorsSource,
     WeightSource,
     tensors_of,
 )
-from demask_shard.models.loading.weights import bytes_held, load_weights
+from demask_shard.models.loading.weights import bytes_held
 from demask_shard.models.model import Model
 from demask_shard.models.transformer import Transformer
 from demask_shard.parallel.group import ALONE, Group
@@ -32,7 +33,7 @@ from demask_shard.parallel.store import Store
 
 log = logging.getLogger(__name__)
 
-FP8_EXPERTS = " with fp8 experts"  # Changing this would change fingerprints.
+FP8_LAYERS = " with fp8 layers"  # Changing this would change fingerprints.
 
 
 class LoadedModel(NamedTuple):
@@ -41,7 +42,7 @@ class LoadedModel(NamedTuple):
     weight_bytes: int
     layout: Layout
     rounding: str  # how loading changed the weights, in the words with which `digest` ends
-    has_row_scales: bool  # whether the files hold every expert in FP8, with one scale for a row
+    row_scaled: frozenset[Part]  # what the files hold in FP8, with one scale for a whole row
 
 
 def load_model(
@@ -69,7 +70,7 @@ def load_model(
         group.require_same(described, "config.json, mask id or dtype", backend.device)
         precision = str(backend.dtype).removeprefix("torch.")
         if options.quantization == "fp8":
-            precision += FP8_EXPERTS
+            precision += FP8_LAYERS
         log.info(
             "loading %s (%s) on %s in %s",
             checkpoint.name,
@@ -78,43 +79,35 @@ def load_model(
             precision,
         )
         source: WeightSource
-        has_row_scales = False
+        row_scaled: frozenset[Part] = frozenset()
         if options.load_format == "random":
             source = RandomSource(checkpoint, mask_id, backend.device)
-            rounds_experts = backend.expert_format is WeightFormat.FP8_ROWS
         else:
             source = SafetensorsSource(checkpoint, tensors_of(checkpoint, adapter, backend.dtype))
-            inexact_expert = source.expert_without_row_scales()
-            has_row_scales = bool(config.moe) and inexact_expert is None
-            rounds_experts = options.quantization == "fp8" and inexact_expert is not None
-            if checkpoint.is_fp8 and config.moe and not rounds_experts:
-                expert_format = wide_expert_format(options)
-                if _keeps_fp8_experts(inexact_expert, backend.device):
-                    expert_format = WeightFormat.FP8_ROWS
-                    if options.pack_weights:
-                        log.warning("--pack-weights has no effect on experts in 8 bits")
-                backend = replace(backend, expert_format=expert_format)
-        # The files may hold a head, or experts of a format, that config.json did not announce.
-        if checkpoint.config != config or backend.expert_format != model.backend.expert_format:
+            row_scaled = source.parts_with_row_scales()
+            if checkpoint.is_fp8 and options.quantization != "fp8":
+                backend = fit_to_files(backend, source)
+        # The files may hold a head, or matrices of a format, that config.json did not announce.
+        if checkpoint.config != config or _fp8_parts(backend, source.layout) != _fp8_parts(
+            model.backend, source.layout
+        ):
             del model  # Two may not fit.
             model = empty_model(checkpoint, mask_id, backend)
         digest = fill(model, source)
         if isinstance(source, SafetensorsSource):
             load_draft_adapter(model, checkpoint, source.layout)
 
-    weight_bytes = bytes_held(model.weight_copies(source.layout))
+    weight_bytes = bytes_held(model.weight_copies(source.layout)) + bytes_of_packed_copies(model)
     log.info("weights: %.2f GiB%s", weight_bytes / 2**30, " per rank" if options.tp > 1 else "")
-    rounding = FP8_EXPERTS if rounds_experts else ""
-    if rounds_experts and options.tp > options.ep:
-        # A rank scales its own part of a row, so the rounded weights depend on the cut.
-        rounding += f" cut in {options.tp // options.ep}"
+    is_rounded = _fp8_parts(backend, source.layout) - row_scaled
+    rounding = _describe_rounding(options) if is_rounded else ""
     return LoadedModel(
         model,
         digest=digest + rounding,
         weight_bytes=weight_bytes,
         layout=source.layout,
         rounding=rounding,
-        has_row_scales=has_row_scales,
+        row_scaled=row_scaled,
     )
 
 
@@ -128,6 +121,18 @@ def empty_model(checkpoint: Checkpoint, mask_id: int | None, backend: Backend) -
     return kind(config, checkpoint.family.describe_layers(config), mask_id, backend)
 
 
+def _fp8_parts(backend: Backend, layout: Layout) -> set[Part]:
+    formats = {Part.EXPERTS: backend.expert_format, Part.DENSE_LAYERS: backend.dense_format}
+    return {part for part in parts_of(layout) if formats[part] is WeightFormat.FP8_ROWS}
+
+
+def _describe_rounding(options: EngineOptions) -> str:
+    if options.tp == 1:
+        return FP8_LAYERS
+    # A rank scales its own part of a row, so the rounded weights depend on the cuts.
+    return f"{FP8_LAYERS} cut by tp {options.tp}, ep {options.ep}, dp {options.dp_attention}"
+
+
 def _open_adapter(options: EngineOptions) -> LoraAdapter | None:
     if not options.adapter:
         return None
@@ -135,44 +140,6 @@ def _open_adapter(options: EngineOptions) -> LoraAdapter | None:
         raise StartupError("--adapter cannot go with --load-format random", flags=["--adapter"])
     log.info("merging the adapter in %s", options.adapter)
     return LoraAdapter(options.adapter)
-
-
-def fill(model: Model, source: WeightSource, hashes: bool = True) -> str:
-    """Loads the weights, and returns their digest if it `hashes`."""
-    backend = model.backend
-    digest = load_weights(model.weight_copies(source.layout), source, backend.group, hashes)
-    if backend.expert_format is not WeightFormat.PACKED:
-        return digest
-
-    replaced = sum(layer.replace_badly_packed() for layer in model.expert_layers)
-    # The ranks read together, so if one must read again, all do.
-    replaced_anywhere = int(backend.group.all_reduce(torch.tensor(replaced, device=backend.device)))
-    if replaced_anywhere:
-        log.info("packing would change %d matrices too much; reading again", replaced_anywhere)
-        load_weights(model.weight_copies(source.layout), source, backend.group, hashes=False)
-    formats = [each.format for layer in model.expert_layers for each in (layer.gate_up, layer.down)]
-    packed = formats.count(WeightFormat.PACKED)
-    log.info("%d of the experts' %d matrices are packed in 12 bits", packed, len(formats))
-    return digest
-
-
-def _keeps_fp8_experts(inexact_expert: str | None, device: torch.device) -> bool:
-    """Whether 8 bits hold an FP8 checkpoint's experts without rounding them again.
-
-    All experts share one format, so one tensor that does not fit in 8 bits decides for all.
-    """
-    if not runs_fp8(device):
-        log.info("the experts are expanded: 8-bit ones need compute capability 8.9 or more")
-        return False
-    if inexact_expert:
-        log.info(
-            "the experts are expanded, because %s is not FP8 with one scale for a whole row; "
-            "--quantization fp8 would round them to 8 bits",
-            inexact_expert,
-        )
-        return False
-    log.info("the experts stay in 8 bits, as they are stored")
-    return True
 
 
 def load_draft_adapter(model: Model, checkpoint: Checkpoint, layout: Layout) -> None:

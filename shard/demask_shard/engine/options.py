@@ -29,11 +29,11 @@ class EngineOptions:
     )
     quantization: str = option(
         "none",
-        "'fp8' multiplies experts in 8 bits: faster, smaller, less exact.",
+        "'fp8' multiplies in 8 bits: faster, smaller, less exact.",
         choices=("none", "fp8"),
     )
-    pack_weights: bool = option(
-        False, "Hold bfloat16 experts in 12 bits. Small steps get faster, and large ones slower."
+    pack_weights: bool | None = option(
+        None, "Read bfloat16 weights in 12 bits. Default: on Hopper GPUs, such as the H100."
     )
     tp: int = option(
         1, "Ranks per shard, one per GPU, over which the model is split.", low=1, high=64

@@ -13,7 +13,8 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from demask_shard.kernels.cuda.expert_tiles import Product, Table, default_tile, save_table
-from demask_shard.kernels.cuda.experts import fit_tile, grouped_product
+from demask_shard.kernels.cuda.experts import grouped_product
+from demask_shard.kernels.cuda.tile_product import fit_tile
 from demask_shard.kernels.cuda.tiles import Tile, microseconds
 from demask_shard.kernels.experts import Routing
 from demask_shard.kernels.weights import FP8, Weight, multiplies_in_fp8

@@ -10,10 +10,10 @@ import torch
 from demask.errors import DemaskError, Reason
 from demask_shard.decoding.loops import LOOPS
 from demask_shard.engine.engine import Engine
-from demask_shard.engine.model_setup import LoadedModel, fill
+from demask_shard.engine.filling import drop_packed_copies, fill, make_packed_copies
+from demask_shard.engine.model_setup import LoadedModel
 from demask_shard.engine.options import EngineOptions
 from demask_shard.engine.startup import make_runner
-from demask_shard.kernels.weights import WeightFormat
 from demask_shard.models.loading.checkpoint import Checkpoint
 from demask_shard.models.loading.files import WeightsFile
 from demask_shard.models.loading.sources import SafetensorsSource
@@ -46,7 +46,7 @@ class Upkeep:
         if self._parked:
             self._parked.drop_parked()
             self._update_on_waking = path
-        elif self._model.backend.expert_format is WeightFormat.PACKED:
+        elif self._model.backend.packs_weights:
             # The new weights decide which matrices can be packed, so some may move.
             self._drop_runner()
             self._fill(path)
@@ -62,6 +62,7 @@ class Upkeep:
             self._require(needed, free_host_bytes(), "sleeping", "the host's")
         reserved = self._reserved_gpu_bytes()
         self._drop_runner()
+        drop_packed_copies(self._model)
         weights.park()
         self._parked = weights
         self._freed_gpu_bytes = reserved - self._reserved_gpu_bytes()
@@ -77,12 +78,11 @@ class Upkeep:
         if self._update_on_waking:
             self._fill(self._update_on_waking)
             self._update_on_waking = None
+        else:
+            make_packed_copies(self._model)
         self._restore_runner()
 
     def _fill(self, path: Path) -> None:
-        if self._model.backend.expert_format is WeightFormat.PACKED:
-            for layer in self._model.expert_layers:
-                layer.replace_unpacked()
         source = SafetensorsSource(copy(self._checkpoint), WeightsFile(path).tensors)
         fill(self._model, source, hashes=False)
 

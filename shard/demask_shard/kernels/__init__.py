@@ -29,13 +29,13 @@ class Kernels:
     place_tokens: Callable[[StepInputs[Tensor]], TokenBatch]
     blend_inputs: Callable[[Tensor, Tensor, Tensor | None, TokenBatch], Tensor]
     add_rms_norm: Callable[[Tensor | ExpertOutputs, Tensor | None, Tensor, float], Tensor]
-    gate: Callable[[Tensor, str], Tensor]
 
     linear: Callable[[Tensor, Weight], Tensor]
     linear_float32: Callable[[Tensor, Weight], Tensor]
+    gated_linear: Callable[[Tensor, Weight, str], Tensor]
 
     rotate_and_store: Callable[[Tensor, Tensor | None, float, Tensor, Tensor, TokenBatch], Tensor]
-    plan_attention: Callable[[TokenBatch, int, int, int], AttentionWork]
+    plan_attention: Callable[[TokenBatch, int, Tensor], AttentionWork]
     attend: Callable[[Tensor, Tensor, TokenBatch, AttentionWork, float], Tensor]
 
     route: Callable[[Tensor, Tensor, RoutingRule, Tensor, Tensor, Tensor | None], Routing]
@@ -46,6 +46,9 @@ class Kernels:
     summarize_greedily: Callable[[Tensor, Weight, int, int], Tensor]
     summarize_logits: Callable[[Tensor, Rows[Tensor], int, int], Tensor]
     merge_summaries: Callable[[Tensor], Tensor]
+    cap_logits: Callable[[Tensor, float], None]
+    temper_logits: Callable[[Tensor, Tensor, Tensor], None]
+    probabilities: Callable[[Tensor, Tensor, torch.dtype], Tensor]
     adjust_logits: Callable[[Tensor, Tensor, Adjustments[Tensor], int], None]
     cut_candidates: Callable[[Tensor, Tensor, Rows[Tensor], Tensor, int], None]
     entropy: Callable[[Tensor], Tensor]

@@ -4,8 +4,12 @@ A row uses few of bfloat16's exponents. So it is scaled by the power of two that
 weight the exponent field 15, which leaves bits 14 to 11 of every weight clear. Only weights below
 2^-14 of the largest, which are now subnormal, can lose low bits.
 
-The inputs of a row are cut into *groups*, and each group into four *quarters*. The first three
-quarters are stored as 16-bit *words*. Their clear bits hold the fourth quarter, a third in each.
+A row's inputs are dealt to four *quarters* in turn, in runs of 16. The first three quarters are
+stored as 16-bit *words*. Their clear bits hold the fourth quarter, a third in each. So a kernel
+unpacks any multiple of 64 inputs without moving a value between threads.
+
+The row is stored in *groups* of inputs. A group has its first quarter's words, then its second's,
+and then its third's.
 """
 
 import math
@@ -15,6 +19,7 @@ from torch import Tensor
 
 # A matrix takes the first that divides its inputs. A quarter of 256 fills a cache line.
 GROUP_SIZES = (256, 128, 64)
+RUN = 16  # as many inputs as one instruction of the tensor cores takes
 FLOAT32_ROUNDING = 2.0**-24
 
 OWN_BITS = 0x87FF  # A word's own weight has its sign, 4 bits of exponent and 7 of mantissa here.
@@ -56,26 +61,28 @@ def pack(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def unpack(words: Tensor) -> Tensor:
     """The float32 values that the rows' scales multiply."""
-    first, second, third = _quarters(words, 3)
+    size = group_size(words.shape[-1] // 3 * 4)
+    assert size
+    first, second, third = torch.unbind(words.unflatten(-1, (-1, 3, size // 4)), dim=-2)
     fourth = (first & SPARE_BITS) >> 4 | (second & SPARE_BITS) >> 8
     fourth |= (third & 0x4000) << 1 | (third & 0x3800) >> 11
-    bits = torch.stack([first, second, third, fourth], dim=-2) & ~SPARE_BITS
+    runs = [
+        quarter.flatten(-2).unflatten(-1, (-1, RUN)) for quarter in (first, second, third, fourth)
+    ]
+    bits = torch.stack(runs, dim=-2) & ~SPARE_BITS
     return bits.flatten(-3).view(torch.bfloat16).float() * GAIN
 
 
 def _fold(bits: Tensor) -> Tensor:
     """The words take the fourth quarter's bits 10 to 7, 6 to 3, and its sign with 2 to 0."""
-    first, second, third, fourth = _quarters(bits, 4)
+    size = group_size(bits.shape[-1])
+    assert size
+    runs = bits.unflatten(-1, (-1, size // (4 * RUN), 4, RUN))
+    # Each quarter is [..., groups, size / 4].
+    first, second, third, fourth = (each.flatten(-2) for each in torch.unbind(runs, dim=-2))
     words = [
         first | (fourth << 4) & SPARE_BITS,
         second | (fourth << 8) & SPARE_BITS,
         third | (fourth >> 1) & 0x4000 | (fourth << 11) & 0x3800,
     ]
     return torch.stack(words, dim=-2).flatten(-3)
-
-
-def _quarters(bits: Tensor, count: int) -> tuple[Tensor, ...]:
-    """Cuts rows whose groups have `count` quarters into that many [..., groups, size / 4]."""
-    size = group_size(bits.shape[-1] // count * 4)
-    assert size
-    return torch.unbind(bits.unflatten(-1, (-1, count, size // 4)), dim=-2)

@@ -49,6 +49,10 @@ class Weight(NamedTuple):
         *rows, stored = self.values.shape
         return (*rows, stored * 4 // 3 if self.format is WeightFormat.PACKED else stored)
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
     def is_badly_packed(self) -> bool:
         """Whether packing has moved any row by more than its bound."""
         if self.scales is None or self.format is not WeightFormat.PACKED:

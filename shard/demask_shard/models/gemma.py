@@ -12,7 +12,7 @@ from torch import Tensor
 
 from demask_shard.kernels.batch import TokenBatch
 from demask_shard.kernels.experts import ExpertOutputs
-from demask_shard.kernels.weights import Weight
+from demask_shard.kernels.weights import Weight, WeightFormat
 from demask_shard.models.config import ModelConfig
 from demask_shard.models.layers.attention import Attention, AttentionPlan
 from demask_shard.models.layers.backend import Backend
@@ -35,7 +35,7 @@ class GemmaLayer:
         assert config.moe
         width = config.hidden_size
         self.attention = attention
-        self.dense = FeedForward(dense, width, backend)
+        self.dense = FeedForward(dense, width, backend, backend.dense_format)
         self.experts = Experts(config.moe, width, backend)
         self.attention_input_norm = backend.empty(width)
         self.attention_output_norm = backend.empty(width)
@@ -165,7 +165,7 @@ class Gemma(Model):
         dense = specs[0].mlp
         assert isinstance(dense, FeedForwardSpec)
         self.layers = [GemmaLayer(each, dense, config, backend) for each in self.attentions]
-        self.conditioning = FeedForward(dense, config.hidden_size, backend)
+        self.conditioning = FeedForward(dense, config.hidden_size, backend, WeightFormat.PLAIN)
         self.conditioning_norm = backend.empty(config.hidden_size)
         self._ones = backend.empty(config.hidden_size).fill_(1)
         self._eps = config.norm_eps

@@ -19,6 +19,7 @@ from demask_shard.models.layers.attention import Attention
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.layers.embedding import TokenTables
 from demask_shard.models.layers.experts import Experts
+from demask_shard.models.layers.linear import Matrix
 from demask_shard.models.layers.rotary import position_tables
 from demask_shard.models.loading.layout import Layout
 from demask_shard.models.loading.weights import WeightCopy
@@ -87,8 +88,15 @@ class Model(ABC):
         """From the last layer's output, float32 [T, vocabulary], before any cap."""
         kernels = self.backend.kernels
         normalized = kernels.add_rms_norm(states, None, self.final_norm, self.config.norm_eps)
-        own = kernels.linear_float32(normalized, self.tables.head)
+        own = kernels.linear_float32(normalized, self.tables.head.weight)
         return self.backend.group.all_gather(own).flatten(1)
+
+    def small_step_matrices(self) -> list[Matrix]:
+        """The dense matrices that packed copies would speed up.
+
+        A model whose steps are all large has none.
+        """
+        return []
 
     def weight_copies(self, layout: Layout) -> list[WeightCopy]:
         final_norm = WeightCopy(Weight(self.final_norm), layout.final_norm)

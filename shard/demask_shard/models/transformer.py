@@ -13,6 +13,7 @@ from demask_shard.models.config import MoeConfig
 from demask_shard.models.layers.attention import Attention, AttentionPlan
 from demask_shard.models.layers.experts import Experts
 from demask_shard.models.layers.feed_forward import FeedForward
+from demask_shard.models.layers.linear import Matrix
 from demask_shard.models.loading.layout import Layout
 from demask_shard.models.loading.weights import WeightCopy
 from demask_shard.models.model import Cache, Model
@@ -65,6 +66,15 @@ class Transformer(Model):
         kernels.add_rms_norm(update, residual, self.final_norm, eps)  # Only its sum is wanted.
         return residual
 
+    def small_step_matrices(self) -> list[Matrix]:
+        matrices = [self.tables.head]
+        for layer in self.layers:
+            matrices += [layer.attention.qkv, layer.attention.output]
+            dense = layer.mlp.shared if isinstance(layer.mlp, Experts) else layer.mlp
+            if dense:
+                matrices += [dense.gate_up, dense.down]
+        return matrices
+
     def _embed(self, batch: TokenBatch, cache: Cache) -> Tensor:
         embedded = self.tables.embed(batch.inputs.token_ids)
         mask_embedding = self.tables.mask_embedding
@@ -99,7 +109,7 @@ class Transformer(Model):
             if isinstance(spec.mlp, MoeConfig):
                 mlp = Experts(spec.mlp, hidden_size, backend)
             else:
-                mlp = FeedForward(spec.mlp, hidden_size, backend)
+                mlp = FeedForward(spec.mlp, hidden_size, backend, backend.dense_format)
             self.layers.append(
                 Layer(backend.empty(hidden_size), attention, backend.empty(hidden_size), mlp)
             )

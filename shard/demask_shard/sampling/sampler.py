@@ -35,7 +35,9 @@ class Sampler:
         self._kernels = backend.kernels
         self._group = backend.group
         self._measurer = Measurer(tables.token_ids, backend)
-        self.has_fused_head = backend.kernels.fuses_head(tables.head) and not tables.logit_cap
+        self.has_fused_head = (
+            backend.kernels.fuses_head(tables.head.weight) and not tables.logit_cap
+        )
 
     def summarize(self, states: Tensor, wave: DeviceRows, chunks: list[RowChunk]) -> Tensor:
         """A wave's summaries and any details, from the [T, D] final states of the step."""
@@ -50,14 +52,15 @@ class Sampler:
         kernels, tables, need = self._kernels, self._tables, chunk.need
         rows: Rows[Tensor] = Rows._make(column[chunk.rows] for column in wave.rows)
         states = states.index_select(0, rows.tokens)
+        head = tables.head.for_rows(len(states))
         if need is Need.GREEDY and not tables.logit_cap:
             first_id = tables.token_ids.start
-            own = kernels.summarize_greedily(states, tables.head, first_id, tables.mask_id)
+            own = kernels.summarize_greedily(states, head, first_id, tables.mask_id)
             return self._merge_ranks(own)
 
-        logits = kernels.linear_float32(states, tables.head)
+        logits = kernels.linear_float32(states, head)
         if tables.logit_cap:
-            logits.div_(tables.logit_cap).tanh_().mul_(tables.logit_cap)
+            kernels.cap_logits(logits, tables.logit_cap)
         summaries = self._summarize_logits(logits, rows)
         if need in (Need.GREEDY, Need.LOGITS):
             return summaries
@@ -100,7 +103,9 @@ class Sampler:
         elif Need.ENTROPY in need:
             measured = self._measurer.entropy(changed)[1][:, None]
         elif Need.TEMPERED_ENTROPY in need:
-            logits = _temper(changed, summaries, rows)
+            logits = changed
+            peaks = summaries[:, COLUMN.greedy_logit]
+            self._kernels.temper_logits(logits, peaks, rows.temperatures)
             tempered_norm, entropy = self._measurer.entropy(logits)
             log_norm, measured = tempered_norm[:, None], entropy[:, None]
         if measured is not None:
@@ -108,7 +113,7 @@ class Sampler:
 
         if Need.EXPECTED_EMBEDDING in need:
             assert self._kept is not None
-            probabilities = logits.sub_(log_norm).exp_().to(self._kept.dtype)
+            probabilities = self._kernels.probabilities(logits, log_norm[:, 0], self._kept.dtype)
             expected = self._kernels.expected_embeddings(probabilities, self._tables.embedding)
             self._kept[rows.keep_slots] = self._group.all_reduce(expected)
         return torch.cat([summaries, details], dim=1) if details.shape[1] else summaries
@@ -172,12 +177,6 @@ class Sampler:
 
 def _padded(columns: Tensor, width: int) -> Tensor:
     return F.pad(columns, (0, width - columns.shape[1]))
-
-
-def _temper(logits: Tensor, summaries: Tensor, rows: Rows[Tensor]) -> Tensor:
-    """Divides [R, V] logits by their temperatures in place, and keeps them finite."""
-    logits -= summaries[:, COLUMN.greedy_logit, None]
-    return logits.div_(rows.temperatures[:, None]).clamp_(min=RULED_OUT)
 
 
 def _details(logits: Tensor, log_norm: Tensor, summaries: Tensor) -> Tensor:

@@ -158,7 +158,7 @@ def start(setup: Setup) -> Worker:
         token_ids=vocabulary.token_ids(),
         chat_template=vocabulary.chat_template,
         dtype=loaded.model.backend.dtype,
-        has_row_scales=loaded.has_row_scales,
+        row_scaled=loaded.row_scaled,
     )
     trained_length = trained_block_length(checkpoint, info)
     ready = Ready(description, files, engine.load, trained_length, pickle.dumps(served))

@@ -62,7 +62,8 @@ def engine_arguments(
 ) -> dict[str, Any]:
     """Also records in `model` whether these arguments leave SGLang's prefix cache on."""
     for name in NATIVE_ONLY:
-        if getattr(options, name) != getattr(ShardOptions, name):
+        value = getattr(options, name)
+        if value and value != getattr(ShardOptions, name):  # SGLang honours --no-pack-weights.
             raise StartupError(
                 f"--{name.replace('_', '-')} does not apply to --engine sglang; see --engine-option"
             )

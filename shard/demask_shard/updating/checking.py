@@ -24,9 +24,9 @@ def check_update_file(path: Path, served: Served) -> str:
     source = SafetensorsSource(checkpoint, WeightsFile(path).tensors)
     if checkpoint.config.tied_head != served.checkpoint.config.tied_head:
         raise StartupError("its head differs from its embedding, and the shard ties the two")
-    has_row_scales = bool(checkpoint.config.moe) and source.expert_without_row_scales() is None
-    if has_row_scales != served.has_row_scales:
-        raise StartupError("its experts are quantized in another way than those that are served")
+    if differing := source.parts_with_row_scales() ^ served.row_scaled:
+        parts = " and ".join(sorted(differing))
+        raise StartupError(f"its {parts} are quantized in another way than those that are served")
     return read_chunks(source.chunks(), check=partial(_check_finite, served.dtype))
 
 

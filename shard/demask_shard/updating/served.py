@@ -17,7 +17,7 @@ class Served:
     token_ids: dict[str, int]
     chat_template: str | None
     dtype: torch.dtype
-    has_row_scales: bool  # as in LoadedModel
+    row_scaled: frozenset[str]  # as in LoadedModel
 
     def check_description(self, other: Checkpoint) -> None:
         """An update changes nothing but weights, so it must not bring other changes."""

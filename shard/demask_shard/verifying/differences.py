@@ -114,7 +114,7 @@ class Agreement(NamedTuple):
 
 
 def precision_of(backend: Backend) -> str:
-    if backend.expert_format is WeightFormat.FP8_ROWS:
+    if WeightFormat.FP8_ROWS in (backend.expert_format, backend.dense_format):
         return "fp8"
     return str(backend.dtype).removeprefix("torch.")
 

@@ -9,13 +9,15 @@ from demask_shard.kernels.cuda.attention import attend
 from demask_shard.kernels.cuda.attention_plan import plan_attention
 from demask_shard.kernels.cuda.controls import adjust_logits, cut_candidates
 from demask_shard.kernels.cuda.entropy import entropy
+from demask_shard.kernels.cuda.expected_embeddings import expected_embeddings
 from demask_shard.kernels.cuda.experts import run_experts
 from demask_shard.kernels.cuda.head import fuses_head, summarize_greedily
+from demask_shard.kernels.cuda.logits import cap_logits, probabilities, temper_logits
 from demask_shard.kernels.cuda.placement import place_tokens
-from demask_shard.kernels.cuda.pointwise import add_rms_norm, blend_inputs, gate, sum_experts
+from demask_shard.kernels.cuda.pointwise import add_rms_norm, blend_inputs, sum_experts
 from demask_shard.kernels.cuda.products import (
-    expected_embeddings,
     fix_cublas_summation_order,
+    gated_linear,
     linear,
     linear_float32,
 )
@@ -29,21 +31,24 @@ __all__ = [
     "adjust_logits",
     "attend",
     "blend_inputs",
+    "cap_logits",
     "cut_candidates",
     "entropy",
     "expected_embeddings",
     "fix_cublas_summation_order",
     "fuses_head",
-    "gate",
+    "gated_linear",
     "linear",
     "linear_float32",
     "merge_summaries",
     "place_tokens",
     "plan_attention",
+    "probabilities",
     "rotate_and_store",
     "route",
     "run_experts",
     "sum_experts",
     "summarize_greedily",
     "summarize_logits",
+    "temper_logits",
 ]

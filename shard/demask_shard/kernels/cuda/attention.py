@@ -30,19 +30,12 @@ from demask_shard.kernels.cuda.attention_plan import (
     TABLE,
     TASK_WIDTH,
     count_key_tiles,
-    key_tile_length,
-    query_tile_tokens,
 )
+from demask_shard.kernels.cuda.attention_tiles import AttentionShape
 from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
 from demask_shard.kernels.cuda.placement import PAGE_SIZE
 from demask_shard.kernels.cuda.tiles import stages_that_fit
 
-# The pipeline takes two stages per buffer of keys and values, since page numbers load first. A
-# large step is mostly prefill, whose keys come from the L2 cache, and there the shorter pipeline is
-# faster.
-STAGES = 5
-LARGE_STEP_STAGES = 3
-LARGE_STEP = 4096  # tokens
 MERGED_ROWS = 4  # per program
 NO_PEAK = tl.constexpr(-1e30)  # A row may see nothing in a split, and -inf minus -inf would be NaN.
 
@@ -51,45 +44,36 @@ def attend(
     queries: Tensor, cache: Tensor, batch: TokenBatch, work: AttentionWork, scale: float
 ) -> Tensor:
     tokens, heads, head_dim = queries.shape
-    kv_heads = cache.shape[2]
-    group = heads // kv_heads
-    padded_group = triton.next_power_of_2(group)
-    padded_dim = max(16, triton.next_power_of_2(head_dim))
-    rows = query_tile_tokens(group, head_dim) * padded_group
-    shape = {
-        "KV_HEADS": kv_heads, "GROUP": group, "PADDED_GROUP": padded_group,
-        "HEAD_DIM": head_dim, "PADDED_DIM": padded_dim, "ROWS": rows,
+    shape = AttentionShape.of(heads, cache)
+    kv_heads, tile = shape.kv_heads, shape.tile
+    rows = shape.tile_tokens * shape.padded_group
+    sizes = {
+        "KV_HEADS": kv_heads, "GROUP": shape.group, "PADDED_GROUP": shape.padded_group,
+        "HEAD_DIM": head_dim, "PADDED_DIM": shape.padded_dim, "ROWS": rows,
     }  # fmt: skip
 
     output = torch.empty_like(queries)
     partial_rows = len(work.merges) * KV_SPLITS.value * kv_heads * rows
-    partial_sums = queries.new_empty(partial_rows, padded_dim, dtype=torch.float32)
+    partial_sums = queries.new_empty(partial_rows, shape.padded_dim, dtype=torch.float32)
     partial_norms = partial_sums.new_empty(partial_rows, 2)  # each row's peak and total
 
     # The list of tasks has room for the worst case, so fewer programs take turns at it.
-    full_tiles = triton.cdiv(tokens, query_tile_tokens(group, head_dim))
-    programs = min(len(work.tasks), max(2 * full_tiles, 4 * len(work.merges))) * kv_heads
-    key_tile = key_tile_length(head_dim)
-    stage_bytes = key_tile * padded_dim * queries.itemsize * 3 // 2
-    stages = STAGES if tokens <= LARGE_STEP else LARGE_STEP_STAGES
-    is_float32 = queries.dtype == torch.float32
-    _attend[(programs,)](
+    full_tiles = triton.cdiv(tokens, shape.tile_tokens)
+    takers = min(len(work.tasks), max(2 * full_tiles, 4 * len(work.merges)))
+    query_bytes = rows * shape.padded_dim * queries.itemsize
+    stage_bytes = tile.keys * (shape.padded_dim + shape.value_channels) * queries.itemsize
+    _attend[(takers * kv_heads, shape.programs_per_head)](
         queries, cache[0], cache[1], work.tasks, batch.visible_from, batch.visible_to,
         batch.inputs.pages, output, partial_sums, partial_norms,
-        math.log2(math.e) * scale, len(work.tasks), **shape, KEY_TILE=key_tile,
-        num_warps=8 if is_float32 else 4, maxnreg=255,
-        num_stages=1 if is_float32 else stages_that_fit(stages, stage_bytes, queries.device),
+        math.log2(math.e) * scale, len(work.tasks), **sizes, KEY_TILE=tile.keys,
+        VALUE_CHANNELS=shape.value_channels, num_warps=tile.warps, maxnreg=255,
+        num_stages=stages_that_fit(tile.stages, stage_bytes, queries.device, query_bytes),
         launch_pdl=USE_PDL,
     )  # fmt: skip
     _merge_splits[(rows // MERGED_ROWS, kv_heads, len(work.merges))](
-        work.merges,
-        partial_sums,
-        partial_norms,
-        output,
-        **shape,
-        MERGED_ROWS=MERGED_ROWS,
+        work.merges, partial_sums, partial_norms, output, **sizes, MERGED_ROWS=MERGED_ROWS,
         launch_pdl=USE_PDL,
-    )
+    )  # fmt: skip
     return output
 
 
@@ -101,12 +85,15 @@ def _attend(
     task_count: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr, ROWS: tl.constexpr, KEY_TILE: tl.constexpr,
+    VALUE_CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
     row = tl.arange(0, ROWS)
     channel = tl.arange(0, PADDED_DIM)[None, :]
     in_head = channel < HEAD_DIM
+    value_channel = tl.program_id(1) * VALUE_CHANNELS + tl.arange(0, VALUE_CHANNELS)[None, :]
+    in_value = (value_channel < HEAD_DIM) | (HEAD_DIM == PADDED_DIM)
 
     while tl.load(tasks + index * TASK_WIDTH + COUNT, index < task_count, 0) > 0:
         task = tasks + index * TASK_WIDTH
@@ -123,6 +110,7 @@ def _attend(
         query = tl.load(queries + head[:, None] * HEAD_DIM + channel, real[:, None] & in_head, 0.0)
 
         key_tile = _first_key_tile(split, begin, end, KEY_TILE)
+        tile_pages = _pages_of(table, key_tile, begin, end, KEY_TILE)
         end_tile = tl.cdiv(end, KEY_TILE)
         rounds = tl.where(
             partial < 0,
@@ -132,18 +120,17 @@ def _attend(
 
         # This is an online softmax in base 2.
         # One loop runs over all splits, so that its pipeline stays full.
-        peak, total, summed = _no_keys(ROWS, PADDED_DIM)
-        all_peak, all_total, all_summed = _no_keys(ROWS, PADDED_DIM)
+        peak, total, summed = _no_keys(ROWS, VALUE_CHANNELS)
+        all_peak, all_total, all_summed = _no_keys(ROWS, VALUE_CHANNELS)
         split_ended = False
         for _ in range(rounds):
             position = key_tile * KEY_TILE + tl.arange(0, KEY_TILE)
-            # Slots outside the range may hold an earlier request's NaN, which a zero weight would
-            # not cancel. So the nearest position inside the range is read in their place.
-            inside = tl.minimum(tl.maximum(position, begin), end - 1).to(tl.uint32)
-            slot = tl.load(table + inside // PAGE_SIZE) * PAGE_SIZE + inside % PAGE_SIZE
-            at = slot.to(tl.int64)[:, None] * (KV_HEADS * HEAD_DIM) + (kv_head * HEAD_DIM + channel)
-            key = tl.load(keys + at, in_head, 0.0)
-            value = tl.load(values + at, in_head, 0.0)
+            at = _locate_keys(tile_pages, position, KV_HEADS * HEAD_DIM) + kv_head * HEAD_DIM
+            key = tl.load(keys + at + channel, in_head, 0.0)
+            # Slots outside the range may hold an earlier request's NaN. The mask below replaces its
+            # score, but a zero weight would not cancel it in a value.
+            in_range = ((position >= begin) & (position < end))[:, None]
+            value = tl.load(values + at + value_channel, in_range & in_value, 0.0)
 
             if split_ended:
                 all_peak, all_total, all_summed = _merge(
@@ -169,16 +156,19 @@ def _attend(
             key_tile = tl.where(
                 split_ended, _first_key_tile(split, begin, end, KEY_TILE), key_tile + KV_SPLITS
             )
+            # They are loaded a round ahead, so that the loads of keys need not wait for them.
+            tile_pages = _pages_of(table, key_tile, begin, end, KEY_TILE)
 
         if partial < 0:
             all_peak, all_total, all_summed = _merge(
                 all_peak, all_total, all_summed, peak, total, summed
             )
             attended = _normalize(all_total, all_summed)
-            tl.store(output + head[:, None] * HEAD_DIM + channel, attended, real[:, None] & in_head)
+            output_at = output + head[:, None] * HEAD_DIM + value_channel
+            tl.store(output_at, attended, real[:, None] & in_value)
         else:
             partial_row = (partial * KV_HEADS + kv_head) * ROWS + row
-            tl.store(partial_sums + partial_row[:, None] * PADDED_DIM + channel, summed)
+            tl.store(partial_sums + partial_row[:, None] * PADDED_DIM + value_channel, summed)
             tl.store(partial_norms + 2 * partial_row, peak)
             tl.store(partial_norms + 2 * partial_row + 1, total)
         index += tl.num_programs(0) // KV_HEADS
@@ -224,6 +214,29 @@ def _merge_splits(
     attended = _normalize(all_total, all_summed)
     output_at = output + head[:, None] * HEAD_DIM + channel
     tl.store(output_at, attended, real[:, None] & (channel < HEAD_DIM))
+
+
+@triton.jit
+def _pages_of(
+    table: tl.tensor, key_tile: tl.tensor, begin: tl.tensor, end: tl.tensor, KEY_TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The pages of a key tile's two ends. An end outside the range is moved into it first."""
+    tl.static_assert(KEY_TILE <= 2 * PAGE_SIZE)
+    first = tl.minimum(tl.maximum(key_tile * KEY_TILE, begin), end - 1)
+    last = tl.minimum(tl.maximum((key_tile + 1) * KEY_TILE - 1, begin), end - 1)
+    return tl.load(table + first // PAGE_SIZE), tl.load(table + last // PAGE_SIZE)
+
+
+@triton.jit
+def _locate_keys(tile_pages: tl.tuple, position: tl.tensor, SLOT_WIDTH: tl.constexpr) -> tl.tensor:
+    """The [positions, 1] offsets of a key tile's slots in the cache."""
+    first_page, last_page = tile_pages
+    page_width: tl.constexpr = PAGE_SIZE * SLOT_WIDTH
+    in_first_page = tl.arange(0, position.shape[0]) < PAGE_SIZE
+    page_at = tl.where(
+        in_first_page, first_page.to(tl.int64) * page_width, last_page.to(tl.int64) * page_width
+    )
+    return (page_at + (position & (PAGE_SIZE - 1)) * SLOT_WIDTH)[:, None]
 
 
 @triton.jit

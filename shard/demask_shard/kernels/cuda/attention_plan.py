@@ -2,8 +2,8 @@
 
 That way neither few requests nor one long context idle the card.
 
-A *query tile* is a run of one segment's tokens. A *key tile* is a run of `key_tile_length`
-positions, counted from position 0. Key tile j belongs to *KV split* j % KV_SPLITS, so the splits of
+A *query tile* is a run of one segment's tokens. A *key tile* is a run of positions of one length,
+counted from position 0. Key tile j belongs to *KV split* j % KV_SPLITS, so the splits of
 any context are about equally long, and where a key falls depends only on its position.
 
 A task takes a query tile through all its splits or, if that would take too long, through just one.
@@ -12,20 +12,16 @@ The plan decides only who computes a split, so it changes no bit of the result.
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from demask_shard.kernels.batch import AttentionWork, TokenBatch
+from demask_shard.kernels.cuda.attention_tiles import AttentionShape
 from demask_shard.kernels.cuda.placement import FIRST_PAGE, FIRST_TOKEN, GEOMETRY_WIDTH, LENGTH
 from demask_shard.kernels.cuda.tiles import device_info
 
-# This and `key_tile_length` fix the order of attention's sums. Changing either changes answers in
-# their last bits.
+# This fixes the order of attention's sums. Changing it changes answers in their last bits.
 KV_SPLITS = tl.constexpr(16)
 
-# A tile of queries or keys has TILE_ROWS rows for heads of up to USUAL_HEAD_DIM channels. Wider
-# heads get fewer, so that a tile takes as many registers and as much shared memory.
-TILE_ROWS = 64
-USUAL_HEAD_DIM = 128
-FEWEST_ROWS = 16  # Tensor cores take no smaller operand.
 MERGE_COST = 2  # Merging a query tile's splits takes about as long as this many key tiles.
 
 # A query tile's record holds its first token and how many it has, where its page table begins, and
@@ -38,29 +34,18 @@ SPLIT, PARTIAL, TASK_WIDTH = map(tl.constexpr, range(5, 8))
 FIRST_PARTIAL, PARTIALS, MERGE_WIDTH = map(tl.constexpr, range(2, 5))
 
 
-def key_tile_length(head_dim: int) -> int:
-    widening = max(1, int(triton.next_power_of_2(head_dim)) // USUAL_HEAD_DIM)
-    return max(FEWEST_ROWS, TILE_ROWS // widening)
-
-
-def query_tile_tokens(group_size: int, head_dim: int) -> int:
-    """The most tokens in a query tile, when `group_size` query heads share a key/value head.
-
-    Its rows are (token, query head) pairs, so the heads of a group share each load of keys.
-    """
-    return max(1, key_tile_length(head_dim) // int(triton.next_power_of_2(group_size)))
-
-
-def plan_attention(batch: TokenBatch, heads: int, kv_heads: int, head_dim: int) -> AttentionWork:
+def plan_attention(batch: TokenBatch, heads: int, cache: Tensor) -> AttentionWork:
     """Lists the step's tasks and merges.
 
-    A query tile takes one program per key/value head. So the card has room for `shares` of them
-    with two multiprocessors for each program. A query tile is split if it holds more than one such
-    share of the step's key tiles, which fewer than `shares` can. Records of zeros end both lists.
+    The card has room for `shares` query tiles, with two multiprocessors for each of their programs.
+    A query tile is split if it holds more than one such share of the step's key tiles, which fewer
+    than `shares` can. Records of zeros end both lists.
     """
     segments = batch.inputs.segments
-    tile_tokens = query_tile_tokens(heads // kv_heads, head_dim)
-    shares = max(1, device_info(segments.device).multiprocessors // (2 * kv_heads))
+    shape = AttentionShape.of(heads, cache)
+    tile_tokens = shape.tile_tokens
+    programs = shape.kv_heads * shape.programs_per_head
+    shares = max(1, device_info(segments.device).multiprocessors // (2 * programs))
     most_tiles = len(batch.slots) // tile_tokens + len(segments)
 
     tiles = segments.new_zeros(most_tiles, TILE_WIDTH.value)
@@ -76,7 +61,7 @@ def plan_attention(batch: TokenBatch, heads: int, kv_heads: int, head_dim: int) 
         most_tiles,
         SHARES=shares,
         MERGE_COST=MERGE_COST,
-        KEY_TILE=key_tile_length(head_dim),
+        KEY_TILE=shape.tile.keys,
         ROUND=256,
         num_warps=8,
     )

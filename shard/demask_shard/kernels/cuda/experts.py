@@ -10,14 +10,12 @@ from torch import Tensor
 
 from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
 from demask_shard.kernels.cuda.expert_tiles import FLOAT32_TILE, Product, choose_tile
-from demask_shard.kernels.cuda.packed import accumulate_group, load_quarters
 from demask_shard.kernels.cuda.pointwise import activate
-from demask_shard.kernels.cuda.products import widen_weights
 from demask_shard.kernels.cuda.rounding import round_rows
-from demask_shard.kernels.cuda.tiles import Tile, stages_that_fit
+from demask_shard.kernels.cuda.tile_product import fit_tile, multiply_tile
+from demask_shard.kernels.cuda.tiles import Tile
 from demask_shard.kernels.experts import ExpertOutputs, Routing
-from demask_shard.kernels.packing import group_size
-from demask_shard.kernels.weights import Weight, WeightFormat, multiplies_in_fp8
+from demask_shard.kernels.weights import Weight, multiplies_in_fp8
 
 
 def run_experts(
@@ -69,19 +67,6 @@ def _tile_for(x: Tensor, matrices: Weight, routing: Routing, gated: bool) -> Til
     return choose_tile(product, routing.mean_load, x.device)
 
 
-def fit_tile(tile: Tile, x: Tensor, matrices: Weight, gated: bool) -> Tile:
-    """Sets the tile's inputs to the size of a packed group, and limits its stages to what fits."""
-    inputs = matrices.shape[-1]
-    if matrices.format is WeightFormat.PACKED:
-        packed_group = group_size(inputs)
-        assert packed_group
-        tile = tile._replace(inputs=packed_group)
-    bytes_per_weight = matrices.values[0, 0].nbytes / inputs
-    weight_rows = 2 * tile.outputs if gated else tile.outputs
-    stage_bytes = int(weight_rows * bytes_per_weight + tile.tokens * x.itemsize) * tile.inputs
-    return tile._replace(stages=stages_that_fit(tile.stages, stage_bytes, x.device))
-
-
 @triton.jit(do_not_specialize=["tokens"])
 def _expert_product(
     x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, pairs: tl.tensor,
@@ -107,17 +92,17 @@ def _expert_product(
     # Experts' loads differ widely, and a tile's empty columns cost as much arithmetic as the full
     # ones.
     if TOKEN_TILE >= 64 and count <= TOKEN_TILE // 4:
-        _multiply_tile(
+        _multiply_pairs(
             work, x_scales, scales, INPUTS, OUTPUTS, CHOICES, GATED, GELU,
             TOKEN_TILE // 4, INPUT_TILE,
         )  # fmt: skip
     elif TOKEN_TILE >= 32 and count <= TOKEN_TILE // 2:
-        _multiply_tile(
+        _multiply_pairs(
             work, x_scales, scales, INPUTS, OUTPUTS, CHOICES, GATED, GELU,
             TOKEN_TILE // 2, INPUT_TILE,
         )  # fmt: skip
     else:
-        _multiply_tile(
+        _multiply_pairs(
             work, x_scales, scales, INPUTS, OUTPUTS, CHOICES, GATED, GELU, TOKEN_TILE, INPUT_TILE
         )
 
@@ -148,88 +133,24 @@ def _find_tile(
 
 
 @triton.jit
-def _multiply_tile(
+def _multiply_pairs(
     work: tl.tuple, x_scales: tl.tensor, scales: tl.tensor,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, CHOICES: tl.constexpr, GATED: tl.constexpr,
     GELU: tl.constexpr, TOKENS: tl.constexpr, INPUT_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     x, weights, pairs, count, weight_row, output, row = work
     place = tl.arange(0, TOKENS)
-    real = (place < count)[None, :]
-    pair = tl.load(pairs + place, place < count, 0).to(tl.int64)[None, :]
+    real = place < count
+    pair = tl.load(pairs + place, real, 0).to(tl.int64)
     x_row = pair // CHOICES if GATED else pair
-
-    # Weights are the left operand: tensor cores want 64 rows there but take few columns, and tokens
-    # are few.
-    operands = (weights, weight_row[:, None], x + x_row * INPUTS, real)
-    if weights.dtype.element_ty == tl.int16:
-        product, up = _sum_packed(operands, INPUTS, OUTPUTS, GATED, INPUT_TILE)
-    else:
-        product, up = _sum_plain(operands, INPUTS, OUTPUTS, GATED, INPUT_TILE)
-    if scales is not None:
-        product *= tl.load(scales + weight_row)[:, None]
-        if GATED:
-            up *= tl.load(scales + weight_row + OUTPUTS)[:, None]
-    if x_scales is not None:
-        x_scale = tl.load(x_scales + x_row)
-        product *= x_scale
-        up *= x_scale
+    product, up = multiply_tile(
+        weights, scales, weight_row, x, x_scales, x_row, real, INPUTS,
+        INPUTS, OUTPUTS, GATED, INPUT_TILE,
+    )  # fmt: skip
     if GATED:
         product = activate(product, GELU) * up
     # The next kernel reads this, so the weights that stream through the L2 cache should not push it
     # out.
-    at = output + pair * OUTPUTS + row[:, None]
-    wanted = real & (row[:, None] < OUTPUTS)
+    at = output + pair[None, :] * OUTPUTS + row[:, None]
+    wanted = real[None, :] & (row[:, None] < OUTPUTS)
     tl.store(at, product, wanted, eviction_policy="evict_last")
-
-
-@triton.jit
-def _sum_plain(
-    operands: tl.tuple, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
-    INPUT_TILE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The [outputs, tokens] products with the given rows, and if it is gated with their up rows."""
-    weights, weight_row, x_rows, real = operands
-    channel = tl.arange(0, INPUT_TILE)
-    x_at = x_rows + channel[:, None]
-    weight_at = weights + weight_row * INPUTS + channel[None, :]
-    product = tl.zeros([weight_row.shape[0], real.shape[1]], tl.float32)
-    up = tl.zeros_like(product)
-    for start in range(0, INPUTS, INPUT_TILE):
-        inside = channel < (INPUT_TILE if INPUTS % INPUT_TILE == 0 else INPUTS - start)
-        activations = tl.load(x_at + start, inside[:, None] & real, 0.0)
-        product = _accumulate(weight_at + start, inside[None, :], activations, product)
-        if GATED:
-            up = _accumulate(weight_at + OUTPUTS * INPUTS + start, inside[None, :], activations, up)
-    return product, up
-
-
-@triton.jit
-def _sum_packed(
-    operands: tl.tuple, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """As `_sum_plain`, for packed weights."""
-    words, weight_row, x_rows, real = operands
-    row_words: tl.constexpr = INPUTS // 4 * 3
-    group_words: tl.constexpr = GROUP // 4 * 3
-    channel = tl.arange(0, GROUP // 4)
-    x_at = x_rows + channel[:, None]
-    word_at = words + weight_row * row_words + channel[None, :]
-    product = tl.zeros([weight_row.shape[0], real.shape[1]], tl.float32)
-    up = tl.zeros_like(product)
-    for group in range(INPUTS // GROUP):
-        activations = load_quarters(x_at + group * GROUP, real)
-        group_at = word_at + group * group_words
-        product = accumulate_group(group_at, activations, product)
-        if GATED:
-            up = accumulate_group(group_at + OUTPUTS * row_words, activations, up)
-    return product, up
-
-
-@triton.jit
-def _accumulate(
-    weight_at: tl.tensor, inside: tl.tensor, x: tl.tensor, total: tl.tensor
-) -> tl.tensor:
-    weight = widen_weights(tl.load(weight_at, inside, 0.0), x.dtype)
-    return tl.dot(weight, x, total, input_precision="ieee")

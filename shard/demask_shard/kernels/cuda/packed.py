@@ -1,4 +1,4 @@
-"""Products with packed weights, which are unpacked in registers. `packing` defines the terms."""
+"""Unpacks weights in registers. `packing` defines the terms."""
 
 import triton
 import triton.language as tl
@@ -7,6 +7,8 @@ from demask_shard.kernels import packing
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 GAIN = tl.constexpr(packing.GAIN)
+RUN = tl.constexpr(packing.RUN)
+group_size = triton.constexpr_function(packing.group_size)
 
 # Each piece of PTX takes two words in a register. It ends by multiplying both weights by GAIN,
 # which is 0x7E80 in bfloat16. Adding minus zero changes nothing, and `mul` would need Hopper.
@@ -35,32 +37,21 @@ FOURTH_WEIGHTS = tl.constexpr("""{
 
 
 @triton.jit
-def load_quarters(x_at: tl.tensor, real: tl.tensor) -> tl.tuple:
-    """One group of activations. `x_at` points at the first quarter, [size / 4, tokens]."""
-    quarter: tl.constexpr = x_at.shape[0]
-    return (
-        tl.load(x_at, real, 0.0),
-        tl.load(x_at + quarter, real, 0.0),
-        tl.load(x_at + 2 * quarter, real, 0.0),
-        tl.load(x_at + 3 * quarter, real, 0.0),
-    )
-
-
-@triton.jit
-def accumulate_group(word_at: tl.tensor, x: tl.tuple, total: tl.tensor) -> tl.tensor:
-    """Adds one group's terms, in the order of the inputs, as a product of plain weights does."""
-    quarter: tl.constexpr = word_at.shape[1]
+def load_packed(
+    rows: tl.tensor, start: tl.tensor, INPUTS: tl.constexpr, INPUT_TILE: tl.constexpr
+) -> tl.tensor:
+    """Unpacks [rows, INPUT_TILE] weights from input `start` on. The tile must divide a group."""
+    group: tl.constexpr = group_size(INPUTS)
+    first_word = start // group * (group // 4 * 3) + start % group // 4
+    word_at = rows + tl.multiple_of(first_word, RUN) + tl.arange(0, INPUT_TILE // 4)[None, :]
     first = tl.load(word_at)
-    second = tl.load(word_at + quarter)
-    third = tl.load(word_at + 2 * quarter)
-    first_weights = _own_weights(first)
-    second_weights = _own_weights(second)
-    third_weights = _own_weights(third)
-    fourth_weights = _fourth_weights(first, second, third)
-    total = tl.dot(first_weights, x[0], total)
-    total = tl.dot(second_weights, x[1], total)
-    total = tl.dot(third_weights, x[2], total)
-    return tl.dot(fourth_weights, x[3], total)
+    second = tl.load(word_at + group // 4)
+    third = tl.load(word_at + group // 2)
+    even = tl.join(_own_weights(first), _own_weights(third))
+    odd = tl.join(_own_weights(second), _fourth_weights(first, second, third))
+    # These steps only rename registers. The axes are rows, runs, places in a run, and quarters.
+    quarters = tl.join(even, odd).reshape(rows.shape[0], INPUT_TILE // (4 * RUN), RUN, 4)
+    return quarters.permute(0, 1, 3, 2).reshape(rows.shape[0], INPUT_TILE)
 
 
 @triton.jit

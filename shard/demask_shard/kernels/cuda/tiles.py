@@ -43,9 +43,12 @@ def device_info(device: torch.device) -> DeviceInfo:
     )
 
 
-def stages_that_fit(stages: int, stage_bytes: int, device: torch.device) -> int:
+def stages_that_fit(
+    stages: int, stage_bytes: int, device: torch.device, other_bytes: int = 0
+) -> int:
     """How deep a pipeline the card's shared memory allows, up to `stages`."""
-    return max(1, min(stages, device_info(device).shared_bytes // stage_bytes))
+    room = device_info(device).shared_bytes - other_bytes
+    return max(1, min(stages, room // stage_bytes))
 
 
 def microseconds(launch: Callable[[], object], budget_ms: float = 1) -> float:

@@ -49,7 +49,7 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([u * cos - v * sin, v * cos + u * sin, rest], dim=-1).to(heads.dtype)
 
 
-def plan_attention(batch: TokenBatch, heads: int, kv_heads: int, head_dim: int) -> AttentionWork:
+def plan_attention(batch: TokenBatch, heads: int, cache: Tensor) -> AttentionWork:
     """Here a task is a query tile's first token, its end and the start of its page table."""
     tasks = []
     for row in batch.inputs.segments.tolist():

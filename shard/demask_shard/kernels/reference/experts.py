@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from demask_shard.kernels.experts import ExpertOutputs, Routing, RoutingRule
-from demask_shard.kernels.reference.pointwise import gate
-from demask_shard.kernels.reference.products import linear
-from demask_shard.kernels.weights import Weight, multiplies_in_fp8, quantize
+from demask_shard.kernels.reference.products import gated_linear, linear
+from demask_shard.kernels.weights import Weight
 from demask_shard.step.pages import NO_SLOT
 
 ELSEWHERE = -1  # stands for an expert that this rank does not compute
@@ -85,13 +84,6 @@ def run_experts(
     for expert, count in enumerate(routing.counts.tolist()):
         if count:
             pairs = routing.pairs[expert, :count]
-            hidden = gate(_multiply(x[pairs // choices], gate_up.select(expert)), activation)
-            results[pairs] = _multiply(hidden, down.select(expert))
+            hidden = gated_linear(x[pairs // choices], gate_up.select(expert), activation)
+            results[pairs] = linear(hidden, down.select(expert))
     return ExpertOutputs(results.unflatten(0, (tokens, choices)), routing.weights)
-
-
-def _multiply(x: Tensor, weight: Weight) -> Tensor:
-    if not multiplies_in_fp8(x, weight):
-        return linear(x, weight)
-    rounded = Weight(*quantize(x)).read(torch.float32)
-    return linear(rounded, weight).to(x.dtype)

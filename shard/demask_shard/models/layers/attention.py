@@ -40,14 +40,17 @@ class Attention:
         self._score_scale = spec.score_scale or spec.head_dim**-0.5
         self._kernels = backend.kernels
         self._split = backend.split
+        self._dtype = backend.dtype
         self._kv_heads = backend.split.kv_heads(spec.kv_heads)
         self._heads = backend.split.heads(spec.heads)
 
         query_width = len(self._heads) * spec.head_dim
         kv_width = len(self._kv_heads) * spec.head_dim
         qkv_width = query_width + 2 * kv_width
-        self.qkv = Linear(backend.empty_weight(qkv_width, hidden_size), backend.kernels)
-        self.output = Linear(backend.empty_weight(hidden_size, query_width), backend.kernels)
+        qkv = backend.empty_weight(qkv_width, hidden_size, format=backend.dense_format)
+        output = backend.empty_weight(hidden_size, query_width, format=backend.dense_format)
+        self.qkv = Linear(qkv, backend.kernels)
+        self.output = Linear(output, backend.kernels)
         if spec.qkv_bias:
             self.qkv.bias = backend.empty(qkv_width)
         # The weights of the norms of queries and keys, and ones for any norm of values.
@@ -63,9 +66,7 @@ class Attention:
         if self._split.attention_groups > 1:
             lane = own_lane(self._split, len(batch.slots))
             batch = within_lane(batch, lane, own_slots=kv.shape[1])
-        work = self._kernels.plan_attention(
-            batch, len(self._heads), len(self._kv_heads), self.spec.head_dim
-        )
+        work = self._kernels.plan_attention(batch, len(self._heads), kv)
         return AttentionPlan(batch, work)
 
     def __call__(self, x: Tensor, kv: Tensor, plan: AttentionPlan) -> Tensor:
@@ -106,6 +107,9 @@ class Attention:
     def adapt_output(self, addition: LowRank) -> None:
         """Gives the output projection an adapter, of which this rank keeps its heads' inputs."""
         own_down = addition.down[:, as_slice(self._heads, self.spec.head_dim)]
-        like = self.output.weight.values
-        down, up = (Weight(matrix.to(like).contiguous()) for matrix in (own_down, addition.up))
+        device = self.output.weight.values.device
+        down, up = (
+            Weight(matrix.to(device, self._dtype).contiguous())
+            for matrix in (own_down, addition.up)
+        )
         self.output.adapter = Adapter(down, up)

@@ -19,6 +19,8 @@ class Backend:
     split: Split = field(default_factory=Split)
     group: Group = field(default_factory=Group)
     expert_format: WeightFormat = WeightFormat.PLAIN
+    dense_format: WeightFormat = WeightFormat.PLAIN  # of attention and of dense feed-forwards
+    packs_weights: bool = False  # whether 16-bit weights are packed where that helps
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

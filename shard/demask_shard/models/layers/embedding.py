@@ -4,6 +4,7 @@ from torch import Tensor
 from demask_shard.kernels.weights import Weight
 from demask_shard.models.config import ModelConfig
 from demask_shard.models.layers.backend import Backend
+from demask_shard.models.layers.linear import Matrix
 from demask_shard.models.loading.layout import Layout
 from demask_shard.models.loading.weights import WeightCopy
 from demask_shard.parallel.split import as_slice
@@ -20,7 +21,7 @@ class TokenTables:
         self.token_ids = backend.split.share(config.vocab_size, "vocabulary size")
         shape = (len(self.token_ids), config.hidden_size)
         self.embedding = backend.empty(*shape)
-        self.head = Weight(self.embedding) if config.tied_head else backend.empty_weight(*shape)
+        self.head = Matrix(Weight(self.embedding if config.tied_head else backend.empty(*shape)))
         self.mask_embedding = backend.empty(config.hidden_size).zero_()  # Every rank has a copy.
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -35,8 +36,8 @@ class TokenTables:
     def weight_copies(self, layout: Layout) -> list[WeightCopy]:
         own = as_slice(self.token_ids)
         copies = [WeightCopy(Weight(self.embedding), layout.embedding[own])]
-        if self.head.values is not self.embedding:
-            copies.append(WeightCopy(self.head, layout.head[own]))
+        if self.head.weight.values is not self.embedding:
+            copies.append(WeightCopy(self.head.weight, layout.head[own]))
         if self.mask_id != NO_MASK:
             copies.append(WeightCopy(Weight(self.mask_embedding), layout.embedding[self.mask_id]))
         return copies

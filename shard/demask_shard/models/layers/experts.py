@@ -121,11 +121,11 @@ def _spread_shared_experts(
 ) -> FeedForward | None:
     """Under expert parallelism, the shared experts become a dense layer that all ranks split.
 
-    Every token takes them, so the one group that held them would be the slowest. Dense products
-    have no FP8 form, so FP8 experts stay with that group.
+    Every token takes them, so the one group that held them would be the slowest.
     """
     split, width = backend.split, spec.num_shared * spec.expert_size
-    can_spread = width % split.ranks == 0 and backend.expert_format is not WeightFormat.FP8_ROWS
-    if not (width and split.expert_groups > 1 and can_spread):
+    if not (width and split.expert_groups > 1 and width % split.ranks == 0):
         return None
-    return FeedForward(FeedForwardSpec(width, spec.activation), hidden_size, backend)
+    is_fp8 = backend.expert_format is WeightFormat.FP8_ROWS
+    format = WeightFormat.FP8_ROWS if is_fp8 else WeightFormat.PLAIN
+    return FeedForward(FeedForwardSpec(width, spec.activation), hidden_size, backend, format)

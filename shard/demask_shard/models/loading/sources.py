@@ -4,7 +4,7 @@ import logging
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -15,7 +15,8 @@ from demask_shard.models.loading.adapter import LoraAdapter
 from demask_shard.models.loading.checkpoint import INDEX, MERGE_ADVICE, Checkpoint
 from demask_shard.models.loading.chunks import Chunk, chunks_of
 from demask_shard.models.loading.files import E4M3, FLOATS, SavedTensor, WeightsFile
-from demask_shard.models.loading.layout import Layout, MoeLayout, Stored
+from demask_shard.models.loading.layout import Layout, Stored
+from demask_shard.models.loading.parts import Part, matrices_of, parts_of
 from demask_shard.models.loading.quantization import MODELOPT_FILE, Fp8Scheme
 from demask_shard.models.loading.read_ahead import read_chunks
 from demask_shard.models.loading.scales import ACTIVATION_SCALE, SCALE_SUFFIXES, Scales, find_scales
@@ -68,13 +69,17 @@ class SafetensorsSource:
             chunks += chunks_of(weight, saved, f"weight {number}", self._scales.get(weight.name))
         return chunks
 
-    def expert_without_row_scales(self) -> str | None:
-        """Names an experts' tensor that `WeightFormat.FP8_ROWS` cannot hold exactly, if any."""
-        for weight in _expert_weights(self.layout):
+    def without_row_scales(self, part: Part) -> str | None:
+        """Names a tensor of that part that `WeightFormat.FP8_ROWS` cannot hold exactly, if any."""
+        for weight in matrices_of(part, self.layout):
             scales = self._scales.get(weight.name)
             if scales is None or scales.tile_columns is not None:
                 return weight.name
         return None
+
+    def parts_with_row_scales(self) -> frozenset[Part]:
+        parts = parts_of(self.layout)
+        return frozenset(part for part in parts if self.without_row_scales(part) is None)
 
     def _check_tensors(self, is_fp8: bool) -> None:
         """Checks types and shapes. A missing tensor is left to `check_names`."""
@@ -159,17 +164,6 @@ def tensors_of(
     """The checkpoint's tensors, with any adapter merged in for a model of that dtype."""
     saved = _saved_tensors(checkpoint)
     return adapter.merged_into(_without_wrappers(saved), checkpoint, dtype) if adapter else saved
-
-
-def _expert_weights(layout: Layout) -> Iterator[Stored]:
-    """The matrices of all experts, shared ones included."""
-    for layer in layout.layers:
-        moe = layer.gemma.experts if layer.gemma else layer.mlp
-        if isinstance(moe, MoeLayout):
-            for expert in moe.experts:
-                yield from expert
-            if moe.shared:
-                yield from moe.shared
 
 
 def _without_wrappers(saved: dict[str, SavedTensor]) -> dict[str, SavedTensor]:

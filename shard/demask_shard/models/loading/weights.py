@@ -103,6 +103,4 @@ def _cut_at_chunks(
 
 
 def bytes_held(copies: Sequence[WeightCopy]) -> int:
-    return sum(
-        tensor.nbytes for copy in copies for tensor in copy.destination if tensor is not None
-    )
+    return sum(copy.destination.nbytes for copy in copies)

@@ -1,0 +1,70 @@
+"""The sizes in which attention works. They depend on the model and the card, never on the step."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from demask_shard.kernels.cuda.tiles import H100, device_info
+
+FEWEST_CHANNELS = 16  # Tensor cores take no smaller operand.
+# A program sums at most this many of the values' channels, or its two sums would not fit in its
+# registers. A wider head takes several programs, which each compute the same scores.
+MOST_VALUE_CHANNELS = 128
+
+
+class AttentionTile(NamedTuple):
+    # A query tile's rows are (token, query head) pairs, so a group of heads shares its loads.
+    rows: int
+    keys: int  # This fixes the order of the sums: changing it changes answers in their last bits.
+    warps: int
+    stages: int
+
+
+USUAL_TILE = AttentionTile(rows=64, keys=64, warps=4, stages=3)
+# These are for heads of more than 256 channels, whose queries fill much of the shared memory.
+WIDE_TILE = AttentionTile(rows=128, keys=32, warps=8, stages=2)
+SMALL_CARDS_WIDE_TILE = AttentionTile(rows=32, keys=32, warps=4, stages=2)
+
+
+class AttentionShape(NamedTuple):
+    """A layer's heads on this rank, with the sizes that kernels derive from them."""
+
+    kv_heads: int
+    group: int  # the query heads that share a key/value head
+    padded_group: int
+    padded_dim: int
+    tile: AttentionTile
+
+    @classmethod
+    def of(cls, heads: int, cache: Tensor) -> "AttentionShape":
+        _, _, kv_heads, head_dim = cache.shape
+        group = heads // kv_heads
+        padded_dim = max(FEWEST_CHANNELS, triton.next_power_of_2(head_dim))
+        tile = _choose_tile(padded_dim, cache)
+        return cls(kv_heads, group, triton.next_power_of_2(group), padded_dim, tile)
+
+    @property
+    def tile_tokens(self) -> int:
+        """The most tokens in a query tile."""
+        return max(1, self.tile.rows // self.padded_group)
+
+    @property
+    def value_channels(self) -> int:
+        return min(self.padded_dim, MOST_VALUE_CHANNELS)
+
+    @property
+    def programs_per_head(self) -> int:
+        return self.padded_dim // self.value_channels
+
+
+def _choose_tile(padded_dim: int, cache: Tensor) -> AttentionTile:
+    if cache.dtype == torch.float32:
+        # Without tensor cores, a tile's operands must fit in registers.
+        length = max(FEWEST_CHANNELS, min(64, 8192 // padded_dim))
+        return AttentionTile(rows=length, keys=length, warps=8, stages=1)
+    if padded_dim <= 256:
+        return USUAL_TILE
+    is_like_hopper = device_info(cache.device).shared_bytes >= H100.shared_bytes
+    return WIDE_TILE if is_like_hopper else SMALL_CARDS_WIDE_TILE

@@ -1,0 +1,72 @@
+"""Changes to stored logits. They are too many for any cache, so each change takes one pass."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from demask_shard.step import controls
+
+RULED_OUT = tl.constexpr(controls.RULED_OUT)
+VOCAB_TILE = 2048
+
+
+def cap_logits(logits: Tensor, cap: float) -> None:
+    _cap_logits[_grid(logits)](logits, cap, IDS=logits.shape[1], TILE=VOCAB_TILE)
+
+
+def temper_logits(logits: Tensor, peaks: Tensor, temperatures: Tensor) -> None:
+    _temper_logits[_grid(logits)](
+        logits, peaks.contiguous(), temperatures, IDS=logits.shape[1], TILE=VOCAB_TILE
+    )
+
+
+def probabilities(logits: Tensor, log_norms: Tensor, dtype: torch.dtype) -> Tensor:
+    results = torch.empty_like(logits, dtype=dtype)
+    _exp_logits[_grid(logits)](
+        logits, log_norms.contiguous(), results, IDS=logits.shape[1], TILE=VOCAB_TILE
+    )
+    return results
+
+
+def _grid(logits: Tensor) -> tuple[int, int]:
+    rows, ids = logits.shape
+    return triton.cdiv(ids, VOCAB_TILE), rows
+
+
+@triton.jit
+def _cap_logits(logits: tl.tensor, cap: float, IDS: tl.constexpr, TILE: tl.constexpr) -> None:
+    at, inside = _locate_tile(IDS, TILE)
+    # This is tanh, which Triton's interpreter lacks.
+    tanh = 2 * tl.sigmoid(2 * tl.load(logits + at, inside, 0.0) / cap) - 1
+    tl.store(logits + at, cap * tanh, inside)
+
+
+# A row's values are views that begin anywhere, and no alignment of theirs may cause a compilation.
+@triton.jit(do_not_specialize=["peaks", "temperatures"])
+def _temper_logits(
+    logits: tl.tensor, peaks: tl.tensor, temperatures: tl.tensor,
+    IDS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    at, inside = _locate_tile(IDS, TILE)
+    row = tl.program_id(1)
+    shifted = tl.load(logits + at, inside, 0.0) - tl.load(peaks + row)
+    tempered = shifted / tl.load(temperatures + row)
+    tl.store(logits + at, tl.where(tempered < RULED_OUT, RULED_OUT, tempered), inside)
+
+
+@triton.jit(do_not_specialize=["log_norms"])
+def _exp_logits(
+    logits: tl.tensor, log_norms: tl.tensor, results: tl.tensor,
+    IDS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    at, inside = _locate_tile(IDS, TILE)
+    logprobs = tl.load(logits + at, inside, 0.0) - tl.load(log_norms + tl.program_id(1))
+    tl.store(results + at, tl.exp(logprobs), inside)
+
+
+@triton.jit
+def _locate_tile(IDS: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The offsets of this program's logits, and which of them lie inside its row."""
+    column = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    return tl.program_id(1).to(tl.int64) * IDS + column, column < IDS

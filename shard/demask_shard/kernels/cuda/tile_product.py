@@ -1,0 +1,77 @@
+"""The inner loop of the dense and the expert products, for weights of every format.
+
+Weights are the left operand: tensor cores want 64 rows there but take few columns, and tokens are
+often few. Terms are added in the order of the inputs, whatever the tile and the format.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from demask_shard.kernels.cuda.packed import load_packed
+from demask_shard.kernels.cuda.tiles import Tile, stages_that_fit
+from demask_shard.kernels.packing import GROUP_SIZES, group_size
+from demask_shard.kernels.weights import Weight, WeightFormat
+
+
+def fit_tile(tile: Tile, x: Tensor, weight: Weight, gated: bool) -> Tile:
+    """Keeps a tile's inputs within a packed group, and its stages within the shared memory."""
+    inputs = weight.shape[-1]
+    if weight.format is WeightFormat.PACKED:
+        packed_group = group_size(inputs)
+        assert packed_group
+        tile = tile._replace(inputs=min(max(tile.inputs, GROUP_SIZES[-1]), packed_group))
+    bytes_per_weight = weight.values.shape[-1] * weight.values.itemsize / inputs
+    weight_rows = 2 * tile.outputs if gated else tile.outputs
+    stage_bytes = int(weight_rows * bytes_per_weight + tile.tokens * x.itemsize) * tile.inputs
+    return tile._replace(stages=stages_that_fit(tile.stages, stage_bytes, x.device))
+
+
+@triton.jit
+def multiply_tile(
+    weights: tl.tensor, scales: tl.tensor, weight_row: tl.tensor,
+    x: tl.tensor, x_scales: tl.tensor, x_row: tl.tensor, real: tl.tensor, x_stride: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, INPUT_TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The float32 [outputs, tokens] products of some rows of the weights with the real rows of x.
+
+    If it is gated, the second result has the products with the rows that lie OUTPUTS further on.
+    """
+    is_packed: tl.constexpr = weights.dtype.element_ty == tl.int16
+    row_length: tl.constexpr = INPUTS // 4 * 3 if is_packed else INPUTS
+    rows = weights + weight_row[:, None] * row_length
+    channel = tl.arange(0, INPUT_TILE)
+    x_at = x + x_row[None, :] * x_stride + channel[:, None]
+    product = tl.zeros([weight_row.shape[0], x_row.shape[0]], tl.float32)
+    up = tl.zeros_like(product)
+    for start in range(0, INPUTS, INPUT_TILE):
+        inside = channel < (INPUT_TILE if INPUTS % INPUT_TILE == 0 else INPUTS - start)
+        activations = tl.load(x_at + start, inside[:, None] & real[None, :], 0.0)
+        product = _accumulate(rows, start, inside, activations, product, INPUTS)
+        if GATED:
+            up = _accumulate(rows + OUTPUTS * row_length, start, inside, activations, up, INPUTS)
+
+    if scales is not None:
+        product *= tl.load(scales + weight_row)[:, None]
+        if GATED:
+            up *= tl.load(scales + weight_row + OUTPUTS)[:, None]
+    if x_scales is not None:
+        x_scale = tl.load(x_scales + x_row, real, 0.0)[None, :]
+        product *= x_scale
+        up *= x_scale
+    return product, up
+
+
+@triton.jit
+def _accumulate(
+    rows: tl.tensor, start: tl.tensor, inside: tl.tensor, x: tl.tensor, total: tl.tensor,
+    INPUTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    input_tile: tl.constexpr = x.shape[0]
+    if rows.dtype.element_ty == tl.int16:
+        weights = load_packed(rows, start, INPUTS, input_tile)
+    else:
+        weights = tl.load(rows + start + tl.arange(0, input_tile)[None, :], inside[None, :], 0.0)
+    if weights.dtype != x.dtype:  # FP8 weights meet float32 activations.
+        weights = weights.to(tl.float16).to(x.dtype)
+    return tl.dot(weights, x, total, input_precision="ieee")
