@@ -105,7 +105,7 @@ def batch_of(spans, **visibility):
 @pytest.mark.parametrize(
     "spans",
     [
-        pytest.param([(1120, 9), *[(3, 1)] * 70], marks=pytest.mark.slow),
+        pytest.param([(2144, 9), *[(3, 1)] * 70], marks=pytest.mark.slow),
         pytest.param([(30_000, 32), *[(300, 32)] * 8], marks=gpu),
         pytest.param([(0, 8000), (20_000, 32)], marks=gpu),
     ],
@@ -121,9 +121,9 @@ def test_attend_on_contexts_of_very_different_lengths(dtype, spans):
 @pytest.mark.parametrize(
     ("start", "visibility"),
     [
-        (1134, {"block_length": 7}),
-        (1000, {"lookback": 300}),
-        (1330, {"lookback": 1200}),
+        (2163, {"block_length": 7}),
+        (2024, {"lookback": 300}),
+        (2354, {"lookback": 2224}),
         *(pytest.param(start, {"block_length": 7}, marks=gpu) for start in (28, 168, 511, 30_002)),
     ],
 )

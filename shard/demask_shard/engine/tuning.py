@@ -17,7 +17,7 @@ from demask_shard.kernels.cuda.experts import grouped_product
 from demask_shard.kernels.cuda.tile_product import fit_tile
 from demask_shard.kernels.cuda.tiles import Tile, microseconds
 from demask_shard.kernels.experts import Routing
-from demask_shard.kernels.weights import FP8, Weight, multiplies_in_fp8
+from demask_shard.kernels.weights import FP8, Weight, WeightFormat, multiplies_in_fp8
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.layers.experts import Experts
 from demask_shard.models.loading.checkpoint import Checkpoint
@@ -113,8 +113,11 @@ def _compiled_candidates(trial: Trial) -> list[Tile]:
 
 def _candidates(trial: Trial) -> Iterator[Tile]:
     x = trial.x.to(FP8) if multiplies_in_fp8(trial.x, trial.matrices) else trial.x
+    # Packed words fill whole cache lines only in the longest rounds.
+    is_packed = trial.matrices.format is WeightFormat.PACKED
+    round_sizes = (128, 256, 512) if is_packed else (128, 256)  # bytes of a row of x
     for tokens, (outputs, warps), round_bytes, stages in itertools.product(
-        (16, 32, 64, 128), ((64, 4), (128, 4), (128, 8)), (128, 256), (2, 3)
+        (16, 32, 64, 128), ((64, 4), (128, 4), (128, 8)), round_sizes, (2, 3)
     ):
         sums = tokens * outputs * (2 if trial.gated else 1)
         if sums <= MOST_SUMS_PER_THREAD * 32 * warps:

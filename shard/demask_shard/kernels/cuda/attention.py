@@ -37,6 +37,7 @@ from demask_shard.kernels.cuda.placement import PAGE_SIZE
 from demask_shard.kernels.cuda.tiles import stages_that_fit
 
 MERGED_ROWS = 4  # per program
+SPLITS_PER_ROUND = tl.constexpr(16)  # of merging. Short contexts have no more.
 NO_PEAK = tl.constexpr(-1e30)  # A row may see nothing in a split, and -inf minus -inf would be NaN.
 
 
@@ -124,6 +125,14 @@ def _attend(
         all_peak, all_total, all_summed = _no_keys(ROWS, VALUE_CHANNELS)
         split_ended = False
         for _ in range(rounds):
+            ends_split = key_tile + KV_SPLITS >= end_tile
+            split += ends_split.to(tl.int32)
+            next_tile = tl.where(
+                ends_split, _first_key_tile(split, begin, end, KEY_TILE), key_tile + KV_SPLITS
+            )
+            # Page numbers are loaded a round ahead, so that the loads of keys need not wait.
+            next_pages = _pages_of(table, next_tile, begin, end, KEY_TILE)
+
             position = key_tile * KEY_TILE + tl.arange(0, KEY_TILE)
             at = _locate_keys(tile_pages, position, KV_HEADS * HEAD_DIM) + kv_head * HEAD_DIM
             key = tl.load(keys + at + channel, in_head, 0.0)
@@ -151,13 +160,7 @@ def _attend(
             )
             peak = new_peak
 
-            split_ended = key_tile + KV_SPLITS >= end_tile
-            split += split_ended.to(tl.int32)
-            key_tile = tl.where(
-                split_ended, _first_key_tile(split, begin, end, KEY_TILE), key_tile + KV_SPLITS
-            )
-            # They are loaded a round ahead, so that the loads of keys need not wait for them.
-            tile_pages = _pages_of(table, key_tile, begin, end, KEY_TILE)
+            split_ended, key_tile, tile_pages = ends_split, next_tile, next_pages
 
         if partial < 0:
             all_peak, all_total, all_summed = _merge(
@@ -194,23 +197,23 @@ def _merge_splits(
 
     channel = tl.arange(0, PADDED_DIM)[None, :]
     splits_of_row = tl.where(real, splits, 0)
-    # All loads come first, so that they wait for memory together.
-    loaded: tl.tuple = ()
-    for split in tl.static_range(KV_SPLITS):
-        partial_row = ((first_partial + split) * KV_HEADS + kv_head) * ROWS + row
-        used = split < splits_of_row
-        summed_at = partial_sums + partial_row[:, None] * PADDED_DIM + channel
-        summed = tl.load(summed_at, used[:, None], 0.0)
-        peak = tl.load(partial_norms + 2 * partial_row, used, NO_PEAK)
-        total = tl.load(partial_norms + 2 * partial_row + 1, used, 0.0)
-        loaded = loaded + ((peak, total, summed),)  # noqa: RUF005
-
     all_peak, all_total, all_summed = _no_keys(MERGED_ROWS, PADDED_DIM)
-    for split in tl.static_range(KV_SPLITS):
-        peak, total, summed = loaded[split]
-        all_peak, all_total, all_summed = _merge(
-            all_peak, all_total, all_summed, peak, total, summed
-        )
+    for first in range(0, splits, SPLITS_PER_ROUND):
+        # A round's loads all come first, so that they wait for memory together.
+        loaded: tl.tuple = ()
+        for offset in tl.static_range(SPLITS_PER_ROUND):
+            partial_row = ((first_partial + first + offset) * KV_HEADS + kv_head) * ROWS + row
+            used = first + offset < splits_of_row
+            summed_at = partial_sums + partial_row[:, None] * PADDED_DIM + channel
+            summed = tl.load(summed_at, used[:, None], 0.0)
+            peak = tl.load(partial_norms + 2 * partial_row, used, NO_PEAK)
+            total = tl.load(partial_norms + 2 * partial_row + 1, used, 0.0)
+            loaded = loaded + ((peak, total, summed),)  # noqa: RUF005
+        for offset in tl.static_range(SPLITS_PER_ROUND):
+            peak, total, summed = loaded[offset]
+            all_peak, all_total, all_summed = _merge(
+                all_peak, all_total, all_summed, peak, total, summed
+            )
     attended = _normalize(all_total, all_summed)
     output_at = output + head[:, None] * HEAD_DIM + channel
     tl.store(output_at, attended, real[:, None] & (channel < HEAD_DIM))
@@ -245,8 +248,8 @@ def _first_key_tile(
 ) -> tl.tensor:
     """Where the nth of the splits that have keys in [begin, end) starts.
 
-    The splits are counted in the order of their numbers. Key tiles 14 to 17 open splits 14, 15, 0
-    and 1, so for that range the answers are 16, 17, 14 and 15.
+    The splits are counted in the order of their numbers. Key tiles 30 to 33 open splits 30, 31, 0
+    and 1, so for that range the answers are 32, 33, 30 and 31.
     """
     first = begin // KEY_TILE
     splits = tl.minimum(count_key_tiles(begin, end, KEY_TILE), KV_SPLITS)

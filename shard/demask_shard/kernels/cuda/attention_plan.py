@@ -20,7 +20,7 @@ from demask_shard.kernels.cuda.placement import FIRST_PAGE, FIRST_TOKEN, GEOMETR
 from demask_shard.kernels.cuda.tiles import device_info
 
 # This fixes the order of attention's sums. Changing it changes answers in their last bits.
-KV_SPLITS = tl.constexpr(16)
+KV_SPLITS = tl.constexpr(32)
 
 MERGE_COST = 2  # Merging a query tile's splits takes about as long as this many key tiles.
 

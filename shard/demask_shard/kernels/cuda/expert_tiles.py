@@ -42,11 +42,13 @@ DEFAULT_TABLES: dict[tuple[WeightFormat, bool], Table] = {
     ],
     (WeightFormat.PACKED, True): [
         (2, Tile(16, 64, 256, 4, 2)),
-        (math.inf, Tile(64, 64, 256, 4, 2)),
+        (72, Tile(64, 64, 256, 4, 2)),
+        (math.inf, Tile(128, 128, 128, 8, 3)),
     ],
     (WeightFormat.PACKED, False): [
-        (11, Tile(32, 64, 256, 4, 2)),
-        (math.inf, Tile(64, 128, 256, 4, 2)),
+        (11, Tile(32, 128, 256, 4, 2)),
+        (45, Tile(64, 128, 128, 4, 3)),
+        (math.inf, Tile(128, 128, 64, 4, 3)),
     ],
     (WeightFormat.FP8_ROWS, True): [
         (11, Tile(16, 64, 256, 4, 3)),

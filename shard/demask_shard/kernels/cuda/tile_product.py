@@ -16,15 +16,21 @@ from demask_shard.kernels.weights import Weight, WeightFormat
 
 def fit_tile(tile: Tile, x: Tensor, weight: Weight, gated: bool) -> Tile:
     """Keeps a tile's inputs within a packed group, and its stages within the shared memory."""
-    inputs = weight.shape[-1]
-    if weight.format is WeightFormat.PACKED:
-        packed_group = group_size(inputs)
-        assert packed_group
-        tile = tile._replace(inputs=min(max(tile.inputs, GROUP_SIZES[-1]), packed_group))
-    bytes_per_weight = weight.values.shape[-1] * weight.values.itemsize / inputs
     weight_rows = 2 * tile.outputs if gated else tile.outputs
-    stage_bytes = int(weight_rows * bytes_per_weight + tile.tokens * x.itemsize) * tile.inputs
-    return tile._replace(stages=stages_that_fit(tile.stages, stage_bytes, x.device))
+    if weight.format is not WeightFormat.PACKED:
+        stage_bytes = (
+            weight_rows * weight.values.itemsize + tile.tokens * x.itemsize
+        ) * tile.inputs
+        return tile._replace(stages=stages_that_fit(tile.stages, stage_bytes, x.device))
+
+    packed_group = group_size(weight.shape[-1])
+    assert packed_group
+    inputs = min(max(tile.inputs, min(GROUP_SIZES)), packed_group)
+    word_bytes = weight_rows * inputs * 3 // 2
+    x_bytes = tile.tokens * inputs * x.itemsize
+    # The last stage holds its words in registers, so it needs shared memory for x alone.
+    earlier_stages = stages_that_fit(tile.stages - 1, word_bytes + x_bytes, x.device, x_bytes)
+    return tile._replace(inputs=inputs, stages=min(tile.stages, earlier_stages + 1))
 
 
 @triton.jit
