@@ -7,7 +7,7 @@ from demask_launcher.load import Workload
 
 SHAPES = Path(__file__).parent / "shapes"
 SHAPE = SHAPES / "llada2-mini"
-TOKEN_IDS = range(150_000)  # No shape has its mask among them.
+TOKEN_IDS = range(150_000)  # No shape in CASES has its mask among them.
 STEPS, BLOCK_LENGTH = 8, 32
 # Random weights are never confident, so the number of steps is fixed.
 SETTINGS: dict[str, Any] = {"rule": "fixed", "steps": STEPS, "block_length": BLOCK_LENGTH}
@@ -35,6 +35,7 @@ CASES = {
         {"rule": "fixed", "steps": 2, "block_length": 4},
         [Workload(requests=requests) for requests in (1, 32, 128)],
     ),
+    # This one fits a single GPU only with --quantization fp8, on an H200.
     "llada2-flash": Case(
         SHAPES / "llada2-flash", SETTINGS, [Workload(requests=count) for count in (1, 8, 64)]
     ),

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cases import BLOCK_LENGTH, SHAPE, STEPS, TOKEN_IDS
+from benchmarks.cases import SHAPE, TOKEN_IDS
 from demask_common.errors import StartupError
 from demask_common.settings import Settings
 from demask_shard.engine.local_front import LocalFront
@@ -15,8 +15,6 @@ from demask_shard.engine.startup import build_engine
 from demask_shard.models.loading.checkpoint import Checkpoint
 from demask_shard.models.loading.vocabulary import Vocabulary
 from demask_shard.scheduling.messages import Cancel, Request, Update
-
-FIXED = Settings(rule="fixed", steps=STEPS, block_length=BLOCK_LENGTH)
 
 
 class Bench:
@@ -38,9 +36,7 @@ class Bench:
         self.engine.step(self._front)
         return self._front.take_updates()
 
-    def replace_requests(
-        self, requests: int, prompt_tokens: int, settings: Settings = FIXED
-    ) -> None:
+    def replace_requests(self, requests: int, prompt_tokens: int, settings: Settings) -> None:
         """Leaves the engine with that many requests, all past their first block.
 
         The prompts are always the same, and are read anew.

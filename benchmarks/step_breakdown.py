@@ -25,6 +25,7 @@ MEASURED_STEPS = 24  # These are whole blocks, so the steps that store a finishe
 LONG_PROMPT = 10_000  # tokens. The reading of such a prompt gets a column of its own.
 PARTS = {  # by fragments of the kernels' names
     "Expert products": ("_expert_product",),
+    # A head's product counts here unless it is fused, as it is in greedy steps of over 32 rows.
     "Dense products": ("_dense_product", "_gate", "nvjet", "gemm"),
     "Attention": ("_attend", "_merge_splits", "_list_query_tiles", "_list_tasks"),
     "Fused head, and sampling": ("_slice", "_merge_summaries", "_row_entropy", "_logits"),

@@ -13,7 +13,7 @@ SVG = {"svg.fonttype": "none", "svg.hashsalt": "demask"}
 
 
 def draw(figures: Figures, path: Path) -> None:
-    rows, places = figures.in_step, range(len(figures.in_step))
+    rows, places = figures.simultaneous, range(len(figures.simultaneous))
     figure = Figure(figsize=(8, 4.8), layout="constrained")
     axes = figure.subplots()
     series = [

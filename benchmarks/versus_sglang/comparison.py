@@ -27,12 +27,15 @@ def compare(sglang: Environment) -> Figures:
         "SGLang": sglang.versions(),  # first, so that a missing SGLang costs no wait
     }
     loads = [load_of(workload) for workload in COMPARED]
-    timings = {name: _time_demask(loads, flags) for name, flags in FLAGS.items()}
+    timings = {}
+    for name, flags in FLAGS.items():
+        timings[name] = _time_demask(loads, flags)
+        print(f"{name}: {timings[name]}", flush=True)  # A later failure should not lose these.
     timings[SGLANG] = _time_sglang(sglang, loads)
-    return Figures(torch.cuda.get_device_name(), versions, rows_of(timings))
+    return Figures(torch.cuda.get_device_name(), versions, _rows_of(timings))
 
 
-def rows_of(timings: dict[str, list[Timing]]) -> list[Row]:
+def _rows_of(timings: dict[str, list[Timing]]) -> list[Row]:
     rows = []
     for number, workload in enumerate(COMPARED):
         by_contender = {name: each[number] for name, each in timings.items()}
@@ -48,6 +51,6 @@ def _time_demask(loads: list[Load], flags: dict[str, Any]) -> list[Timing]:
 def _time_sglang(sglang: Environment, loads: list[Load]) -> list[Timing]:
     """The last load is the staggered one. For that, SGLang gets the better of its schedulers."""
     plan = Plan(SHAPE, STEPS, BLOCK_LENGTH, loads)
-    *in_step, staggered = sglang.measure(plan)
+    *simultaneous, staggered = sglang.measure(plan)
     [other] = sglang.measure(plan._replace(loads=loads[-1:], first_done_first_out=True))
-    return [*in_step, min(staggered, other, key=lambda timing: timing.latency_ms)]
+    return [*simultaneous, min(staggered, other, key=lambda timing: timing.latency_ms)]

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-# The contenders' names. demask is one for each of its formats.
+# The contenders' names. demask runs once for each format of its weights.
 DEFAULT, UNPACKED, FP8, SGLANG = "demask", "--no-pack-weights", "--quantization fp8", "SGLang"
 
 
@@ -48,7 +48,7 @@ class Figures:
     rows: list[Row]
 
     @property
-    def in_step(self) -> list[Row]:
+    def simultaneous(self) -> list[Row]:
         return [row for row in self.rows if not row.arrivals_per_second]
 
     @property

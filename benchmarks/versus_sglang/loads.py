@@ -6,7 +6,7 @@ from benchmarks.cases import TOKEN_IDS, WORKLOADS
 from benchmarks.versus_sglang.peer.plan import Load, Run
 from demask_launcher.load import Workload, arrival_times
 
-# SGLang serves about as many such requests per second, so neither engine's queue grows for ever.
+# This rate is below what either engine serves when requests start together.
 STAGGERED = Workload(requests=48, rate=12, runs=1)
 COMPARED = [*WORKLOADS, STAGGERED]
 

@@ -1,13 +1,14 @@
 """demask's side of the comparison."""
 
 import asyncio
+import statistics
 import time
 
 from benchmarks.cases import SETTINGS
 from benchmarks.versus_sglang.figures import Timing
 from benchmarks.versus_sglang.peer.plan import Load, Run
 from demask import AsyncClient
-from demask_launcher.load import Sample, summarize, time_request
+from demask_launcher.load import Sample, time_request
 
 
 async def time_loads(address: str, loads: list[Load]) -> list[Timing]:
@@ -23,10 +24,9 @@ async def _time_load(client: AsyncClient, load: Load) -> Timing:
         results = await _send_run(client, load, run)
         rates.append(sum(sample.tokens for sample in results) / (time.perf_counter() - began))
         samples += results
-    summary = summarize(samples)
-    timing = Timing(rates, summary["experts_touched"], summary["latency_ms"]["p50"])
-    print(f"demask: {timing}", flush=True)
-    return timing
+    experts_touched = statistics.mean(sample.stats.experts_touched for sample in samples)
+    latency_ms = 1000 * statistics.median(sample.seconds for sample in samples)
+    return Timing(rates, experts_touched, latency_ms)
 
 
 async def _send_run(client: AsyncClient, load: Load, run: Run) -> list[Sample]:

@@ -7,8 +7,8 @@ from benchmarks.versus_sglang.figures import DEFAULT, FP8, SGLANG, UNPACKED, Fig
 
 def tables(figures: Figures) -> str:
     parts = [
-        table([_speeds(row) for row in figures.in_step]),
-        table([_details(row) for row in figures.in_step]),
+        table([_speeds(row) for row in figures.simultaneous]),
+        table([_details(row) for row in figures.simultaneous]),
         table([_latencies(row) for row in figures.staggered]),
     ]
     versions = [

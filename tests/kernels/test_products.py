@@ -101,3 +101,17 @@ def test_a_row_gets_the_same_bits_in_every_format_and_through_a_gate(format, out
         whole = product(x, large)
         for size in (1, 32) if is_packed else (1, 32, 64, 200, 1000):
             assert torch.equal(product(x[-size:].clone(), weight), whole[-size:]), size
+
+
+@gpu
+@pytest.mark.parametrize("inputs", [2048, 18944])
+def test_long_fp8_sums_err_far_less_than_the_rounding_of_their_terms(inputs):
+    """Hopper's tensor cores add FP8 products with fewer bits than float32 has."""
+    x = torch.randn(64, inputs, dtype=torch.bfloat16)
+    matrix = torch.randn(256, inputs, dtype=torch.bfloat16)
+    weight = held_as(WeightFormat.FP8_ROWS, matrix[None]).select(0)
+    exact_sums = reference.linear_float32(x, weight)
+    rounding_error = (exact_sums - x.float() @ matrix.float().T).norm()
+    summing_error = (cuda.linear_float32(x, weight) - exact_sums).norm()
+    print(f"summing errs {summing_error / rounding_error:.2f} times as much as rounding")
+    assert summing_error < rounding_error / 2

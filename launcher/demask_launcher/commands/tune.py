@@ -35,7 +35,7 @@ def tune(**values: Any) -> None:
         raise StartupError("--dtype float32 has a single tile, so there is nothing to tune")
     checkpoint = Checkpoint(options.model, options.revision)
     if not checkpoint.config.moe:
-        raise StartupError(f"{checkpoint.name} has no experts, and other products choose their own tiles")
+        raise StartupError(f"{checkpoint.name} has no experts, so there is nothing to tune")
     with explaining_out_of_memory(checkpoint):
         tune_experts(
             checkpoint,

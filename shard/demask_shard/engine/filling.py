@@ -5,6 +5,7 @@ import logging
 import torch
 
 from demask_shard.kernels.weights import WeightFormat
+from demask_shard.models.layers.linear import Matrix
 from demask_shard.models.loading.sources import WeightSource
 from demask_shard.models.loading.weights import load_weights
 from demask_shard.models.model import Model
@@ -17,12 +18,9 @@ COPIES_SHARE = 0.1
 
 
 def fill(model: Model, source: WeightSource, hashes: bool = True) -> str:
-    """Loads the weights, and returns their digest if it `hashes`. All ranks must call it together.
-
-    Packed weights may move, so graphs over them go stale.
-    """
+    """Loads the weights, and returns their digest if `hashes` is set. All ranks call it together."""
     backend = model.backend
-    packs_experts = backend.expert_format is WeightFormat.PACKED and model.expert_layers
+    packs_experts = _packs_experts(model)
     drop_packed_copies(model)
     if packs_experts:
         for layer in model.expert_layers:
@@ -34,19 +32,19 @@ def fill(model: Model, source: WeightSource, hashes: bool = True) -> str:
     return digest
 
 
+def packs_anything(model: Model) -> bool:
+    """Whether `fill` may move weights, so that graphs over them go stale."""
+    return _packs_experts(model) or bool(_matrices_to_copy(model))
+
+
 def make_packed_copies(model: Model) -> None:
-    backend = model.backend
-    matrices = [matrix for matrix in model.small_step_matrices() if matrix.gains_from_packing()]
-    if not (matrices and backend.packs_weights and backend.device.type == "cuda"):
-        return
-    needed = sum(matrix.weight.values.nbytes for matrix in matrices) * 3 // 4
-    if needed > COPIES_SHARE * torch.cuda.get_device_properties(backend.device).total_memory:
-        log.info("dense matrices get no packed copies, which would take %.2f GiB", needed / 2**30)
-        return
+    matrices = _matrices_to_copy(model)
     for matrix in matrices:
-        matrix.make_packed_copy(backend.kernels)
-    made = sum(matrix.packed_copy is not None for matrix in matrices)
-    log.info("%d of %d large dense matrices have packed copies", made, len(matrices))
+        matrix.make_packed_copy(model.backend.kernels)
+    if model.backend.packs_weights:
+        made = sum(matrix.packed_copy is not None for matrix in matrices)
+        large = sum(matrix.gains_from_packing() for matrix in model.small_step_matrices())
+        log.info("%d of %d large dense matrices have packed copies", made, large)
 
 
 def drop_packed_copies(model: Model) -> None:
@@ -57,6 +55,20 @@ def drop_packed_copies(model: Model) -> None:
 def bytes_of_packed_copies(model: Model) -> int:
     copies = [matrix.packed_copy for matrix in model.small_step_matrices()]
     return sum(copy.nbytes for copy in copies if copy is not None)
+
+
+def _packs_experts(model: Model) -> bool:
+    return model.backend.expert_format is WeightFormat.PACKED and bool(model.expert_layers)
+
+
+def _matrices_to_copy(model: Model) -> list[Matrix]:
+    backend = model.backend
+    if not backend.packs_weights or backend.device.type != "cuda":
+        return []
+    matrices = [matrix for matrix in model.small_step_matrices() if matrix.gains_from_packing()]
+    needed = sum(matrix.weight.nbytes for matrix in matrices) * 3 // 4
+    allowed = COPIES_SHARE * torch.cuda.get_device_properties(backend.device).total_memory
+    return matrices if needed <= allowed else []
 
 
 def _reload_badly_packed(model: Model, source: WeightSource) -> None:

@@ -99,8 +99,8 @@ def load_model(
 
     weight_bytes = bytes_held(model.weight_copies(source.layout)) + bytes_of_packed_copies(model)
     log.info("weights: %.2f GiB%s", weight_bytes / 2**30, " per rank" if options.tp > 1 else "")
-    is_rounded = _fp8_parts(backend, source.layout) - row_scaled
-    rounding = _describe_rounding(options) if is_rounded else ""
+    rounded_parts = _fp8_parts(backend, source.layout) - row_scaled
+    rounding = _describe_rounding(options) if rounded_parts else ""
     return LoadedModel(
         model,
         digest=digest + rounding,
@@ -130,7 +130,7 @@ def _describe_rounding(options: EngineOptions) -> str:
     if options.tp == 1:
         return FP8_LAYERS
     # A rank scales its own part of a row, so the rounded weights depend on the cuts.
-    return f"{FP8_LAYERS} cut by tp {options.tp}, ep {options.ep}, dp {options.dp_attention}"
+    return f"{FP8_LAYERS} cut by {options.tp}, {options.ep} and {options.dp_attention}"
 
 
 def _open_adapter(options: EngineOptions) -> LoraAdapter | None:

@@ -33,7 +33,8 @@ class EngineOptions:
         choices=("none", "fp8"),
     )
     pack_weights: bool | None = option(
-        None, "Read bfloat16 weights in 12 bits. Default: on Hopper GPUs, such as the H100."
+        None,
+        "Hold weights in 12 bits where that is faster. Needs bfloat16. Default: on an H100 or H200.",
     )
     tp: int = option(
         1, "Ranks per shard, one per GPU, over which the model is split.", low=1, high=64

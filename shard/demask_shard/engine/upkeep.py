@@ -10,7 +10,7 @@ import torch
 from demask.errors import DemaskError, Reason
 from demask_shard.decoding.loops import LOOPS
 from demask_shard.engine.engine import Engine
-from demask_shard.engine.filling import drop_packed_copies, fill, make_packed_copies
+from demask_shard.engine.filling import drop_packed_copies, fill, make_packed_copies, packs_anything
 from demask_shard.engine.model_setup import LoadedModel
 from demask_shard.engine.options import EngineOptions
 from demask_shard.engine.startup import make_runner
@@ -46,7 +46,7 @@ class Upkeep:
         if self._parked:
             self._parked.drop_parked()
             self._update_on_waking = path
-        elif self._model.backend.packs_weights:
+        elif packs_anything(self._model):
             # The new weights decide which matrices can be packed, so some may move.
             self._drop_runner()
             self._fill(path)

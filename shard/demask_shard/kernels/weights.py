@@ -9,6 +9,8 @@ from torch import Tensor
 from demask_shard.kernels.packing import group_size, pack, unpack
 
 FP8 = torch.float8_e4m3fn
+# A product of up to this many rows is *small*: it is bound by reading the weights.
+MOST_SMALL_ROWS = 32
 
 
 class WeightFormat(enum.Enum):

@@ -63,7 +63,8 @@ def engine_arguments(
     """Also records in `model` whether these arguments leave SGLang's prefix cache on."""
     for name in NATIVE_ONLY:
         value = getattr(options, name)
-        if value and value != getattr(ShardOptions, name):  # SGLang honours --no-pack-weights.
+        # SGLang never packs, so --no-pack-weights is allowed.
+        if value and value != getattr(ShardOptions, name):
             raise StartupError(
                 f"--{name.replace('_', '-')} does not apply to --engine sglang; see --engine-option"
             )

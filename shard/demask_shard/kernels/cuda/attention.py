@@ -37,7 +37,8 @@ from demask_shard.kernels.cuda.placement import PAGE_SIZE
 from demask_shard.kernels.cuda.tiles import stages_that_fit
 
 MERGED_ROWS = 4  # per program
-SPLITS_PER_ROUND = tl.constexpr(16)  # of merging. Short contexts have no more.
+# The merge's loop takes this many splits per round, so a short context needs only one round.
+SPLITS_PER_ROUND = tl.constexpr(16)
 NO_PEAK = tl.constexpr(-1e30)  # A row may see nothing in a split, and -inf minus -inf would be NaN.
 
 
@@ -60,10 +61,10 @@ def attend(
 
     # The list of tasks has room for the worst case, so fewer programs take turns at it.
     full_tiles = triton.cdiv(tokens, shape.tile_tokens)
-    takers = min(len(work.tasks), max(2 * full_tiles, 4 * len(work.merges)))
+    task_programs = min(len(work.tasks), max(2 * full_tiles, 4 * len(work.merges)))
     query_bytes = rows * shape.padded_dim * queries.itemsize
     stage_bytes = tile.keys * (shape.padded_dim + shape.value_channels) * queries.itemsize
-    _attend[(takers * kv_heads, shape.programs_per_head)](
+    _attend[(task_programs * kv_heads, shape.programs_per_head)](
         queries, cache[0], cache[1], work.tasks, batch.visible_from, batch.visible_to,
         batch.inputs.pages, output, partial_sums, partial_norms,
         math.log2(math.e) * scale, len(work.tasks), **sizes, KEY_TILE=tile.keys,

@@ -25,7 +25,7 @@ class AttentionTile(NamedTuple):
 USUAL_TILE = AttentionTile(rows=64, keys=64, warps=4, stages=3)
 # These are for heads of more than 256 channels, whose queries fill much of the shared memory.
 WIDE_TILE = AttentionTile(rows=128, keys=32, warps=8, stages=2)
-SMALL_CARDS_WIDE_TILE = AttentionTile(rows=32, keys=32, warps=4, stages=2)
+WIDE_TILE_FOR_SMALL_CARDS = AttentionTile(rows=32, keys=32, warps=4, stages=2)
 
 
 class AttentionShape(NamedTuple):
@@ -67,4 +67,4 @@ def _choose_tile(padded_dim: int, cache: Tensor) -> AttentionTile:
     if padded_dim <= 256:
         return USUAL_TILE
     is_like_hopper = device_info(cache.device).shared_bytes >= H100.shared_bytes
-    return WIDE_TILE if is_like_hopper else SMALL_CARDS_WIDE_TILE
+    return WIDE_TILE if is_like_hopper else WIDE_TILE_FOR_SMALL_CARDS

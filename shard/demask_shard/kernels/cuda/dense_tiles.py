@@ -1,18 +1,16 @@
-"""Which tile a dense product takes. They were timed on an H100, and follow from the card's size."""
+"""Which tile a dense product takes. The tiles were timed on an H100."""
 
 import torch
 import triton
 from torch import Tensor
 
 from demask_shard.kernels.cuda.tiles import Tile, device_info
-from demask_shard.kernels.weights import Weight, WeightFormat
+from demask_shard.kernels.weights import MOST_SMALL_ROWS, Weight, WeightFormat
 
 FLOAT32_TILE = Tile(tokens=32, outputs=32, inputs=32, warps=4, stages=1)
 # A router has so few outputs that the length of a program's loop alone sets its time.
 MOST_NARROW_OUTPUTS = 512
 NARROW_TILE = Tile(tokens=16, outputs=16, inputs=512, warps=2, stages=4)
-# A step of up to this many rows is *small*: its products are bound by reading the weights.
-MOST_SMALL_ROWS = 32
 # As for the experts, FP8 needs 64 outputs and four warps at least. The largest tiles come first.
 FP8_TILES = [
     Tile(256, 128, 128, 8, 3),
@@ -20,7 +18,8 @@ FP8_TILES = [
     Tile(128, 64, 128, 4, 4),
     Tile(64, 64, 128, 4, 4),
 ]
-BUSY_SHARE = 2 / 3  # of the multiprocessors, which a tile must give work to be chosen
+# One of those is chosen only if it keeps this share of the multiprocessors busy.
+BUSY_SHARE = 2 / 3
 
 
 def choose_tile(x: Tensor, weight: Weight, gated: bool) -> Tile:

@@ -121,8 +121,8 @@ def _store_results(
 def _logsumexp_in_any_order(logit: tl.tensor) -> tl.tensor:
     """It adds integers, so a row gets the same bits however a kernel spreads it over threads.
 
-    Adding 1 to a term between 0 and 1 leaves it in the mantissa, as a multiple of 2^-23. A slice's
-    terms then add up to 2^31 at most.
+    For a term t from 0 to 1, bits(1 + t) - bits(1) is t in units of 2^-23. A slice's terms then add
+    up to 2^31 at most.
     """
     peak = tl.max(logit, 1)
     bits = (1 + tl.exp(logit - peak[:, None])).to(tl.uint32, bitcast=True)

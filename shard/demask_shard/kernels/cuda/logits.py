@@ -42,7 +42,7 @@ def _cap_logits(logits: tl.tensor, cap: float, IDS: tl.constexpr, TILE: tl.const
     tl.store(logits + at, cap * tanh, inside)
 
 
-# A row's values are views that begin anywhere, and no alignment of theirs may cause a compilation.
+# These arguments are slices of any alignment, which must not cause another compilation.
 @triton.jit(do_not_specialize=["peaks", "temperatures"])
 def _temper_logits(
     logits: tl.tensor, peaks: tl.tensor, temperatures: tl.tensor,

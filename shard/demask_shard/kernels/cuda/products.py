@@ -11,10 +11,10 @@ import triton
 from torch import Tensor
 
 from demask_shard.kernels.cuda.dense import dense_product
-from demask_shard.kernels.cuda.dense_tiles import MOST_NARROW_OUTPUTS, MOST_SMALL_ROWS, choose_tile
+from demask_shard.kernels.cuda.dense_tiles import MOST_NARROW_OUTPUTS, choose_tile
 from demask_shard.kernels.cuda.pointwise import gate
 from demask_shard.kernels.cuda.tiles import Tile, microseconds
-from demask_shard.kernels.weights import Weight, WeightFormat
+from demask_shard.kernels.weights import MOST_SMALL_ROWS, Weight, WeightFormat
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def linear_float32(x: Tensor, weight: Weight) -> Tensor:
 
 
 def gated_linear(x: Tensor, weight: Weight, activation: str) -> Tensor:
-    # One kernel for both would have half as many programs, which are too few to unpack in time.
+    # cuBLAS cannot gate. Our kernel can, but with half as many programs it unpacks too slowly.
     if _suits_cublas(x, weight) or weight.format is WeightFormat.PACKED:
         return gate(linear(x, weight), activation)
     return dense_product(x, weight, x.dtype, choose_tile(x, weight, gated=True), activation)
@@ -68,7 +68,7 @@ def _product(x: Tensor, weight: Weight, dtype: torch.dtype, tile: Tile | None) -
 
 
 def _own_tile(x: Tensor, weight: Weight, dtype: torch.dtype) -> Tile | None:
-    """It is None if cuBLAS is the better choice."""
+    """Our kernel's tile, or None to use cuBLAS."""
     is_narrow = len(weight.values) <= MOST_NARROW_OUTPUTS and len(x) <= MOST_NARROW_ROWS
     if is_narrow or not _suits_cublas(x, weight):
         return choose_tile(x, weight, gated=False)

@@ -6,10 +6,9 @@ from torch import Tensor
 from demask_shard.kernels import Kernels
 from demask_shard.kernels.batch import TokenBatch
 from demask_shard.kernels.packing import group_size
-from demask_shard.kernels.weights import Weight, WeightFormat
+from demask_shard.kernels.weights import MOST_SMALL_ROWS, Weight, WeightFormat
 from demask_shard.step.segments import Pass
 
-MOST_PACKED_ROWS = 32
 # A matrix with fewer outputs keeps too few multiprocessors busy, and unpacking would slow them.
 FEWEST_PACKED_OUTPUTS = 6144
 PACKED_AT_ONCE = 16 << 20  # weights. Packing needs about 20 bytes for each.
@@ -34,7 +33,7 @@ class Matrix:
         self.packed_copy: Weight | None = None
 
     def for_rows(self, rows: int) -> Weight:
-        if self.packed_copy is not None and rows <= MOST_PACKED_ROWS:
+        if self.packed_copy is not None and rows <= MOST_SMALL_ROWS:
             return self.packed_copy
         return self.weight
 
