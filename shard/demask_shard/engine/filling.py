@@ -18,7 +18,7 @@ COPIES_SHARE = 0.1
 
 
 def fill(model: Model, source: WeightSource, hashes: bool = True) -> str:
-    """Loads the weights, and returns their digest if `hashes` is set. All ranks call it together."""
+    """Loads the weights, and returns their digest if `hashes` is set. All ranks must call it."""
     backend = model.backend
     packs_experts = _packs_experts(model)
     drop_packed_copies(model)

@@ -34,7 +34,7 @@ class EngineOptions:
     )
     pack_weights: bool | None = option(
         None,
-        "Hold weights in 12 bits where that is faster. Needs bfloat16. Default: on an H100 or H200.",
+        "Hold weights in 12 bits where that is faster. Needs bfloat16. Default: on for Hopper.",
     )
     tp: int = option(
         1, "Ranks per shard, one per GPU, over which the model is split.", low=1, high=64
