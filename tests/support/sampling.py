@@ -7,6 +7,7 @@ import torch
 from demask_shard.kernels import kernels_for
 from demask_shard.kernels.weights import Weight
 from demask_shard.models.layers.backend import Backend
+from demask_shard.models.layers.linear import Matrix
 from demask_shard.models.model import Cache
 from demask_shard.running.runner import Runner
 
@@ -19,7 +20,7 @@ def summaries_of(logits, head_inputs, mask_id):
         token_ids=range(size),
         mask_id=mask_id,
         logit_cap=None,
-        head=Weight(torch.eye(size)),
+        head=Matrix(Weight(torch.eye(size))),
     )
     backend = Backend(device=device, dtype=torch.float32, kernels=kernels_for(device))
     runner = Runner(SimpleNamespace(tables=tables, backend=backend), Cache([], kept=None))
