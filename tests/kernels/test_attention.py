@@ -123,7 +123,7 @@ def test_attend_on_contexts_of_very_different_lengths(dtype, spans):
     [
         (2163, {"block_length": 7}),
         (2024, {"lookback": 300}),
-        (2354, {"lookback": 2224}),
+        pytest.param(2354, {"lookback": 2224}, marks=pytest.mark.slow),
         *(pytest.param(start, {"block_length": 7}, marks=gpu) for start in (28, 168, 511, 30_002)),
     ],
 )

@@ -11,7 +11,8 @@ from tests.kernels.support import assert_close, assert_same_bits, gpu, held_as, 
 
 
 @pytest.mark.parametrize(
-    ("tokens", "inputs", "outputs"), [(7, 128, 24), (70, 100, 66), (3, 576, 70), (600, 64, 80)]
+    ("tokens", "inputs", "outputs"),
+    [(7, 128, 24), (70, 100, 66), (3, 576, 70), pytest.param(600, 64, 80, marks=gpu)],
 )
 @pytest.mark.parametrize("format", WeightFormat)
 def test_linear(dtype, tokens, inputs, outputs, format):
