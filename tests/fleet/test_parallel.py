@@ -58,11 +58,16 @@ def test_traces_hold(family, tp, ep):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ep", "is_rounded_alike"), [(1, False), (2, True)])
-def test_fp8_shards_are_pooled_only_if_they_round_their_experts_alike(ep, is_rounded_alike):
+def test_fp8_shards_are_pooled_only_if_they_round_their_weights_alike():
+    """A rank rounds its own part of a row, and --tp cuts attention's output projection."""
+
+    def fingerprint_under(**split):
+        with Server("shard", **reference_flags("llada2", quantization="fp8", **split)) as shard:
+            return shard.fingerprint()
+
     whole = fingerprint_of(DATA / "llada2", quantization="fp8")
-    with Server("shard", **reference_flags("llada2", quantization="fp8", tp=2, ep=ep)) as shard:
-        assert (shard.fingerprint() == whole) == is_rounded_alike
+    assert fingerprint_under(tp=1) == whole
+    assert len({whole, fingerprint_under(tp=2), fingerprint_under(tp=2, ep=2)}) == 3
 
 
 @pytest.mark.parametrize("family", ["sdar", "llama"])
