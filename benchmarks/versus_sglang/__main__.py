@@ -35,6 +35,8 @@ def main(
     sglang_python: str | None, sglang_path: str | None, saved: Path, chart: Path, redraw: bool
 ) -> None:
     """Measures demask through its router, then SGLang alone, on one GPU of 48 GB or more."""
+    if redraw and not saved.exists():
+        raise click.UsageError(f"there are no figures in {saved}: run without --redraw first")
     if not redraw:
         compare(Environment(sglang_python, sglang_path)).save(saved)
     figures = Figures.load(saved)
