@@ -62,10 +62,18 @@ DEFAULT_TABLES: dict[tuple[WeightFormat, bool], Table] = {
         (math.inf, Tile(128, 128, 128, 4, 3)),
     ],
 }
+# DiffusionGemma's packed experts, which are 704 wide, have kept the same bits in any step with
+# these tiles and not with those above. They serve every shape that is no multiple of 256.
+UNEVEN_PACKED_TABLES: dict[bool, Table] = {
+    True: [(2, Tile(16, 64, 256, 4, 2)), (math.inf, Tile(64, 64, 256, 4, 2))],
+    False: [(11, Tile(32, 64, 256, 4, 2)), (math.inf, Tile(64, 128, 256, 4, 2))],
+}
 FLOAT32_TILE = Tile(64, 32, 32, 4, 1)
 
 
 def default_tile(product: Product, mean_load: float) -> Tile:
+    if product.format is WeightFormat.PACKED and any(size % 256 for size in product.shape):
+        return _look_up(UNEVEN_PACKED_TABLES[product.gated], mean_load)
     return _look_up(DEFAULT_TABLES[product.format, product.gated], mean_load)
 
 
