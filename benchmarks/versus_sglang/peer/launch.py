@@ -14,7 +14,8 @@ from benchmarks.versus_sglang.figures import Timing
 from benchmarks.versus_sglang.peer.plan import Plan
 
 ROOT = Path(__file__).parents[3]
-SOURCES = [ROOT, ROOT / "common", ROOT / "shard"]  # so that demask need not be installed there
+# These go on its path, so it needs demask's dependencies but not demask itself.
+SOURCES = [ROOT, ROOT / "client", ROOT / "common", ROOT / "shard"]
 PACKAGES = ["sglang", "sglang-kernel", "flashinfer-python", "torch", "triton", "transformers"]
 
 
