@@ -58,7 +58,11 @@ def empty_product(x, matrix, out_dtype=dtype):
 
 
 triton.JITFunction.run = compile_only
-tiles.H100 = tiles.H100._replace(shared_bytes=SHARED_BYTES[capability], has_tma=capability >= 90)
+tiles.H100 = tiles.H100._replace(
+    shared_bytes=SHARED_BYTES[capability],
+    has_tma=capability >= 90,
+    runs_persistent_kernels=capability == 90,
+)
 torch.mm = empty_product
 kernels = Kernels.from_module(cuda)
 device = torch.device("cpu")

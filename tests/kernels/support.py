@@ -8,12 +8,17 @@ import pytest
 import torch
 
 from demask_shard.kernels import reference
+from demask_shard.kernels.cuda.tiles import device_info
 from demask_shard.kernels.weights import Weight, WeightFormat
 from demask_shard.running.packing import pack
 from demask_shard.step.segments import NO_BLEND, Pass
 from tests.support.engines import on_device, segment
 
 gpu = pytest.mark.gpu
+persistent = pytest.mark.skipif(
+    not (torch.cuda.is_available() and device_info(torch.device("cuda")).runs_persistent_kernels),
+    reason="needs an H100 or H200",
+)
 PAGES = 16
 
 

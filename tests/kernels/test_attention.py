@@ -9,12 +9,19 @@ from hypothesis import strategies as st
 
 from demask_shard.kernels import cuda, reference
 from demask_shard.kernels.batch import TokenBatch
-from demask_shard.kernels.cuda import attention_plan
+from demask_shard.kernels.cuda import attention_plan, attention_tiles
 from demask_shard.kernels.cuda.attention_tiles import USUAL_TILE
 from demask_shard.kernels.cuda.tiles import H100
 from demask_shard.running.packing import pack
 from demask_shard.step.pages import NO_SLOT, PAGE_SIZE, pages_for
-from tests.kernels.support import PAGES, assert_close, assert_same_bits, gpu, mixed_batch
+from tests.kernels.support import (
+    PAGES,
+    assert_close,
+    assert_same_bits,
+    gpu,
+    mixed_batch,
+    persistent,
+)
 from tests.support.engines import on_device, segment
 
 
@@ -141,6 +148,27 @@ def test_a_token_gets_the_same_bits_however_it_is_tiled_and_split(
         multiprocessors(count)
         alone = attend(cuda, queries[28:42].clone(), cache, batch_of([(start, 14)], **visibility))
         assert_same_bits(alone, in_a_prefill[28:42])
+
+
+@gpu
+@persistent
+@pytest.mark.parametrize(("heads", "kv_heads"), [(16, 4), (7, 1), (2, 2)])
+def test_the_persistent_kernel_gives_the_portable_ones_bits(heads, kv_heads, monkeypatch):
+    cache = torch.randn(2, PAGES * PAGE_SIZE, kv_heads, 128, dtype=torch.bfloat16)
+    with_unused_slots = cache.clone()
+    with_unused_slots[:, 8 * PAGE_SIZE : 9 * PAGE_SIZE] = math.nan
+    with_unused_slots[:, 2 * PAGE_SIZE + 8 : 3 * PAGE_SIZE] = math.nan
+    for batch, kv in [
+        (mixed_batch(), with_unused_slots),
+        (batch_of([(30_002, 21), *[(300, 32)] * 8], block_length=7), cache),
+        (batch_of([(0, 3000), (5000, 4)], lookback=2300), cache),
+    ]:
+        queries = torch.randn(len(batch.slots), heads, 128, dtype=torch.bfloat16) * 3
+        results = []
+        for fewest_tokens in (0, math.inf):
+            monkeypatch.setattr(attention_tiles, "FEWEST_PERSISTENT_TOKENS", fewest_tokens)
+            results.append(attend(cuda, queries, kv, batch)[batch.slots != NO_SLOT])
+        assert torch.equal(*results)
 
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])

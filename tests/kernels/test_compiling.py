@@ -37,7 +37,10 @@ def test_the_layers_compile_within_shared_memory(shape, format, capability, own_
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = json.loads(result.stdout)
-    assert {"_attend", "_expert_product", "_dense_product", own_kernel} <= {
-        name for name, _ in kernels
-    }
+    expected = {"_attend", "_expert_product", "_dense_product", own_kernel}
+    if capability == 90 and format != "PLAIN":
+        expected |= {"_attend_persistently", "_persistent_expert_product"}
+    if capability == 90 and format == "PACKED":
+        expected.remove("_expert_product")
+    assert expected <= {name for name, _ in kernels}
     assert [name for name, shared in kernels if shared > SHARED_BYTES[capability]] == []

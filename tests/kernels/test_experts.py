@@ -8,10 +8,11 @@ import torch
 
 from demask_shard.kernels import cuda, reference
 from demask_shard.kernels.cuda.experts import grouped_product
+from demask_shard.kernels.cuda.tiles import PersistentTile, Tile
 from demask_shard.kernels.experts import Routing, RoutingRule
 from demask_shard.kernels.weights import Weight, WeightFormat, multiplies_in_fp8, quantize
 from demask_shard.step.pages import NO_SLOT
-from tests.kernels.support import assert_close, gpu, held_as, skip_packed_float32
+from tests.kernels.support import assert_close, gpu, held_as, persistent, skip_packed_float32
 from tests.support.matrices import rough_matrix
 
 RULES = {
@@ -181,6 +182,43 @@ def test_a_token_gets_the_same_bits_from_its_experts_under_every_tile(format):
         for count in (1, 32, 256, 640, 1024, 2048)
         if not torch.equal(first_tokens(count), whole[:count])
     ]
+
+
+@gpu
+@persistent
+@pytest.mark.parametrize("format", WeightFormat)
+@pytest.mark.parametrize(
+    ("name", "inputs", "outputs", "gated"),
+    [("llada2", 384, 704, True), ("odd sizes, partly held", 704, 200, False)],
+)
+def test_the_persistent_kernel_gives_the_portable_ones_bits(name, inputs, outputs, gated, format):
+    _, rule = RULES[name]
+    shape = (len(rule.held) + rule.num_shared, 2 * outputs if gated else outputs, inputs)
+    matrices = held_as(format, torch.randn(shape, dtype=torch.bfloat16) / 20)
+    tile = PersistentTile(128, 64 if format is WeightFormat.PLAIN else 128)
+    # With two tokens, both are padding and there is no task at all.
+    for tokens in (2, 3, 100, 2, 1500, 5000):
+        routing = route(cuda, *routing_inputs(name, tokens))
+        x = torch.randn(tokens if gated else routing.weights.numel(), inputs, dtype=torch.bfloat16)
+        actual, expected = (
+            grouped_product(x, matrices, routing, gated, "gelu", each)
+            for each in (tile, Tile(64, 64, 128, 4, 2))
+        )
+        computed = routing.weights.flatten() != 0
+        assert torch.equal(actual[computed], expected[computed]), tokens
+
+
+@gpu
+def test_a_packed_product_has_no_race():
+    """Without `_await_dot`, Triton 3.6 gets this product wrong now and then on an H100."""
+    routing = route(cuda, *routing_inputs("llada2", 16384))
+    down = held_as(WeightFormat.PACKED, torch.randn(257, 2816, 704, dtype=torch.bfloat16))
+    hidden = torch.randn(routing.weights.numel(), 704, dtype=torch.bfloat16)
+    computed = routing.weights.flatten() != 0
+    expected = grouped_product(hidden, down, routing, gated=False)[computed]
+    for _ in range(100):
+        actual = grouped_product(hidden, down, routing, gated=False, tile=Tile(128, 128, 64, 4, 3))
+        assert torch.equal(actual[computed], expected)
 
 
 @pytest.mark.parametrize("inputs", [64, 384, 2048])

@@ -12,10 +12,17 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from demask_shard.kernels.cuda.expert_tiles import Product, Table, default_tile, save_table
+from demask_shard.kernels.cuda.expert_tiles import (
+    ExpertTile,
+    Product,
+    Table,
+    default_tile,
+    save_table,
+    suits_persistent_kernel,
+)
 from demask_shard.kernels.cuda.experts import grouped_product
 from demask_shard.kernels.cuda.tile_product import fit_tile
-from demask_shard.kernels.cuda.tiles import Tile, microseconds
+from demask_shard.kernels.cuda.tiles import PersistentTile, Tile, microseconds
 from demask_shard.kernels.experts import Routing
 from demask_shard.kernels.weights import FP8, Weight, WeightFormat, multiplies_in_fp8
 from demask_shard.models.layers.backend import Backend
@@ -36,14 +43,14 @@ class Trial(NamedTuple):
     routing: Routing
     gated: bool
 
-    def run(self, tile: Tile) -> Tensor:
+    def run(self, tile: ExpertTile) -> Tensor:
         return grouped_product(self.x, self.matrices, self.routing, self.gated, tile=tile)
 
-    def results(self, tile: Tile) -> Tensor:
+    def results(self, tile: ExpertTile) -> Tensor:
         """Only the rows of pairs that this rank computes are defined."""
         return self.run(tile)[self.routing.weights.flatten() != 0]
 
-    def microseconds(self, tile: Tile) -> float:
+    def microseconds(self, tile: ExpertTile) -> float:
         return microseconds(partial(self.run, tile), TIMED_MILLISECONDS)
 
 
@@ -83,7 +90,7 @@ def _tune_product(product: Product, trials: list[Trial], report: Callable[[str],
     table = []
     for trial in trials:
         load = trial.routing.mean_load
-        default = default_tile(product, load)
+        default = default_tile(product, load, trial.x.device)
         expected = trial.results(default)
         # A tile may not change any bit, whatever instructions this card's compiler picks for it.
         tiles = [tile for tile in candidates if torch.equal(trial.results(tile), expected)]
@@ -98,20 +105,21 @@ def _tune_product(product: Product, trials: list[Trial], report: Callable[[str],
     return table
 
 
-def _compiled_candidates(trial: Trial) -> list[Tile]:
-    def compiles(tile: Tile) -> bool:
+def _compiled_candidates(trial: Trial) -> list[ExpertTile]:
+    def compiles(tile: ExpertTile) -> bool:
         try:
             trial.run(tile)
         except OutOfResources:
             return False
         return True
 
-    tiles = sorted(set(_candidates(trial)))
+    tiles: list[ExpertTile] = [*sorted(set(_portable_candidates(trial)))]
+    tiles += _persistent_candidates(trial)
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         return list(itertools.compress(tiles, threads.map(compiles, tiles)))
 
 
-def _candidates(trial: Trial) -> Iterator[Tile]:
+def _portable_candidates(trial: Trial) -> Iterator[Tile]:
     x = trial.x.to(FP8) if multiplies_in_fp8(trial.x, trial.matrices) else trial.x
     # Packed words fill whole cache lines only in the longest rounds.
     is_packed = trial.matrices.format is WeightFormat.PACKED
@@ -123,3 +131,10 @@ def _candidates(trial: Trial) -> Iterator[Tile]:
         if sums <= MOST_SUMS_PER_THREAD * 32 * warps:
             tile = Tile(tokens, outputs, round_bytes // x.itemsize, warps, stages)
             yield fit_tile(tile, x, trial.matrices, trial.gated)
+
+
+def _persistent_candidates(trial: Trial) -> list[PersistentTile]:
+    if not suits_persistent_kernel(trial.matrices.shape[1:], trial.x.device):
+        return []
+    inputs = 64 if trial.matrices.format is WeightFormat.PLAIN else 128
+    return [PersistentTile(tokens, inputs) for tokens in (32, 64, 128)]

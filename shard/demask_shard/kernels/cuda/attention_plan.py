@@ -42,7 +42,7 @@ def plan_attention(batch: TokenBatch, heads: int, cache: Tensor) -> AttentionWor
     than `shares` can. Records of zeros end both lists.
     """
     segments = batch.inputs.segments
-    shape = AttentionShape.of(heads, cache)
+    shape = AttentionShape.of(heads, cache, len(batch.slots))
     tile_tokens = shape.tile_tokens
     programs = shape.kv_heads * shape.programs_per_head
     shares = max(1, device_info(segments.device).multiprocessors // (2 * programs))

@@ -1,4 +1,4 @@
-"""The sizes in which attention works. They depend on the model and the card, never on the step."""
+"""The sizes in which attention works. A step's size may choose its rows, but never its keys."""
 
 from typing import NamedTuple
 
@@ -26,6 +26,11 @@ USUAL_TILE = AttentionTile(rows=64, keys=64, warps=4, stages=3)
 # These are for heads of more than 256 channels, whose queries fill much of the shared memory.
 WIDE_TILE = AttentionTile(rows=128, keys=32, warps=8, stages=2)
 WIDE_TILE_FOR_SMALL_CARDS = AttentionTile(rows=32, keys=32, warps=4, stages=2)
+# This one belongs to the kernel in `hopper`, which is for heads of one width. It takes longer to
+# start a task than the portable kernel does, so small steps gain nothing from it.
+PERSISTENT_TILE = AttentionTile(rows=128, keys=USUAL_TILE.keys, warps=8, stages=5)
+PERSISTENT_HEAD_DIM = 128
+FEWEST_PERSISTENT_TOKENS = 512
 
 
 class AttentionShape(NamedTuple):
@@ -38,11 +43,13 @@ class AttentionShape(NamedTuple):
     tile: AttentionTile
 
     @classmethod
-    def of(cls, heads: int, cache: Tensor) -> "AttentionShape":
+    def of(cls, heads: int, cache: Tensor, tokens: int) -> "AttentionShape":
         _, _, kv_heads, head_dim = cache.shape
         group = heads // kv_heads
         padded_dim = max(FEWEST_CHANNELS, triton.next_power_of_2(head_dim))
         tile = _choose_tile(padded_dim, cache)
+        if tokens >= FEWEST_PERSISTENT_TOKENS and _suits_persistent_kernel(group, cache):
+            tile = PERSISTENT_TILE
         return cls(kv_heads, group, triton.next_power_of_2(group), padded_dim, tile)
 
     @property
@@ -57,6 +64,11 @@ class AttentionShape(NamedTuple):
     @property
     def programs_per_head(self) -> int:
         return self.padded_dim // self.value_channels
+
+
+def _suits_persistent_kernel(group: int, cache: Tensor) -> bool:
+    fits = cache.shape[-1] == PERSISTENT_HEAD_DIM and group <= PERSISTENT_TILE.rows
+    return fits and cache.itemsize == 2 and device_info(cache.device).runs_persistent_kernels
 
 
 def _choose_tile(padded_dim: int, cache: Tensor) -> AttentionTile:

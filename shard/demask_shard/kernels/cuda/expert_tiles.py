@@ -11,10 +11,12 @@ import torch
 import triton
 
 from demask_common.errors import StartupError
-from demask_shard.kernels.cuda.tiles import Tile
+from demask_shard.kernels.cuda.tiles import PersistentTile, Tile, device_info
 from demask_shard.kernels.weights import WeightFormat
 
-Table = list[tuple[float, Tile]]  # Each tile applies up to that mean load, in tokens per expert.
+ExpertTile = Tile | PersistentTile
+# Each tile applies up to that mean load, in tokens per expert.
+Table = list[tuple[float, ExpertTile]]
 
 
 class Product(NamedTuple):
@@ -62,24 +64,42 @@ DEFAULT_TABLES: dict[tuple[WeightFormat, bool], Table] = {
         (math.inf, Tile(128, 128, 128, 4, 3)),
     ],
 }
-# DiffusionGemma's packed experts, which are 704 wide, have kept the same bits in any step with
-# these tiles and not with those above. They serve every shape that is no multiple of 256.
-UNEVEN_PACKED_TABLES: dict[bool, Table] = {
-    True: [(2, Tile(16, 64, 256, 4, 2)), (math.inf, Tile(64, 64, 256, 4, 2))],
-    False: [(11, Tile(32, 64, 256, 4, 2)), (math.inf, Tile(64, 128, 256, 4, 2))],
+# These replace the tables above on cards that run the persistent kernel. For other products, the
+# portable kernel is as fast.
+PERSISTENT_TABLES: dict[tuple[WeightFormat, bool], Table] = {
+    (WeightFormat.PACKED, True): [
+        (90, PersistentTile(64, 128)),
+        (math.inf, PersistentTile(128, 128)),
+    ],
+    (WeightFormat.PACKED, False): [
+        (90, PersistentTile(64, 128)),
+        (math.inf, PersistentTile(128, 128)),
+    ],
+    (WeightFormat.FP8_ROWS, False): [
+        (2, Tile(16, 128, 128, 4, 3)),
+        (21, Tile(32, 64, 128, 4, 3)),
+        (math.inf, PersistentTile(128, 128)),
+    ],
 }
 FLOAT32_TILE = Tile(64, 32, 32, 4, 1)
 
 
-def default_tile(product: Product, mean_load: float) -> Tile:
-    if product.format is WeightFormat.PACKED and any(size % 256 for size in product.shape):
-        return _look_up(UNEVEN_PACKED_TABLES[product.gated], mean_load)
-    return _look_up(DEFAULT_TABLES[product.format, product.gated], mean_load)
+def suits_persistent_kernel(shape: tuple[int, ...], device: torch.device) -> bool:
+    """It copies 16 bytes at a time, so rows of any format must be aligned to that."""
+    _, inputs = shape
+    return inputs % 16 == 0 and device_info(device).runs_persistent_kernels
 
 
-def choose_tile(product: Product, mean_load: float, device: torch.device) -> Tile:
+def default_tile(product: Product, mean_load: float, device: torch.device) -> ExpertTile:
+    tables = DEFAULT_TABLES
+    if suits_persistent_kernel(product.shape, device):
+        tables = tables | PERSISTENT_TABLES
+    return _look_up(tables[product.format, product.gated], mean_load)
+
+
+def choose_tile(product: Product, mean_load: float, device: torch.device) -> ExpertTile:
     table = _tuned_table(product, device) if device.type == "cuda" else None
-    return _look_up(table, mean_load) if table else default_tile(product, mean_load)
+    return _look_up(table, mean_load) if table else default_tile(product, mean_load, device)
 
 
 def save_table(product: Product, device: torch.device, table: Table) -> Path:
@@ -93,7 +113,7 @@ def save_table(product: Product, device: torch.device, table: Table) -> Path:
     return path
 
 
-def _look_up(table: Table, mean_load: float) -> Tile:
+def _look_up(table: Table, mean_load: float) -> ExpertTile:
     _, last = table[-1]
     return next((tile for limit, tile in table if mean_load <= limit), last)
 
@@ -102,13 +122,16 @@ def _look_up(table: Table, mean_load: float) -> Tile:
 def _tuned_table(product: Product, device: torch.device) -> Table | None:
     path = _path_of(product, device)
     try:
-        return [
-            (float(limit), Tile(*map(int, tile))) for limit, tile in json.loads(path.read_text())
-        ]
+        return [(float(limit), _tile_of(sizes)) for limit, sizes in json.loads(path.read_text())]
     except FileNotFoundError:
         return None
     except (OSError, TypeError, ValueError) as error:
         raise StartupError(f"cannot read the tiles in {path} ({error}): delete it") from None
+
+
+def _tile_of(sizes: list[int]) -> ExpertTile:
+    kind = PersistentTile if len(sizes) == len(PersistentTile._fields) else Tile
+    return kind(*map(int, sizes))
 
 
 def _path_of(product: Product, device: torch.device) -> Path:

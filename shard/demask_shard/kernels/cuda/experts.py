@@ -9,11 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
-from demask_shard.kernels.cuda.expert_tiles import FLOAT32_TILE, Product, choose_tile
+from demask_shard.kernels.cuda.expert_tasks import find_tile, list_tile_ends
+from demask_shard.kernels.cuda.expert_tiles import FLOAT32_TILE, ExpertTile, Product, choose_tile
 from demask_shard.kernels.cuda.pointwise import activate
 from demask_shard.kernels.cuda.rounding import round_rows
 from demask_shard.kernels.cuda.tile_product import fit_tile, multiply_tile
-from demask_shard.kernels.cuda.tiles import Tile
+from demask_shard.kernels.cuda.tiles import PersistentTile
 from demask_shard.kernels.experts import ExpertOutputs, Routing
 from demask_shard.kernels.weights import Weight, multiplies_in_fp8
 
@@ -32,7 +33,7 @@ def grouped_product(
     routing: Routing,
     gated: bool,
     activation: str = "silu",
-    tile: Tile | None = None,
+    tile: ExpertTile | None = None,
 ) -> Tensor:
     """One output row per pair.
 
@@ -48,6 +49,13 @@ def grouped_product(
     if multiplies_in_fp8(x, matrices):
         x, x_scales = round_rows(x)
 
+    if isinstance(tile, PersistentTile):
+        # Under another release of Triton, even this import might fail.
+        from demask_shard.kernels.cuda.hopper.experts import multiply_persistently
+
+        multiply_persistently(x, x_scales, matrices, routing, output, gated, activation, tile)
+        return output
+
     tile = fit_tile(tile, x, matrices, gated)
     most_tiles = min(experts, pairs) + pairs // tile.tokens
     _expert_product[(most_tiles * triton.cdiv(outputs, tile.outputs),)](
@@ -60,7 +68,7 @@ def grouped_product(
     return output
 
 
-def _tile_for(x: Tensor, matrices: Weight, routing: Routing, gated: bool) -> Tile:
+def _tile_for(x: Tensor, matrices: Weight, routing: Routing, gated: bool) -> ExpertTile:
     if x.dtype == torch.float32:
         return FLOAT32_TILE
     product = Product(matrices.format, matrices.shape[1:], gated)
@@ -78,8 +86,9 @@ def _expert_product(
     if GATED:
         await_inputs()
     output_tiles: tl.constexpr = (OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE
-    expert, first, count = _find_tile(
-        counts, tl.program_id(0) // output_tiles, EXPERTS, PADDED_EXPERTS, TOKEN_TILE
+    tile_ends = list_tile_ends(counts, tl.arange(0, PADDED_EXPERTS), EXPERTS, TOKEN_TILE)
+    expert, first, count = find_tile(
+        counts, tile_ends, tl.program_id(0) // output_tiles, EXPERTS, TOKEN_TILE
     )
     if not GATED:  # This product follows the gated one, so the routing was ready all along.
         await_inputs()
@@ -105,31 +114,6 @@ def _expert_product(
         _multiply_pairs(
             work, x_scales, scales, INPUTS, OUTPUTS, CHOICES, GATED, GELU, TOKEN_TILE, INPUT_TILE
         )
-
-
-@triton.jit
-def _find_tile(
-    counts: tl.tensor,
-    tile: tl.tensor,
-    EXPERTS: tl.constexpr,
-    PADDED_EXPERTS: tl.constexpr,
-    TOKEN_TILE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Finds the expert that owns a tile.
-
-    Returns the expert, the tile's start in that expert's list, and how many pairs there are from
-    there.
-
-    The last experts go first. They are the shared ones, whose many full tiles would leave the
-    memory idle at the end.
-    """
-    expert = EXPERTS - 1 - tl.arange(0, PADDED_EXPERTS)
-    count = tl.load(counts + expert, expert >= 0, 0)
-    tiles = tl.cdiv(count, TOKEN_TILE)
-    earlier = tl.cumsum(tiles) <= tile
-    owner = EXPERTS - 1 - tl.sum(earlier.to(tl.int32))
-    first = (tile - tl.sum(tl.where(earlier, tiles, 0))) * TOKEN_TILE
-    return owner, first, tl.load(counts + owner, owner >= 0, 0) - first
 
 
 @triton.jit

@@ -42,16 +42,31 @@ def load_packed(
 ) -> tl.tensor:
     """Unpacks [rows, INPUT_TILE] weights from input `start` on. The tile must divide a group."""
     group: tl.constexpr = group_size(INPUTS)
-    first_word = start // group * (group // 4 * 3) + start % group // 4
-    word_at = rows + tl.multiple_of(first_word, RUN) + tl.arange(0, INPUT_TILE // 4)[None, :]
+    word_at = rows + locate_words(start, 0, INPUTS) + tl.arange(0, INPUT_TILE // 4)[None, :]
     first = tl.load(word_at)
     second = tl.load(word_at + group // 4)
     third = tl.load(word_at + group // 2)
+    return unpack_words(first, second, third)
+
+
+@triton.jit
+def locate_words(start: tl.tensor, quarter: tl.constexpr, INPUTS: tl.constexpr) -> tl.tensor:
+    """Where in a row that quarter's words begin, for the inputs from `start` on."""
+    group: tl.constexpr = group_size(INPUTS)
+    first_word = (start // group * 3 + quarter) * (group // 4) + start % group // 4
+    return tl.multiple_of(first_word, RUN)
+
+
+@triton.jit
+def unpack_words(first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    """The [rows, 4n] weights that three quarters' [rows, n] words hold."""
+    rows: tl.constexpr = first.shape[0]
+    words: tl.constexpr = first.shape[1]
     even = tl.join(_own_weights(first), _own_weights(third))
     odd = tl.join(_own_weights(second), _fourth_weights(first, second, third))
     # These steps only rename registers. The axes are rows, runs, places in a run, and quarters.
-    quarters = tl.join(even, odd).reshape(rows.shape[0], INPUT_TILE // (4 * RUN), RUN, 4)
-    return quarters.permute(0, 1, 3, 2).reshape(rows.shape[0], INPUT_TILE)
+    quarters = tl.join(even, odd).reshape(rows, words // RUN, RUN, 4)
+    return quarters.permute(0, 1, 3, 2).reshape(rows, 4 * words)
 
 
 @triton.jit

@@ -162,6 +162,7 @@ def _gate(gate_up: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, GELU: tl
 def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
     """SiLU, or GELU's tanh form, in which (1 + tanh(y)) / 2 is written as sigmoid(2y)."""
     if GELU:
-        return x * tl.sigmoid((x + 0.044715 * x * x * x) * SQRT_2_OVER_PI * 2)
+        # The fused product is spelled out, or each kernel's compiler could fuse another one.
+        return x * tl.sigmoid(x * tl.fma(x * x, 0.044715, 1.0) * (2 * SQRT_2_OVER_PI))
     else:  # Triton compiles what follows a return too, unless it is in a branch of its own.
         return x * tl.sigmoid(x)

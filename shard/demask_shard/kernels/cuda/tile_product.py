@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from demask_shard.kernels.cuda.packed import load_packed
+from demask_shard.kernels.cuda.packed import INTERPRETED, load_packed
 from demask_shard.kernels.cuda.tiles import Tile, stages_that_fit
 from demask_shard.kernels.packing import GROUP_SIZES, group_size
 from demask_shard.kernels.weights import Weight, WeightFormat
@@ -80,4 +80,17 @@ def _accumulate(
         weights = tl.load(rows + start + tl.arange(0, input_tile)[None, :], inside[None, :], 0.0)
     if weights.dtype != x.dtype:  # FP8 weights meet float32 activations.
         weights = weights.to(tl.float16).to(x.dtype)
-    return tl.dot(weights, x, total, input_precision="ieee")
+    total = tl.dot(weights, x, total, input_precision="ieee")
+    if rows.dtype.element_ty == tl.int16 and not INTERPRETED:
+        total = _await_dot(total)
+    return total
+
+
+@triton.jit
+def _await_dot(total: tl.tensor) -> tl.tensor:
+    """Reads a dot's result, so that the dot must end within its round of the loop.
+
+    Otherwise Triton 3.6 lets the next round unpack into registers that Hopper's tensor cores are
+    still reading, and now and then a result is wrong (triton-lang/triton#9433).
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)

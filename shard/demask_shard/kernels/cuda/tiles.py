@@ -9,6 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+import triton
 from triton.testing import do_bench
 
 
@@ -22,13 +23,26 @@ class Tile(NamedTuple):
     stages: int
 
 
+class PersistentTile(NamedTuple):
+    """A tile for the experts' kernel in `hopper`, which fixes the other sizes itself."""
+
+    tokens: int
+    inputs: int
+
+
 class DeviceInfo(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the shared memory that one program may use
     has_tma: bool  # The tensor memory accelerator copies whole tiles, from Hopper on.
+    runs_persistent_kernels: bool  # those in `hopper`
 
 
-H100 = DeviceInfo(multiprocessors=132, shared_bytes=227 << 10, has_tma=True)
+# Triton's interpreter stands in for this card, but it cannot run Gluon.
+H100 = DeviceInfo(
+    multiprocessors=132, shared_bytes=227 << 10, has_tma=True, runs_persistent_kernels=False
+)
+# Gluon is experimental and its interface changes, so other releases take the portable kernels.
+RELEASES_WITH_KNOWN_GLUON = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
 @cache
@@ -36,10 +50,12 @@ def device_info(device: torch.device) -> DeviceInfo:
     if device.type != "cuda":  # Triton's interpreter is running the kernels.
         return H100
     properties = torch.cuda.get_device_properties(device)
+    knows_gluon = triton.__version__.startswith(RELEASES_WITH_KNOWN_GLUON)
     return DeviceInfo(
         multiprocessors=properties.multi_processor_count,
         shared_bytes=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         has_tma=properties.major >= 9,
+        runs_persistent_kernels=properties.major == 9 and knows_gluon,
     )
 
 
