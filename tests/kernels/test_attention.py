@@ -153,17 +153,19 @@ def test_a_token_gets_the_same_bits_however_it_is_tiled_and_split(
 @gpu
 @persistent
 @pytest.mark.parametrize(("heads", "kv_heads"), [(16, 4), (7, 1), (2, 2)])
-def test_the_persistent_kernel_gives_the_portable_ones_bits(heads, kv_heads, monkeypatch):
-    cache = torch.randn(2, PAGES * PAGE_SIZE, kv_heads, 128, dtype=torch.bfloat16)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_persistent_kernel_gives_the_portable_ones_bits(heads, kv_heads, dtype, monkeypatch):
+    cache = torch.randn(2, PAGES * PAGE_SIZE, kv_heads, 128, dtype=dtype)
     with_unused_slots = cache.clone()
-    with_unused_slots[:, 8 * PAGE_SIZE : 9 * PAGE_SIZE] = math.nan
+    # These lie before one segment's lookback, and past another's end.
+    with_unused_slots[:, 12 * PAGE_SIZE : 12 * PAGE_SIZE + 23] = math.nan
     with_unused_slots[:, 2 * PAGE_SIZE + 8 : 3 * PAGE_SIZE] = math.nan
     for batch, kv in [
         (mixed_batch(), with_unused_slots),
         (batch_of([(30_002, 21), *[(300, 32)] * 8], block_length=7), cache),
         (batch_of([(0, 3000), (5000, 4)], lookback=2300), cache),
     ]:
-        queries = torch.randn(len(batch.slots), heads, 128, dtype=torch.bfloat16) * 3
+        queries = torch.randn(len(batch.slots), heads, 128, dtype=dtype) * 3
         results = []
         for fewest_tokens in (0, math.inf):
             monkeypatch.setattr(attention_tiles, "FEWEST_PERSISTENT_TOKENS", fewest_tokens)

@@ -32,7 +32,7 @@ def test_a_table_serves_its_own_product_at_every_load_and_no_other(saved, tmp_pa
         assert choose_tile(other, 1, CARD) == default_tile(other, 1, CARD)
 
 
-@pytest.mark.parametrize("text", ["[", "{", "[[1, [16]]]", "[[1, null]]", "7"])
+@pytest.mark.parametrize("text", ["[", "{", "[[1, [16]]]", "[[1, [16, 0]]]", "[[1, null]]", "7"])
 def test_a_damaged_table_is_named(saved, text):
     saved.write_text(text)
     with pytest.raises(StartupError, match=f"cannot read the tiles in {saved}"):

@@ -194,12 +194,13 @@ def test_a_token_gets_the_same_bits_from_its_experts_under_every_tile(format):
 def test_the_persistent_kernel_gives_the_portable_ones_bits(name, inputs, outputs, gated, format):
     _, rule = RULES[name]
     shape = (len(rule.held) + rule.num_shared, 2 * outputs if gated else outputs, inputs)
-    matrices = held_as(format, torch.randn(shape, dtype=torch.bfloat16) / 20)
+    dtype = torch.float16 if format is WeightFormat.PLAIN else torch.bfloat16
+    matrices = held_as(format, torch.randn(shape, dtype=dtype) / 20)
     tile = PersistentTile(128, 64 if format is WeightFormat.PLAIN else 128)
     # With two tokens, both are padding and there is no task at all.
     for tokens in (2, 3, 100, 2, 1500, 5000):
         routing = route(cuda, *routing_inputs(name, tokens))
-        x = torch.randn(tokens if gated else routing.weights.numel(), inputs, dtype=torch.bfloat16)
+        x = torch.randn(tokens if gated else routing.weights.numel(), inputs, dtype=dtype)
         actual, expected = (
             grouped_product(x, matrices, routing, gated, "gelu", each)
             for each in (tile, Tile(64, 64, 128, 4, 2))

@@ -48,7 +48,11 @@ class Trial(NamedTuple):
 
     def results(self, tile: ExpertTile) -> Tensor:
         """Only the rows of pairs that this rank computes are defined."""
-        return self.run(tile)[self.routing.weights.flatten() != 0]
+        output = self.run(tile)
+        results = output[self.routing.weights.flatten() != 0]
+        # The next tile may get this memory, and must not pass for right by leaving it unwritten.
+        output.fill_(math.nan)
+        return results
 
     def microseconds(self, tile: ExpertTile) -> float:
         return microseconds(partial(self.run, tile), TIMED_MILLISECONDS)

@@ -25,7 +25,7 @@ class Walk(NamedTuple):
     end: tl.tensor
     split: tl.tensor  # counted in merging order
     key_tile: tl.tensor
-    opens_split: tl.tensor  # whether another split of this task has just ended
+    opens_split: tl.tensor  # true at the first key tile of every split but the task's first
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Cuts the experts' lists of pairs into tiles. Each program finds its own, so no kernel must plan.
 
-The last experts go first. They are the shared ones, whose many full tiles would leave the memory
-idle at the end.
+The last experts go first. Any shared experts are the last, and their many full tiles would leave
+the memory idle at the end.
 """
 
 import triton
@@ -12,7 +12,7 @@ import triton.language as tl
 def list_tile_ends(
     counts: tl.tensor, places: tl.tensor, EXPERTS: tl.constexpr, TOKEN_TILE: tl.constexpr
 ) -> tl.tensor:
-    """How many tiles there are up to each expert's last. `places` counts the experts from 0."""
+    """The running total of tiles, from the last expert to the first. `places` is an arange."""
     expert = EXPERTS - 1 - places
     count = tl.load(counts + expert, expert >= 0, 0)
     return tl.cumsum(tl.cdiv(count, TOKEN_TILE))

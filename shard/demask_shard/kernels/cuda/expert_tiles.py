@@ -85,7 +85,7 @@ FLOAT32_TILE = Tile(64, 32, 32, 4, 1)
 
 
 def suits_persistent_kernel(shape: tuple[int, ...], device: torch.device) -> bool:
-    """It copies 16 bytes at a time, so rows of any format must be aligned to that."""
+    """The kernel copies 16 bytes at a time, and an FP8 input is one byte."""
     _, inputs = shape
     return inputs % 16 == 0 and device_info(device).runs_persistent_kernels
 
@@ -130,6 +130,8 @@ def _tuned_table(product: Product, device: torch.device) -> Table | None:
 
 
 def _tile_of(sizes: list[int]) -> ExpertTile:
+    if not all(int(size) > 0 for size in sizes):
+        raise ValueError(f"{sizes} is no tile")
     kind = PersistentTile if len(sizes) == len(PersistentTile._fields) else Tile
     return kind(*map(int, sizes))
 

@@ -37,12 +37,13 @@ class DeviceInfo(NamedTuple):
     runs_persistent_kernels: bool  # those in `hopper`
 
 
-# Triton's interpreter stands in for this card, but it cannot run Gluon.
+# Triton's interpreter pretends to be this card. Unlike a real H100, it cannot run Gluon.
 H100 = DeviceInfo(
     multiprocessors=132, shared_bytes=227 << 10, has_tma=True, runs_persistent_kernels=False
 )
-# Gluon is experimental and its interface changes, so other releases take the portable kernels.
-RELEASES_WITH_KNOWN_GLUON = ("3.6.", "3.7.", "3.8.", "3.9.")
+# Gluon is experimental, and a wrong barrier would hang the card. So the persistent kernels serve
+# only under the releases of Triton with which `make test-gpu` has passed.
+PROVEN_GLUON_RELEASES = ("3.6.",)
 
 
 @cache
@@ -50,12 +51,12 @@ def device_info(device: torch.device) -> DeviceInfo:
     if device.type != "cuda":  # Triton's interpreter is running the kernels.
         return H100
     properties = torch.cuda.get_device_properties(device)
-    knows_gluon = triton.__version__.startswith(RELEASES_WITH_KNOWN_GLUON)
+    gluon_is_proven = triton.__version__.startswith(PROVEN_GLUON_RELEASES)
     return DeviceInfo(
         multiprocessors=properties.multi_processor_count,
         shared_bytes=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         has_tma=properties.major >= 9,
-        runs_persistent_kernels=properties.major == 9 and knows_gluon,
+        runs_persistent_kernels=properties.major == 9 and gluon_is_proven,
     )
 
 

@@ -4,5 +4,5 @@ Gluon is Triton's lower-level language. It lets a program give its warps differe
 while others multiply. One program stays on each multiprocessor and takes one task after
 another. Its loaders run ahead, into the next task too, so the memory stays busy while it computes.
 
-Each kernel has a portable twin in the folder above, which adds the same terms in the same order.
+Each kernel has a portable counterpart in the folder above, which gives the same bits.
 """

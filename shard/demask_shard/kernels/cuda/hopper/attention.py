@@ -128,7 +128,7 @@ def _attend_persistently(
             (_compute, (operands, query_ring, kv_ring, gl.to_tensor(1), HEADS)),
             (_load, (operands, query_ring, kv_ring, HEADS)),
         ],
-        # The first job takes the warps of the launch, and these are for the others.
+        # The first function runs on the launch's `num_warps`. These lists are for the rest.
         worker_num_warps=[4, 4],
         worker_num_regs=[COMPUTING_REGISTERS, LOADING_REGISTERS],
     )
@@ -186,7 +186,7 @@ def _load(operands: Operands, query_ring: Ring, kv_ring: Ring, HEADS: gl.constex
             kv_turn += 1
             walk, tile_pages = next_walk, next_pages
         number += gl.num_programs(0)
-    await_inputs()
+    await_inputs()  # A program with no task must wait too.
 
 
 @gluon.jit
@@ -213,7 +213,8 @@ def _compute(
         total = gl.zeros_like(peak)
         summed = gl.zeros([ROWS, HEAD_DIM], gl.float32, SUM_LAYOUT)
         merged = _as_sums(peak, total, summed)
-        # Each round sums the values of the round before. The first sums its own, with no weight.
+        # Each round sums the values of the round before. Round 0 has no earlier tile, so it
+        # multiplies its own values by zeros.
         weight = gl.zeros([ROWS, KEY_TILE], dtype, WEIGHT_LAYOUT)
         stage = await_filled(kv_ring, kv_turn)
         for round in range(rounds):

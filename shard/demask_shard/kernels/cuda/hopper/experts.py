@@ -86,7 +86,7 @@ class Sizes:
 
     @property
     def parts(self) -> int:
-        """How many buffers a strip fills in one round. Packed words come in three quarters."""
+        """A strip's buffers in one round. A packed strip has one for each stored quarter."""
         return 3 if self.packed else 1
 
 
@@ -172,7 +172,7 @@ def _persistent_expert_product(
             (_gather_x, (queue, x, x_ring, SIZES)),
             (_load_weights, (queue, weights, weight_ring, SIZES)),
         ],
-        # The first job takes the warps of the launch, and these are for the others.
+        # The first function runs on the launch's `num_warps`. These lists are for the rest.
         worker_num_warps=[4, GATHERING_WARPS, 1],
         worker_num_regs=[COMPUTING_REGISTERS, LOADING_REGISTERS, LOADING_REGISTERS],
     )
@@ -201,7 +201,7 @@ def _load_weights(
 ) -> None:
     turn = 0
     task = first_task(queue, SIZES)
-    while task.count > 0:
+    while task.pairs_left > 0:
         for start in range(0, SIZES.inputs, SIZES.input_tile):
             stage = await_empty(ring, turn)
             filled = ring.filled.index(stage)
@@ -227,8 +227,8 @@ def _gather_x(queue: Queue, x: gl.tensor, ring: Ring, SIZES: gl.constexpr) -> No
     turn = 0
     task = first_task(queue, SIZES)
     await_inputs()
-    while task.count > 0:
-        real = place < task.count
+    while task.pairs_left > 0:
+        real = place < task.pairs_left
         pair = gl.load(task.pairs + place, real, 0)
         x_row = pair // SIZES.choices if SIZES.gated else pair
         rows = x + x_row.to(gl.int64)[:, None] * SIZES.inputs
@@ -247,11 +247,11 @@ def _gather_x(queue: Queue, x: gl.tensor, ring: Ring, SIZES: gl.constexpr) -> No
 def _multiply(queue: Queue, operands: Operands, warpgroup: gl.tensor, SIZES: gl.constexpr) -> None:
     strip = 2 * warpgroup
     task = first_task(queue, SIZES)
-    while task.count > 0:
+    while task.pairs_left > 0:
         # Experts' loads differ widely, and an empty column costs as much arithmetic as a full one.
-        if SIZES.token_tile >= 64 and task.count <= SIZES.token_tile // 4:
+        if SIZES.token_tile >= 64 and task.pairs_left <= SIZES.token_tile // 4:
             _multiply_task(operands, task, strip, SIZES.token_tile // 4, SIZES)
-        elif SIZES.token_tile >= 32 and task.count <= SIZES.token_tile // 2:
+        elif SIZES.token_tile >= 32 and task.pairs_left <= SIZES.token_tile // 2:
             _multiply_task(operands, task, strip, SIZES.token_tile // 2, SIZES)
         else:
             _multiply_task(operands, task, strip, SIZES.token_tile, SIZES)
@@ -262,7 +262,7 @@ def _multiply(queue: Queue, operands: Operands, warpgroup: gl.tensor, SIZES: gl.
 def _multiply_task(
     operands: Operands, task: Task, strip: gl.tensor, TOKENS: gl.constexpr, SIZES: gl.constexpr
 ) -> None:
-    """Computes and stores that strip and the next."""
+    """Computes and stores strips `strip` and `strip + 1`."""
     weight_ring, x_ring = operands.weight_ring, operands.x_ring
     # One instruction of the tensor cores takes 32 bytes of each row.
     depth: gl.constexpr = 256 // x_ring.buffers.dtype.primitive_bitwidth
@@ -294,7 +294,7 @@ def _multiply_task(
     second *= second_scales
     if operands.x_scales is not None:
         place = gl.arange(0, TOKENS, gl.SliceLayout(0, layout))
-        pair = gl.load(task.pairs + place, place < task.count, 0)
+        pair = gl.load(task.pairs + place, place < task.pairs_left, 0)
         x_scale = gl.load(operands.x_scales + (pair // SIZES.choices if SIZES.gated else pair))
         first *= x_scale[None, :]
         second *= x_scale[None, :]
@@ -345,7 +345,7 @@ def _store_strip(
     first_output, _ = _locate_strip(task, strip, SIZES)
     column = (first_output + gl.arange(0, STRIP_ROWS, gl.SliceLayout(1, layout)))[:, None]
     place = gl.arange(0, product.shape[1], gl.SliceLayout(0, layout))[None, :]
-    real = place < task.count
+    real = place < task.pairs_left
     pair = gl.load(task.pairs + place, real, 0).to(gl.int64)
     results = gl.convert_layout(product.to(operands.output.dtype.element_ty), layout)
     at = operands.output + pair * SIZES.outputs + column

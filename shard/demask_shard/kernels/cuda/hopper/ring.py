@@ -11,8 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 # These fill a buffer in the background. Triton has renamed both since 3.6.
-copy_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
-copy_box_async = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+copy_box_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 class Ring(NamedTuple):
@@ -64,5 +64,6 @@ def await_filled(ring: Ring, turn: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def release(ring: Ring, stage: gl.tensor) -> None:
-    tl.debug_barrier()  # One thread speaks for all the reader's warps.
+    # Only one thread arrives, so all the reader's warps must finish first.
+    tl.debug_barrier()
     mbarrier.arrive(ring.emptied.index(stage))

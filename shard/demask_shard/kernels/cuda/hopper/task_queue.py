@@ -5,7 +5,7 @@ weights or activations. Handed out in order, they start together, so all but one
 operands in the L2 cache.
 
 A program starts with the task of its own number. After that, one of its warps claims tasks from a
-counter and passes their numbers to the other warps. `SIZES` is the `Sizes` of `experts`.
+counter and passes their numbers to the other warps. `SIZES` is a `hopper.experts.Sizes`.
 """
 
 from functools import cache
@@ -47,7 +47,9 @@ class Task(NamedTuple):
     expert: gl.tensor
     output_tile: gl.tensor
     pairs: gl.tensor  # This points at its first pair.
-    count: gl.tensor  # of the expert's pairs from there on. It is positive if the task exists.
+    # This counts the expert's pairs from there on, so it may exceed the tile. It is 0 or less if
+    # there is no such task.
+    pairs_left: gl.tensor
 
 
 @cache
@@ -114,10 +116,11 @@ def _find_task(queue: Queue, index: gl.tensor, number: gl.tensor, SIZES: gl.cons
 def _tile_at(place: gl.tensor, tile_ends: gl.tensor) -> gl.tensor:
     """The tile of pairs that has this place in the order of work.
 
-    The first expert is the shared one, whose many tiles all read the same weights. Side by side
-    they would leave the memory idle, so they take every third place, if there are enough others.
+    Work starts with the shared expert, if there is one. Its many tiles all read the same weights,
+    and side by side they would leave the memory idle. So they take every third place, if there are
+    enough other tiles.
     """
-    shared_tiles = gl.min(tile_ends)
+    shared_tiles = gl.min(tile_ends)  # The ends rise, so this is the first.
     spread_end = SHARED_SPACING * shared_tiles
     lap = place // SHARED_SPACING
     spread = gl.where(place % SHARED_SPACING == 0, lap, shared_tiles + place - lap - 1)
