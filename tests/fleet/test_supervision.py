@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import grpc
 import psutil
@@ -33,6 +34,13 @@ def wait_for_descendants(server, count):
     return server.descendants()
 
 
+def is_tethered(process):
+    """Setting O_ASYNC on the child's standard input is the parent's last step."""
+    details = Path(f"/proc/{process.pid}/fdinfo/0").read_text().split()
+    flags = int(details[details.index("flags:") + 1], 8)
+    return bool(flags & os.O_ASYNC)
+
+
 def with_startup_code(folder, code):
     """An environment in which each Python process first runs this code."""
     (folder / "sitecustomize.py").write_text(code)
@@ -46,6 +54,8 @@ def test_a_rank_that_still_imports_does_not_outlive_its_parent(command, descenda
     with Server(command, **reference_flags("llada2")) as server:
         processes = wait_for_descendants(server, descendants)
         if is_stopped:
+            # Until its parent has tethered it, a child must end itself, and a stopped one cannot.
+            wait_until(lambda: all(map(is_tethered, processes)))
             for process in processes:
                 process.suspend()
         server.process.kill()
