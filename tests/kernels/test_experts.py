@@ -211,7 +211,7 @@ def test_the_persistent_kernel_gives_the_portable_ones_bits(name, inputs, output
 
 @gpu
 def test_a_packed_product_has_no_race():
-    """Without `_await_dot`, Triton 3.6 gets this product wrong now and then on an H100."""
+    """Without `_await_dot`, Triton 3.6 gets this shape and tile wrong now and then on an H100."""
     routing = route(cuda, *routing_inputs("llada2", 16384))
     down = held_as(WeightFormat.PACKED, torch.randn(257, 2816, 704, dtype=torch.bfloat16))
     hidden = torch.randn(routing.weights.numel(), 704, dtype=torch.bfloat16)

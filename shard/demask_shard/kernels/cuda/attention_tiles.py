@@ -27,7 +27,7 @@ USUAL_TILE = AttentionTile(rows=64, keys=64, warps=4, stages=3)
 WIDE_TILE = AttentionTile(rows=128, keys=32, warps=8, stages=2)
 WIDE_TILE_FOR_SMALL_CARDS = AttentionTile(rows=32, keys=32, warps=4, stages=2)
 # This one belongs to the kernel in `hopper`, which is for heads of one width. It takes longer to
-# start a task than the portable kernel does, so small steps gain nothing from it.
+# start a task than the portable kernel does, which slows small steps with short contexts.
 PERSISTENT_TILE = AttentionTile(rows=128, keys=USUAL_TILE.keys, warps=12, stages=5)
 PERSISTENT_HEAD_DIM = 128
 FEWEST_PERSISTENT_TOKENS = 512

@@ -64,21 +64,19 @@ DEFAULT_TABLES: dict[tuple[WeightFormat, bool], Table] = {
         (math.inf, Tile(128, 128, 128, 4, 3)),
     ],
 }
-# These replace the tables above on cards that run the persistent kernel. For other products, the
-# portable kernel is as fast.
+PERSISTENT_PACKED_TABLE: Table = [
+    (90, PersistentTile(tokens=64, inputs=128)),
+    (math.inf, PersistentTile(tokens=128, inputs=128)),
+]
+# These replace DEFAULT_TABLES on cards that run the persistent kernel. For other products, the
+# portable kernel is about as fast.
 PERSISTENT_TABLES: dict[tuple[WeightFormat, bool], Table] = {
-    (WeightFormat.PACKED, True): [
-        (90, PersistentTile(64, 128)),
-        (math.inf, PersistentTile(128, 128)),
-    ],
-    (WeightFormat.PACKED, False): [
-        (90, PersistentTile(64, 128)),
-        (math.inf, PersistentTile(128, 128)),
-    ],
+    (WeightFormat.PACKED, True): PERSISTENT_PACKED_TABLE,
+    (WeightFormat.PACKED, False): PERSISTENT_PACKED_TABLE,
     (WeightFormat.FP8_ROWS, False): [
         (2, Tile(16, 128, 128, 4, 3)),
         (21, Tile(32, 64, 128, 4, 3)),
-        (math.inf, PersistentTile(128, 128)),
+        (math.inf, PersistentTile(tokens=128, inputs=128)),
     ],
 }
 FLOAT32_TILE = Tile(64, 32, 32, 4, 1)

@@ -42,7 +42,7 @@ H100 = DeviceInfo(
     multiprocessors=132, shared_bytes=227 << 10, has_tma=True, runs_persistent_kernels=False
 )
 # Gluon is experimental, and a wrong barrier would hang the card. So the persistent kernels serve
-# only under the releases of Triton with which `make test-gpu` has passed.
+# only under releases of Triton with which the tests of the same bits have passed on a GPU.
 PROVEN_GLUON_RELEASES = ("3.6.",)
 
 
