@@ -13,14 +13,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import click
 
 from benchmarks.cases import SETTINGS, SHAPE, TOKEN_IDS, WORKLOADS
 from benchmarks.tables import table
 from demask import AsyncClient
-from demask_launcher.child import Child
+from demask_launcher.child import serving
+from demask_launcher.flags import flags
 from demask_launcher.load import Workload, measure
+from demask_shard.engine.options import EngineOptions
 
 PACKAGES = ("client", "common", "launcher", "router", "shard")
 FLAGS = {
@@ -34,17 +37,11 @@ LONG_PROMPT = 30_000
 
 
 @contextmanager
-def serving_from(checkout: Path) -> Iterator[str]:
+def serving_from(checkout: Path, **options: Any) -> Iterator[str]:
     folders = [str(checkout.resolve() / package) for package in PACKAGES]
     search_path = os.pathsep.join([*folders, os.environ.get("PYTHONPATH", "")])
-    child = Child("serve", {"port": 0, "log_requests": False, **FLAGS}, {"PYTHONPATH": search_path})
-    try:
-        address = child.wait_ready()
-        if address is None:
-            raise SystemExit(1)  # The server has said why.
+    with serving({"PYTHONPATH": search_path}, **FLAGS, **options) as address:
         yield address
-    finally:
-        child.stop()
 
 
 async def compare_throughput(clients: list[AsyncClient], workload: Workload) -> dict[str, str]:
@@ -125,11 +122,15 @@ async def compare(earlier_address: str, current_address: str) -> None:
 
 @click.command()
 @click.argument("earlier", type=click.Path(exists=True, file_okay=False, path_type=Path))
-def main(earlier: Path) -> None:
-    """EARLIER is a checkout of another commit, such as `git worktree add` makes."""
+@flags(EngineOptions, only=("quantization", "pack_weights"))
+def main(earlier: Path, **options: Any) -> None:
+    """EARLIER is a checkout of another commit, such as `git worktree add` makes.
+
+    The options apply to this checkout alone.
+    """
     with (
         serving_from(earlier) as earlier_address,
-        serving_from(Path(__file__).parents[1]) as current_address,
+        serving_from(Path(__file__).parents[1], **options) as current_address,
     ):
         asyncio.run(compare(earlier_address, current_address))
 
