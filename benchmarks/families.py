@@ -54,7 +54,7 @@ def main(folders: tuple[Path, ...], pack_weights: bool | None) -> None:
         checkpoint = Checkpoint(str(folder))
         context_length = min(CONTEXT_LENGTH, checkpoint.config.max_positions)
         options = {"context_length": context_length, "pack_weights": pack_weights}
-        with serving(model=folder, load_format="random", **options) as address:
+        with serving(model=folder, load_format="random", device="cuda", **options) as address:
             rows.append(asyncio.run(row_of(checkpoint, address, context_length)))
         print(f"\n{table(rows)}")  # Each shape takes long, so the table is shown as it grows.
 

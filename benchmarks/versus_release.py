@@ -67,7 +67,7 @@ async def compare_throughput(clients: list[AsyncClient], workload: Workload) -> 
         "Requests x prompt": f"{workload.requests} x {workload.prompt_tokens:,}",
         "Earlier, tokens/s": f"{rates[0]:,.0f}",
         "Now, tokens/s": f"{rates[1]:,.0f}",
-        "Change": f"{rates[1] / rates[0] - 1:+.1%}",
+        "Ratio": f"{rates[1] / rates[0]:.2f}",
         "Experts per layer": f"{experts[0]:.0f} / {experts[1]:.0f}",
     }
 
@@ -128,6 +128,10 @@ def main(earlier: Path, **options: Any) -> None:
 
     The options apply to this checkout alone.
     """
+    for package in PACKAGES:
+        # Python would fall back on the installed package, and compare this checkout with itself.
+        if not (earlier / package).is_dir():
+            raise click.UsageError(f"{earlier} is not a checkout of demask: it has no {package}/")
     with (
         serving_from(earlier) as earlier_address,
         serving_from(Path(__file__).parents[1], **options) as current_address,

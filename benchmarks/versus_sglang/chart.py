@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.versus_sglang.figures import DEFAULT, SGLANG, UNPACKED, Figures, Row
 
+SUFFIXES = (".svg", ".png")
 BAR = 0.28  # a bar's thickness, where workloads are 1 apart
 # Text stays text, and equal figures give equal files.
 SVG = {"svg.fonttype": "none", "svg.hashsalt": "demask"}

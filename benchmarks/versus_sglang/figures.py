@@ -4,7 +4,9 @@ import json
 import statistics
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
+
+from pydantic import TypeAdapter
 
 # The contenders' names. demask runs once for each format of its weights.
 DEFAULT, UNPACKED, FP8, SGLANG = "demask", "--no-pack-weights", "--quantization fp8", "SGLang"
@@ -35,11 +37,6 @@ class Row:
     def ratio(self, contender: str) -> float:
         return self.timings[contender].rate / self.timings[SGLANG].rate
 
-    @classmethod
-    def from_json(cls, row: dict[str, Any]) -> Self:
-        timings = {name: Timing(**timing) for name, timing in row["timings"].items()}
-        return cls(row["requests"], row["prompt_tokens"], row["arrivals_per_second"], timings)
-
 
 @dataclass(frozen=True)
 class Figures:
@@ -60,5 +57,4 @@ class Figures:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        saved = json.loads(path.read_text())
-        return cls(saved["gpu"], saved["versions"], [Row.from_json(row) for row in saved["rows"]])
+        return TypeAdapter(cls).validate_json(path.read_bytes())

@@ -6,7 +6,8 @@ from benchmarks.cases import TOKEN_IDS, WORKLOADS
 from benchmarks.versus_sglang.peer.plan import Load, Run
 from demask_launcher.load import Workload, arrival_times
 
-# This rate is below what either engine serves when requests start together.
+# This is the rate of the distribution. The seeded arrivals of the timed run happen to come faster,
+# at 16 per second.
 STAGGERED = Workload(requests=48, rate=12, runs=1)
 COMPARED = [*WORKLOADS, STAGGERED]
 

@@ -17,6 +17,14 @@ ROOT = Path(__file__).parents[3]
 # These go on its path, so it needs demask's dependencies but not demask itself.
 SOURCES = [ROOT, ROOT / "client", ROOT / "common", ROOT / "shard"]
 PACKAGES = ["sglang", "sglang-kernel", "flashinfer-python", "torch", "triton", "transformers"]
+PRINT_VERSIONS = """
+import sys
+from importlib.metadata import PackageNotFoundError, version
+try:
+    print(*map(version, sys.argv[1:]))
+except PackageNotFoundError as error:
+    sys.exit(f"{error.name} is not installed for {sys.executable}")
+"""
 
 
 class Environment:
@@ -28,10 +36,8 @@ class Environment:
         }
 
     def versions(self) -> dict[str, str]:
-        script = f"from importlib.metadata import version; print(*map(version, {PACKAGES}))"
-        return dict(
-            zip(PACKAGES, self._run("-c", script, stdout=subprocess.PIPE).split(), strict=True)
-        )
+        printed = self._run("-c", PRINT_VERSIONS, *PACKAGES, stdout=subprocess.PIPE)
+        return dict(zip(PACKAGES, printed.split(), strict=True))
 
     def measure(self, plan: Plan) -> list[Timing]:
         with tempfile.TemporaryDirectory() as name:
@@ -50,8 +56,11 @@ class Environment:
                 text=True,
                 check=True,
             )
-        except (OSError, subprocess.CalledProcessError) as error:
+        except OSError as error:
+            raise SystemExit(f"cannot run --sglang-python: {error}") from None
+        except subprocess.CalledProcessError as error:
             raise SystemExit(
-                f"SGLang did not run (see --sglang-python and --sglang-path): {error}"
+                f"SGLang's Python ended with status {error.returncode}; "
+                "see --sglang-python and --sglang-path"
             ) from None
         return done.stdout
