@@ -65,6 +65,11 @@ def test_the_sglang_engine_says_what_to_install_and_its_flags_need_it():
     )
 
 
+def test_a_flag_of_the_native_engine_is_refused_before_sglang_is_asked_for():
+    result = run_demask("serve", port=0, engine="sglang", quantization="fp8")
+    assert_one_message(result, "--quantization does not apply")
+
+
 def test_a_default_that_would_have_no_effect_ends_start_up():
     assert_one_message(
         run_demask("serve", port=0, steps=4), "steps does not apply to rule 'threshold'"

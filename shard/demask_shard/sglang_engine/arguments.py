@@ -20,6 +20,16 @@ NATIVE_ONLY = (
 )
 
 
+def refuse_native_flags(options: ShardOptions) -> None:
+    for name in NATIVE_ONLY:
+        value = getattr(options, name)
+        # SGLang never packs, so --no-pack-weights is allowed.
+        if value and value != getattr(ShardOptions, name):
+            raise StartupError(
+                f"--{name.replace('_', '-')} does not apply to --engine sglang; see --engine-option"
+            )
+
+
 def restrict(model: pb.ModelInfo, checkpoint: SglangCheckpoint) -> None:
     """Narrows a description to what SGLang does.
 
@@ -61,13 +71,6 @@ def engine_arguments(
     checkpoint: SglangCheckpoint, model: pb.ModelInfo, options: ShardOptions, scratch: Path
 ) -> dict[str, Any]:
     """Also records in `model` whether these arguments leave SGLang's prefix cache on."""
-    for name in NATIVE_ONLY:
-        value = getattr(options, name)
-        # SGLang never packs, so --no-pack-weights is allowed.
-        if value and value != getattr(ShardOptions, name):
-            raise StartupError(
-                f"--{name.replace('_', '-')} does not apply to --engine sglang; see --engine-option"
-            )
     if not options.trust_remote_code:
         stage_folder(checkpoint, scratch, with_weights=options.load_format != "random")
     elif options.load_format != "random":

@@ -26,7 +26,7 @@ from demask_shard.server.description import (
 )
 from demask_shard.server.link import Ready, Setup, encode, receive_async
 from demask_shard.sglang_engine.admission import Admission, QueueFullError
-from demask_shard.sglang_engine.arguments import engine_arguments, restrict
+from demask_shard.sglang_engine.arguments import engine_arguments, refuse_native_flags, restrict
 from demask_shard.sglang_engine.folder import SglangCheckpoint
 from demask_shard.sglang_engine.weights import SglangWeights
 from demask_shard.step.pages import pages_for
@@ -120,12 +120,13 @@ class Worker:
 
 
 async def start(setup: Setup, front: asyncio.StreamWriter) -> tuple[Worker, Ready]:
+    options = setup.config.options
+    refuse_native_flags(options)
     if find_spec("sglang") is None:
         raise StartupError(
             "--engine sglang needs SGLang: install demask's extra of that name, "
             "as in pip install '.[sglang]'"
         )
-    options = setup.config.options
     checkpoint = SglangCheckpoint(options.model, options.revision)
     vocabulary = Vocabulary(checkpoint)
     model = describe(checkpoint, vocabulary, setup.config)
