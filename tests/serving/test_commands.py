@@ -62,7 +62,8 @@ def test_bench_reports_as_json_and_as_a_table(reference):
         <= result["latency_ms"]["p99"]
     )
     assert 4 <= result["experts_touched"] <= 16
-    table = run_demask("bench", **flags).stdout.decode()
+    table = run_demask("bench", **flags | {"runs": 1}).stdout.decode()
+    assert "3 requests of 32 + 64 tokens, 1 run\n" in table
     assert all(
         row in table
         for row in ("tokens/s", "first block", "latency", "ms per step", "tokens per step")

@@ -66,18 +66,28 @@ def _is_given(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
 
 
+def _describe_workload(result: dict[str, Any]) -> str:
+    if "input" in result:
+        prompts = f"from {result['input']}"
+    else:
+        prompts = f"of {result['prompt_tokens']} + {result['max_tokens']} tokens"
+    parts = [f"{_count(result['requests'], 'request')} {prompts}", _count(result["runs"], "run")]
+    if result["rate"]:
+        parts.append(f"{result['rate']:g} arrivals per second")
+    return ", ".join(parts)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def _table(result: dict[str, Any]) -> str:
     def spread(name: str) -> str:
         return "  ".join(f"{percentile} {value:,.1f}" for percentile, value in result[name].items())
 
-    workload = "{requests} requests of {prompt_tokens} + {max_tokens} tokens, {runs} runs"
-    if "input" in result:
-        workload = "{requests} requests from {input}, {runs} runs"
-    if result["rate"]:
-        workload += ", {rate:g} arrivals per second"
     rows = {
         "model": result["model"],
-        "workload": workload.format(**result),
+        "workload": _describe_workload(result),
         "tokens/s": f"{result['tokens_per_second']:,.0f}",
         "first block, ms": spread("first_block_ms"),
         "latency, ms": spread("latency_ms"),
