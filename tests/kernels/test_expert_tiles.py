@@ -1,12 +1,15 @@
 """The tables that `demask tune` keeps."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+import triton
 
 from demask_common.errors import StartupError
 from demask_shard.kernels.cuda import expert_tiles
 from demask_shard.kernels.cuda.expert_tiles import Product, choose_tile, default_tile, save_table
-from demask_shard.kernels.cuda.tiles import H100, PersistentTile, Tile
+from demask_shard.kernels.cuda.tiles import H100, PersistentTile, Tile, device_info
 from demask_shard.kernels.weights import WeightFormat
 
 CARD = torch.device("cuda", 0)
@@ -50,3 +53,17 @@ def test_the_persistent_kernel_needs_its_card_and_aligned_rows(
     monkeypatch.setattr(expert_tiles, "device_info", lambda _: card)
     product = Product(WeightFormat.FP8_ROWS, (256, inputs), gated=False)
     assert type(default_tile(product, 100, CARD)) is kind
+
+
+@pytest.mark.parametrize(
+    ("major", "release", "runs_them", "warns"),
+    [(9, "3.6.0", True, False), (9, "3.60.0", False, True), (8, "3.7.0", False, False)],
+)
+def test_the_log_tells_when_triton_costs_a_card_its_persistent_kernels(
+    monkeypatch, caplog, major, release, runs_them, warns
+):
+    card = SimpleNamespace(major=major, multi_processor_count=1, shared_memory_per_block_optin=1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(triton, "__version__", release)
+    assert device_info.__wrapped__(CARD).runs_persistent_kernels == runs_them
+    assert (f"under Triton {release}" in caplog.text) == warns

@@ -5,6 +5,7 @@ import logging
 import torch
 
 from demask_shard.kernels.weights import WeightFormat
+from demask_shard.models.layers.backend import Backend
 from demask_shard.models.layers.linear import Matrix
 from demask_shard.models.loading.sources import WeightSource
 from demask_shard.models.loading.weights import load_weights
@@ -41,7 +42,7 @@ def make_packed_copies(model: Model) -> None:
     matrices = _matrices_to_copy(model)
     for matrix in matrices:
         matrix.make_packed_copy(model.backend.kernels)
-    if model.backend.packs_weights:
+    if _may_have_copies(model.backend):
         made = sum(matrix.packed_copy is not None for matrix in matrices)
         large = sum(matrix.gains_from_packing() for matrix in model.small_step_matrices())
         log.info("%d of %d large dense matrices have packed copies", made, large)
@@ -61,9 +62,13 @@ def _packs_experts(model: Model) -> bool:
     return model.backend.expert_format is WeightFormat.PACKED and bool(model.expert_layers)
 
 
+def _may_have_copies(backend: Backend) -> bool:
+    return backend.packs_weights and backend.device.type == "cuda"
+
+
 def _matrices_to_copy(model: Model) -> list[Matrix]:
     backend = model.backend
-    if not backend.packs_weights or backend.device.type != "cuda":
+    if not _may_have_copies(backend):
         return []
     matrices = [matrix for matrix in model.small_step_matrices() if matrix.gains_from_packing()]
     needed = sum(matrix.weight.nbytes for matrix in matrices) * 3 // 4

@@ -98,7 +98,7 @@ def load_model(
             load_draft_adapter(model, checkpoint, source.layout)
 
     weight_bytes = bytes_held(model.weight_copies(source.layout)) + bytes_of_packed_copies(model)
-    log.info("weights: %.2f GiB%s", weight_bytes / 2**30, " per rank" if options.tp > 1 else "")
+    log.info("weights: %.4g GiB%s", weight_bytes / 2**30, " per rank" if options.tp > 1 else "")
     rounded_parts = _fp8_parts(backend, source.layout) - row_scaled
     rounding = _describe_rounding(options) if rounded_parts else ""
     return LoadedModel(

@@ -79,7 +79,7 @@ def tune_experts(checkpoint: Checkpoint, backend: Backend, report: Callable[[str
 
 
 def _random_routing(layer: Experts, tokens: int, backend: Backend) -> Routing:
-    """The tokens of a block favour the same experts, about as much as in a trained model."""
+    """The tokens of a block favour the same experts, so the experts' loads are uneven."""
     device, experts = backend.device, len(layer.bias)
     block_preferences = torch.randn(tokens // BLOCK_LENGTH, experts, device=device)
     logits = block_preferences.repeat_interleave(BLOCK_LENGTH, 0)

@@ -4,6 +4,7 @@ A dot of 16-bit operands adds its terms in the same order under every tile, so t
 bit.
 """
 
+import logging
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from typing import NamedTuple
 import torch
 import triton
 from triton.testing import do_bench
+
+log = logging.getLogger(__name__)
 
 
 class Tile(NamedTuple):
@@ -52,11 +55,18 @@ def device_info(device: torch.device) -> DeviceInfo:
         return H100
     properties = torch.cuda.get_device_properties(device)
     gluon_is_proven = triton.__version__.startswith(PROVEN_GLUON_RELEASES)
+    is_hopper = properties.major == 9
+    if is_hopper and not gluon_is_proven:
+        log.warning(
+            "this card's fastest kernels need Triton 3.6, which comes with torch 2.11; "
+            "under Triton %s, slower ones take their place",
+            triton.__version__,
+        )
     return DeviceInfo(
         multiprocessors=properties.multi_processor_count,
         shared_bytes=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         has_tma=properties.major >= 9,
-        runs_persistent_kernels=properties.major == 9 and gluon_is_proven,
+        runs_persistent_kernels=is_hopper and gluon_is_proven,
     )
 
 

@@ -221,10 +221,7 @@ def check_names(layout: Layout, names: Collection[str]) -> None:
 
 
 class RandomSource:
-    """Weights for benchmarks.
-
-    They route about as widely as a trained model does (docs/performance.md).
-    """
+    """Weights for benchmarks. docs/performance.md gives the recipe, and how widely they route."""
 
     def __init__(self, checkpoint: Checkpoint, mask_id: int | None, device: torch.device) -> None:
         self.layout = checkpoint.family.layout(checkpoint.config, ())
