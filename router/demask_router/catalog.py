@@ -120,6 +120,7 @@ class Catalog:
         shard.update_number = description.update_number
         shard.release = description.release
         shard.is_prefill = description.is_prefill
+        shard.packs_weights = description.packs_weights
         shard.page_layout = dict(description.page_layout)
         try:
             model = self._find(description) or await self._add(shard, description, served_since)

@@ -45,6 +45,7 @@ class Shard:
         self.awaited_calls: set[Call] | None = None  # those that its pause waits for
         self.release = ""
         self.is_prefill = False
+        self.packs_weights = False
         self.page_layout: dict[str, str] = {}
         self.load = pb.WatchLoadResponse()  # its last report, or nothing while it gives none
         self.problem = "it has not answered yet"  # why it gives no reports; else empty

@@ -25,6 +25,7 @@ def shard_infos(pool: ShardPool) -> list[pb.ShardInfo]:
             release=shard.release,
             engine=shard.info.engine,
             role="prefill" if shard.is_prefill else "both",
+            packs_weights=shard.packs_weights,
         )
         for shard in pool.shards.values()
     ]

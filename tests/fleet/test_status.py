@@ -52,6 +52,21 @@ def test_the_table_has_a_row_for_each_model_and_shard(router, demo):
     assert rows[demo.shard.address][1:3] == ["demask-demo", "ready"]
 
 
+def test_it_tells_which_shards_of_a_model_pack_their_weights(demo):
+    with (
+        Server("shard", dtype="bfloat16", pack_weights=True) as packing,
+        Server("router", shard=(demo.shard.address, packing.address)) as router,
+    ):
+        wait_until(lambda: router.log.count("is ready") == 2)
+        text = run_demask("status", address=router.address).stdout.decode()
+        report = json.loads(run_demask("status", "--json", address=router.address).stdout)
+    rows = {line.split()[0]: line.split() for line in text.splitlines() if line}
+    column = rows["Shard"].index("Packed")
+    assert (rows[packing.address][column], rows[demo.shard.address][column]) == ("yes", "no")
+    packs = {shard["address"]: shard["packs_weights"] for shard in report["shards"]}
+    assert packs == {packing.address: True, demo.shard.address: False}
+
+
 def test_it_needs_the_key_and_a_router(router, demo):
     for address, cause in [
         (router.address, b"key is missing"),

@@ -1703,6 +1703,7 @@ class ShardInfo(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    PACKS_WEIGHTS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Its address, HOST:PORT."""
     ready: _builtins.bool
@@ -1733,6 +1734,8 @@ class ShardInfo(_message.Message):
     """As in ModelInfo."""
     role: _builtins.str
     """"prefill" for a prefill shard, and otherwise "both"."""
+    packs_weights: _builtins.bool
+    """Whether it packs weights in 12 bits. Shards of one model can differ in this, because the default depends on the card."""
     def __init__(
         self,
         *,
@@ -1751,10 +1754,11 @@ class ShardInfo(_message.Message):
         release: _builtins.str = ...,
         engine: _builtins.str = ...,
         role: _builtins.str = ...,
+        packs_weights: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "asleep", b"asleep", "engine", b"engine", "kv_use", b"kv_use", "model", b"model", "problem", b"problem", "ready", b"ready", "release", b"release", "requests", b"requests", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting", "weights_version", b"weights_version", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "asleep", b"asleep", "engine", b"engine", "kv_use", b"kv_use", "model", b"model", "packs_weights", b"packs_weights", "problem", b"problem", "ready", b"ready", "release", b"release", "requests", b"requests", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting", "weights_version", b"weights_version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from demask.v1 import inference_pb2 as demask_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x64\x65mask/v1/shard.proto\x12\tdemask.v1\x1a\x19\x64\x65mask/v1/inference.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xc7\x02\n\x10\x44\x65scribeResponse\x12#\n\x05model\x18\x01 \x01(\x0b\x32\x14.demask.v1.ModelInfo\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x17\n\x0fhas_served_name\x18\x03 \x01(\x08\x12\x15\n\rready_seconds\x18\x04 \x01(\x01\x12\x15\n\rupdate_number\x18\x05 \x01(\x03\x12\x18\n\x10\x62\x61se_fingerprint\x18\x06 \x01(\t\x12\x0f\n\x07release\x18\x07 \x01(\t\x12\x12\n\nis_prefill\x18\x08 \x01(\x08\x12@\n\x0bpage_layout\x18\t \x03(\x0b\x32+.demask.v1.DescribeResponse.PageLayoutEntry\x1a\x31\n\x0fPageLayoutEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x17\n\x15\x46\x65tchTokenizerRequest\"4\n\x16\x46\x65tchTokenizerResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"@\n\x10WatchLoadRequest\x12\x1a\n\rupdate_number\x18\x01 \x01(\x03H\x00\x88\x01\x01\x42\x10\n\x0e_update_number\"\xc5\x01\n\x11WatchLoadResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x0f\n\x07running\x18\x02 \x01(\x05\x12\x0f\n\x07waiting\x18\x03 \x01(\x05\x12\x12\n\nfree_pages\x18\x04 \x01(\x05\x12\x13\n\x0btotal_pages\x18\x05 \x01(\x05\x12\x10\n\x08\x66orwards\x18\x06 \x01(\x03\x12\x0c\n\x04work\x18\x07 \x01(\x03\x12\x0e\n\x06paused\x18\x08 \x01(\x08\x12\x16\n\x0e\x61waits_release\x18\t \x01(\x08\x12\x0e\n\x06\x61sleep\x18\n \x01(\x08\"\xa5\x04\n\x14ShardGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\x12\n\nmax_tokens\x18\x03 \x01(\x05\x12%\n\x08\x64\x65\x63oding\x18\x04 \x01(\x0b\x32\x13.demask.v1.Decoding\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\x05\x12\x0e\n\x06\x64rafts\x18\x06 \x01(\x08\x12\x10\n\x08logprobs\x18\x07 \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x08 \x01(\t\x12\x10\n\x08priority\x18\t \x01(\x05\x12\x12\n\ncache_salt\x18\n \x01(\t\x12\x0f\n\x07grammar\x18\x0b \x01(\t\x12\x15\n\ranswer_tokens\x18\x0c \x01(\x05\x12\x42\n\nlogit_bias\x18\r \x03(\x0b\x32..demask.v1.ShardGenerateRequest.LogitBiasEntry\x12\x14\n\x0ctop_logprobs\x18\x0e \x01(\x05\x12\x12\n\ninfill_ids\x18\x0f \x03(\x05\x12#\n\x07scoring\x18\x10 \x01(\x0b\x32\x12.demask.v1.Scoring\x12\x13\n\x0breturn_tail\x18\x11 \x01(\x08\x12\x14\n\x0cprefill_only\x18\x12 \x01(\x08\x12\x1d\n\x04loan\x18\x13 \x01(\x0b\x32\x0f.demask.v1.Loan\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"s\n\x04Loan\x12&\n\x05ranks\x18\x01 \x03(\x0b\x32\x17.demask.v1.RemoteMemory\x12\r\n\x05pages\x18\x02 \x03(\x05\x12%\n\x04seal\x18\x03 \x01(\x0b\x32\x17.demask.v1.RemoteMemory\x12\r\n\x05nonce\x18\x04 \x01(\x0c\"J\n\x0cRemoteMemory\x12\r\n\x05\x61gent\x18\x01 \x01(\x0c\x12\x11\n\taddresses\x18\x02 \x03(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x06\n\x04_gpu\"=\n\x07Scoring\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0f\n\x07samples\x18\x03 \x01(\x05\"\x9e\x02\n\x15ShardGenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x11\n\tdraft_ids\x18\x02 \x03(\x05\x12.\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x17.demask.v1.FinishReason\x12\x1f\n\x05stats\x18\x04 \x01(\x0b\x32\x10.demask.v1.Stats\x12\x10\n\x08logprobs\x18\x05 \x03(\x01\x12\x10\n\x08\x66ixed_at\x18\x06 \x03(\x05\x12,\n\x0ctop_logprobs\x18\x07 \x03(\x0b\x32\x16.demask.v1.TopLogprobs\x12\x1d\n\x04tail\x18\x08 \x01(\x0b\x32\x0f.demask.v1.Tail\x12\x1d\n\x04loan\x18\t \x01(\x0b\x32\x0f.demask.v1.Loan\"\x15\n\x13StartProfileRequest\"\x16\n\x14StartProfileResponse\"\x14\n\x12StopProfileRequest\"#\n\x13StopProfileResponse\x12\x0c\n\x04path\x18\x01 \x01(\t2\xdf\x03\n\x05Shard\x12\x43\n\x08\x44\x65scribe\x12\x1a.demask.v1.DescribeRequest\x1a\x1b.demask.v1.DescribeResponse\x12W\n\x0e\x46\x65tchTokenizer\x12 .demask.v1.FetchTokenizerRequest\x1a!.demask.v1.FetchTokenizerResponse0\x01\x12H\n\tWatchLoad\x12\x1b.demask.v1.WatchLoadRequest\x1a\x1c.demask.v1.WatchLoadResponse0\x01\x12O\n\x08Generate\x12\x1f.demask.v1.ShardGenerateRequest\x1a .demask.v1.ShardGenerateResponse0\x01\x12O\n\x0cStartProfile\x12\x1e.demask.v1.StartProfileRequest\x1a\x1f.demask.v1.StartProfileResponse\x12L\n\x0bStopProfile\x12\x1d.demask.v1.StopProfileRequest\x1a\x1e.demask.v1.StopProfileResponseBX\n\tdemask.v1B\nShardProtoP\x01Z\x12\x64\x65mask/v1;demaskv1\xa2\x02\x03\x44MK\xaa\x02\tDemask.V1\xca\x02\tDemask\\V1\xea\x02\nDemask::V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x64\x65mask/v1/shard.proto\x12\tdemask.v1\x1a\x19\x64\x65mask/v1/inference.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xde\x02\n\x10\x44\x65scribeResponse\x12#\n\x05model\x18\x01 \x01(\x0b\x32\x14.demask.v1.ModelInfo\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x17\n\x0fhas_served_name\x18\x03 \x01(\x08\x12\x15\n\rready_seconds\x18\x04 \x01(\x01\x12\x15\n\rupdate_number\x18\x05 \x01(\x03\x12\x18\n\x10\x62\x61se_fingerprint\x18\x06 \x01(\t\x12\x0f\n\x07release\x18\x07 \x01(\t\x12\x12\n\nis_prefill\x18\x08 \x01(\x08\x12@\n\x0bpage_layout\x18\t \x03(\x0b\x32+.demask.v1.DescribeResponse.PageLayoutEntry\x12\x15\n\rpacks_weights\x18\n \x01(\x08\x1a\x31\n\x0fPageLayoutEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x17\n\x15\x46\x65tchTokenizerRequest\"4\n\x16\x46\x65tchTokenizerResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"@\n\x10WatchLoadRequest\x12\x1a\n\rupdate_number\x18\x01 \x01(\x03H\x00\x88\x01\x01\x42\x10\n\x0e_update_number\"\xc5\x01\n\x11WatchLoadResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x0f\n\x07running\x18\x02 \x01(\x05\x12\x0f\n\x07waiting\x18\x03 \x01(\x05\x12\x12\n\nfree_pages\x18\x04 \x01(\x05\x12\x13\n\x0btotal_pages\x18\x05 \x01(\x05\x12\x10\n\x08\x66orwards\x18\x06 \x01(\x03\x12\x0c\n\x04work\x18\x07 \x01(\x03\x12\x0e\n\x06paused\x18\x08 \x01(\x08\x12\x16\n\x0e\x61waits_release\x18\t \x01(\x08\x12\x0e\n\x06\x61sleep\x18\n \x01(\x08\"\xa5\x04\n\x14ShardGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\x12\n\nmax_tokens\x18\x03 \x01(\x05\x12%\n\x08\x64\x65\x63oding\x18\x04 \x01(\x0b\x32\x13.demask.v1.Decoding\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\x05\x12\x0e\n\x06\x64rafts\x18\x06 \x01(\x08\x12\x10\n\x08logprobs\x18\x07 \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x08 \x01(\t\x12\x10\n\x08priority\x18\t \x01(\x05\x12\x12\n\ncache_salt\x18\n \x01(\t\x12\x0f\n\x07grammar\x18\x0b \x01(\t\x12\x15\n\ranswer_tokens\x18\x0c \x01(\x05\x12\x42\n\nlogit_bias\x18\r \x03(\x0b\x32..demask.v1.ShardGenerateRequest.LogitBiasEntry\x12\x14\n\x0ctop_logprobs\x18\x0e \x01(\x05\x12\x12\n\ninfill_ids\x18\x0f \x03(\x05\x12#\n\x07scoring\x18\x10 \x01(\x0b\x32\x12.demask.v1.Scoring\x12\x13\n\x0breturn_tail\x18\x11 \x01(\x08\x12\x14\n\x0cprefill_only\x18\x12 \x01(\x08\x12\x1d\n\x04loan\x18\x13 \x01(\x0b\x32\x0f.demask.v1.Loan\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"s\n\x04Loan\x12&\n\x05ranks\x18\x01 \x03(\x0b\x32\x17.demask.v1.RemoteMemory\x12\r\n\x05pages\x18\x02 \x03(\x05\x12%\n\x04seal\x18\x03 \x01(\x0b\x32\x17.demask.v1.RemoteMemory\x12\r\n\x05nonce\x18\x04 \x01(\x0c\"J\n\x0cRemoteMemory\x12\r\n\x05\x61gent\x18\x01 \x01(\x0c\x12\x11\n\taddresses\x18\x02 \x03(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x06\n\x04_gpu\"=\n\x07Scoring\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0f\n\x07samples\x18\x03 \x01(\x05\"\x9e\x02\n\x15ShardGenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x11\n\tdraft_ids\x18\x02 \x03(\x05\x12.\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x17.demask.v1.FinishReason\x12\x1f\n\x05stats\x18\x04 \x01(\x0b\x32\x10.demask.v1.Stats\x12\x10\n\x08logprobs\x18\x05 \x03(\x01\x12\x10\n\x08\x66ixed_at\x18\x06 \x03(\x05\x12,\n\x0ctop_logprobs\x18\x07 \x03(\x0b\x32\x16.demask.v1.TopLogprobs\x12\x1d\n\x04tail\x18\x08 \x01(\x0b\x32\x0f.demask.v1.Tail\x12\x1d\n\x04loan\x18\t \x01(\x0b\x32\x0f.demask.v1.Loan\"\x15\n\x13StartProfileRequest\"\x16\n\x14StartProfileResponse\"\x14\n\x12StopProfileRequest\"#\n\x13StopProfileResponse\x12\x0c\n\x04path\x18\x01 \x01(\t2\xdf\x03\n\x05Shard\x12\x43\n\x08\x44\x65scribe\x12\x1a.demask.v1.DescribeRequest\x1a\x1b.demask.v1.DescribeResponse\x12W\n\x0e\x46\x65tchTokenizer\x12 .demask.v1.FetchTokenizerRequest\x1a!.demask.v1.FetchTokenizerResponse0\x01\x12H\n\tWatchLoad\x12\x1b.demask.v1.WatchLoadRequest\x1a\x1c.demask.v1.WatchLoadResponse0\x01\x12O\n\x08Generate\x12\x1f.demask.v1.ShardGenerateRequest\x1a .demask.v1.ShardGenerateResponse0\x01\x12O\n\x0cStartProfile\x12\x1e.demask.v1.StartProfileRequest\x1a\x1f.demask.v1.StartProfileResponse\x12L\n\x0bStopProfile\x12\x1d.demask.v1.StopProfileRequest\x1a\x1e.demask.v1.StopProfileResponseBX\n\tdemask.v1B\nShardProtoP\x01Z\x12\x64\x65mask/v1;demaskv1\xa2\x02\x03\x44MK\xaa\x02\tDemask.V1\xca\x02\tDemask\\V1\xea\x02\nDemask::V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,37 +40,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEREQUEST']._serialized_start=63
   _globals['_DESCRIBEREQUEST']._serialized_end=80
   _globals['_DESCRIBERESPONSE']._serialized_start=83
-  _globals['_DESCRIBERESPONSE']._serialized_end=410
-  _globals['_DESCRIBERESPONSE_PAGELAYOUTENTRY']._serialized_start=361
-  _globals['_DESCRIBERESPONSE_PAGELAYOUTENTRY']._serialized_end=410
-  _globals['_FETCHTOKENIZERREQUEST']._serialized_start=412
-  _globals['_FETCHTOKENIZERREQUEST']._serialized_end=435
-  _globals['_FETCHTOKENIZERRESPONSE']._serialized_start=437
-  _globals['_FETCHTOKENIZERRESPONSE']._serialized_end=489
-  _globals['_WATCHLOADREQUEST']._serialized_start=491
-  _globals['_WATCHLOADREQUEST']._serialized_end=555
-  _globals['_WATCHLOADRESPONSE']._serialized_start=558
-  _globals['_WATCHLOADRESPONSE']._serialized_end=755
-  _globals['_SHARDGENERATEREQUEST']._serialized_start=758
-  _globals['_SHARDGENERATEREQUEST']._serialized_end=1307
-  _globals['_SHARDGENERATEREQUEST_LOGITBIASENTRY']._serialized_start=1259
-  _globals['_SHARDGENERATEREQUEST_LOGITBIASENTRY']._serialized_end=1307
-  _globals['_LOAN']._serialized_start=1309
-  _globals['_LOAN']._serialized_end=1424
-  _globals['_REMOTEMEMORY']._serialized_start=1426
-  _globals['_REMOTEMEMORY']._serialized_end=1500
-  _globals['_SCORING']._serialized_start=1502
-  _globals['_SCORING']._serialized_end=1563
-  _globals['_SHARDGENERATERESPONSE']._serialized_start=1566
-  _globals['_SHARDGENERATERESPONSE']._serialized_end=1852
-  _globals['_STARTPROFILEREQUEST']._serialized_start=1854
-  _globals['_STARTPROFILEREQUEST']._serialized_end=1875
-  _globals['_STARTPROFILERESPONSE']._serialized_start=1877
-  _globals['_STARTPROFILERESPONSE']._serialized_end=1899
-  _globals['_STOPPROFILEREQUEST']._serialized_start=1901
-  _globals['_STOPPROFILEREQUEST']._serialized_end=1921
-  _globals['_STOPPROFILERESPONSE']._serialized_start=1923
-  _globals['_STOPPROFILERESPONSE']._serialized_end=1958
-  _globals['_SHARD']._serialized_start=1961
-  _globals['_SHARD']._serialized_end=2440
+  _globals['_DESCRIBERESPONSE']._serialized_end=433
+  _globals['_DESCRIBERESPONSE_PAGELAYOUTENTRY']._serialized_start=384
+  _globals['_DESCRIBERESPONSE_PAGELAYOUTENTRY']._serialized_end=433
+  _globals['_FETCHTOKENIZERREQUEST']._serialized_start=435
+  _globals['_FETCHTOKENIZERREQUEST']._serialized_end=458
+  _globals['_FETCHTOKENIZERRESPONSE']._serialized_start=460
+  _globals['_FETCHTOKENIZERRESPONSE']._serialized_end=512
+  _globals['_WATCHLOADREQUEST']._serialized_start=514
+  _globals['_WATCHLOADREQUEST']._serialized_end=578
+  _globals['_WATCHLOADRESPONSE']._serialized_start=581
+  _globals['_WATCHLOADRESPONSE']._serialized_end=778
+  _globals['_SHARDGENERATEREQUEST']._serialized_start=781
+  _globals['_SHARDGENERATEREQUEST']._serialized_end=1330
+  _globals['_SHARDGENERATEREQUEST_LOGITBIASENTRY']._serialized_start=1282
+  _globals['_SHARDGENERATEREQUEST_LOGITBIASENTRY']._serialized_end=1330
+  _globals['_LOAN']._serialized_start=1332
+  _globals['_LOAN']._serialized_end=1447
+  _globals['_REMOTEMEMORY']._serialized_start=1449
+  _globals['_REMOTEMEMORY']._serialized_end=1523
+  _globals['_SCORING']._serialized_start=1525
+  _globals['_SCORING']._serialized_end=1586
+  _globals['_SHARDGENERATERESPONSE']._serialized_start=1589
+  _globals['_SHARDGENERATERESPONSE']._serialized_end=1875
+  _globals['_STARTPROFILEREQUEST']._serialized_start=1877
+  _globals['_STARTPROFILEREQUEST']._serialized_end=1898
+  _globals['_STARTPROFILERESPONSE']._serialized_start=1900
+  _globals['_STARTPROFILERESPONSE']._serialized_end=1922
+  _globals['_STOPPROFILEREQUEST']._serialized_start=1924
+  _globals['_STOPPROFILEREQUEST']._serialized_end=1944
+  _globals['_STOPPROFILERESPONSE']._serialized_start=1946
+  _globals['_STOPPROFILERESPONSE']._serialized_end=1981
+  _globals['_SHARD']._serialized_start=1984
+  _globals['_SHARD']._serialized_end=2463
 # @@protoc_insertion_point(module_scope)

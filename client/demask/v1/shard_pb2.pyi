@@ -71,6 +71,7 @@ class DescribeResponse(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     IS_PREFILL_FIELD_NUMBER: _builtins.int
     PAGE_LAYOUT_FIELD_NUMBER: _builtins.int
+    PACKS_WEIGHTS_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """A digest of the config, every weight and the tokenizer. Shards with the same one can stand in for each other."""
     has_served_name: _builtins.bool
@@ -85,6 +86,8 @@ class DescribeResponse(_message.Message):
     """The shard's version of demask. Empty from a shard of an older release."""
     is_prefill: _builtins.bool
     """Whether it runs with --role prefill, and so takes ShardGenerateRequest.prefill_only."""
+    packs_weights: _builtins.bool
+    """As in ShardInfo."""
     @_builtins.property
     def model(self) -> _inference_pb2.ModelInfo:
         """The model, its limits and its defaults."""
@@ -107,10 +110,11 @@ class DescribeResponse(_message.Message):
         release: _builtins.str = ...,
         is_prefill: _builtins.bool = ...,
         page_layout: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        packs_weights: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_fingerprint", b"base_fingerprint", "fingerprint", b"fingerprint", "has_served_name", b"has_served_name", "is_prefill", b"is_prefill", "model", b"model", "page_layout", b"page_layout", "ready_seconds", b"ready_seconds", "release", b"release", "update_number", b"update_number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_fingerprint", b"base_fingerprint", "fingerprint", b"fingerprint", "has_served_name", b"has_served_name", "is_prefill", b"is_prefill", "model", b"model", "packs_weights", b"packs_weights", "page_layout", b"page_layout", "ready_seconds", b"ready_seconds", "release", b"release", "update_number", b"update_number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,6 +16,7 @@ from demask_common.errors import StartupError
 from demask_common.grammar.tokenizer import GrammarTokenizer
 from demask_common.logs import configure_logging
 from demask_shard.engine.engine import Engine
+from demask_shard.engine.filling import packs_anything
 from demask_shard.engine.model_setup import load_model, open_checkpoint
 from demask_shard.engine.startup import build_engine
 from demask_shard.engine.upkeep import Upkeep
@@ -152,6 +153,7 @@ def start(setup: Setup) -> Worker:
         has_served_name=bool(options.served_model_name),
         is_prefill=options.role == "prefill",
         page_layout=page_layout(checkpoint, options, loaded.model.backend),
+        packs_weights=packs_anything(loaded.model),
     )
     served = Served(
         checkpoint,
