@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
+from demask_common.cores import usable_cores
 from demo import tasks
 from demo.lessons import Lesson, lessons
 from demo.network import VOCAB_SIZE, Network, load_network, save_network
@@ -184,7 +184,7 @@ def main() -> None:
         Batches(tokenizer, arguments.batch_size),
         batch_size=None,
         sampler=itertools.count(),
-        num_workers=min(12, (os.cpu_count() or 1) // 2),
+        num_workers=min(12, usable_cores() // 2),
         pin_memory=device.type == "cuda",
     )
     train(network, batches, arguments.seconds, device)

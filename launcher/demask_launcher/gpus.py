@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+from demask_common.cores import usable_cores
 from demask_common.errors import StartupError
 from demask_common.tether import Tethered
 
@@ -43,9 +44,8 @@ def shard_environments(
 ) -> list[dict[str, str]]:
     """One environment per shard. Without GPUs, the shards share out the cores."""
     if not gpus:
-        threads = os.environ.get("OMP_NUM_THREADS") or max(
-            1, (os.cpu_count() or 1) // (shards * ranks)
-        )
+        cores_per_rank = max(1, usable_cores() // (shards * ranks))
+        threads = os.environ.get("OMP_NUM_THREADS") or cores_per_rank
         return [{"OMP_NUM_THREADS": str(threads)}] * shards
     if first_gpu + shards * ranks > len(gpus):
         raise StartupError(

@@ -1,5 +1,7 @@
 """Tensor and expert parallelism, on gloo."""
 
+import os
+
 import pytest
 import torch
 
@@ -135,6 +137,16 @@ def test_an_impossible_split_is_refused(name, tp, ep, message):
 def test_the_refusal_is_one_message_however_many_ranks_there_are():
     result = run_demask("serve", port=0, device="cpu", **reference_flags("llada", tp=2, ep=2))
     assert (result.returncode, result.stderr) == (1, b"Error: --ep 2 needs a model with experts\n")
+
+
+def test_shards_on_a_cpu_share_only_the_cores_that_they_may_use(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert shard_environments([], shards=1, ranks=1) == [{"OMP_NUM_THREADS": "1"}]
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def test_shards_get_disjoint_gpus_from_the_chosen_first():

@@ -142,6 +142,7 @@ def test_the_router_runs_without_torch_or_any_other_package_of_the_shard(demo, t
         "safetensors",
         "huggingface_hub",
         "psutil",
+        "loky",
     ):
         (tmp_path / f"{package}.py").write_text(
             f"raise ModuleNotFoundError('no {package}', name='{package}')"

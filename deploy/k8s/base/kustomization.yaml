@@ -30,4 +30,4 @@ configMapGenerator:
       - DEMASK_METRICS_PORT=9090
       - DEMASK_DRAIN_TIMEOUT=60
       - DEMASK_LOG_FORMAT=json
-      - OMP_NUM_THREADS=2 # per rank; the default counts the node's cores, not the pod's
+      - OMP_NUM_THREADS=2 # per rank; the pod has no CPU limit, so the default would count the node's cores

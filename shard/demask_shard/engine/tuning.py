@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from demask_common.cores import usable_cores
 from demask_shard.kernels.cuda.expert_tiles import (
     ExpertTile,
     Product,
@@ -119,7 +119,7 @@ def _compiled_candidates(trial: Trial) -> list[ExpertTile]:
 
     tiles: list[ExpertTile] = [*sorted(set(_portable_candidates(trial)))]
     tiles += _persistent_candidates(trial)
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
+    with ThreadPoolExecutor(usable_cores()) as threads:
         return list(itertools.compress(tiles, threads.map(compiles, tiles)))
 
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from demask_common.cores import usable_cores
 from demask_common.errors import FatalError
 from demask_common.tether import Tethered
 from demask_shard.parallel.store import Store
@@ -171,7 +172,7 @@ def _environment(setup: Setup, meeting: Meeting | None) -> dict[str, str]:
     defaults |= {
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": f"={interface}" if meeting else interface,  # "=" rules out prefixes.
-        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // setup.config.ranks_per_node)),
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // setup.config.ranks_per_node)),
     }
     if options.ranks_share_gpu:  # NCCL allows that only to ranks that it takes for different hosts
         defaults |= {"NCCL_HOSTID": f"rank-{setup.rank}", "NCCL_IB_DISABLE": "1"}
