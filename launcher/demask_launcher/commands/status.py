@@ -96,6 +96,7 @@ def _model_row(info: pb.ModelInfo) -> dict[str, object]:
 
 def _shard_row(shard: pb.ShardInfo) -> dict[str, object]:
     load = {"Running": shard.running, "Waiting": shard.waiting, "KV": f"{shard.kv_use:.0%}"}
+    has_answered = bool(shard.model)
     packed = "yes" if shard.packs_weights else "no"
     return {
         "Shard": shard.address,
@@ -104,7 +105,7 @@ def _shard_row(shard: pb.ShardInfo) -> dict[str, object]:
         "Role": shard.role,
         **(dict.fromkeys(load, "") if shard.state == "unavailable" else load),
         "Weights": shard.weights_version,
-        "Packed": packed if shard.model else "",
+        "Packed": packed if has_answered else "",
         "Engine": shard.engine,
         "Release": shard.release,
     }

@@ -34,7 +34,7 @@ def fill(model: Model, source: WeightSource, hashes: bool = True) -> str:
 
 
 def packs_anything(model: Model) -> bool:
-    """If so, `fill` may move weights, and graphs over them then go stale."""
+    """Whether `fill` tries to pack any matrix. Packing moves weights, so graphs go stale."""
     return _packs_experts(model) or bool(_matrices_to_copy(model))
 
 
