@@ -18,6 +18,7 @@ from demask_shard.step.segments import GEOMETRY_WIDTH, NO_BLEND, StepInputs
 PAGES_PER_TOKEN = 4
 # Each entry is the first size of a range, its end, and the distance between its captured sizes.
 SIZE_RANGES = [
+    (8, 32, 8),
     (32, 128, 32),
     (128, 512, 64),
     (512, 1536, 128),
