@@ -100,7 +100,7 @@ def test_a_row_gets_the_same_bits_in_every_format_and_through_a_gate(format, out
     x = torch.randn(4096, inputs, dtype=torch.bfloat16)
     for product in (cuda.linear, partial(cuda.gated_linear, activation="silu")):
         whole = product(x, large)
-        for size in (1, 32) if is_packed else (1, 32, 64, 200, 1000):
+        for size in (1, 8, 24, 32) if is_packed else (1, 8, 24, 32, 64, 200, 256, 1000):
             assert torch.equal(product(x[-size:].clone(), weight), whole[-size:]), size
 
 

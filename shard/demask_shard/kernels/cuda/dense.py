@@ -5,22 +5,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
+from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs, prefetch
 from demask_shard.kernels.cuda.pointwise import activate
 from demask_shard.kernels.cuda.rounding import round_rows
-from demask_shard.kernels.cuda.tile_product import fit_tile, multiply_tile
+from demask_shard.kernels.cuda.tile_product import fit_tile, multiply_tile, row_starts
 from demask_shard.kernels.cuda.tiles import Tile
 from demask_shard.kernels.weights import Weight, multiplies_in_fp8
 
 # Programs that run at the same time cover this many tiles of tokens, so that both operands come
 # from the L2 cache.
 TOKEN_TILES_PER_BAND = tl.constexpr(8)
+# The tensor cores give a thread results that lie 8 rows apart. So if the two halves of a gated
+# weight take turns in runs of 8 rows, each gate is in the same thread as the value that it gates.
+GATED_RUN = tl.constexpr(8)
+# The memory delivers about this much of a matrix while a norm runs. More would delay the loads that
+# the first rounds wait for.
+PREFETCH_BYTES = 4 << 20
+CACHE_LINE = 128  # bytes
+# A shorter vector would be repeated across a program's threads, and so would its prefetches.
+MOST_THREADS = tl.constexpr(256)
 
 
 def dense_product(
     x: Tensor, weight: Weight, dtype: torch.dtype, tile: Tile, activation: str | None = None
 ) -> Tensor:
-    """With an activation, the weight's first half of rows gates its second half."""
+    """With an activation, the weight's first half of rows gates its second half.
+
+    A tile's `outputs` then count the rows of both halves.
+    """
     rows, inputs = weight.shape
     gated = activation is not None
     outputs = rows // 2 if gated else rows
@@ -29,16 +41,25 @@ def dense_product(
     if multiplies_in_fp8(x, weight):
         x, x_scales = round_rows(x)
 
-    tile = fit_tile(tile, x, weight, gated)
+    tile = fit_tile(tile, x, weight, gated=False)
     token_tiles = triton.cdiv(len(x), tile.tokens)
-    _dense_product[(token_tiles, triton.cdiv(outputs, tile.outputs))](
+    _dense_product[(token_tiles, triton.cdiv(rows, tile.outputs))](
         x, x_scales, weight.values, weight.scales, output, len(x),
         X_STRIDE=x.stride(0), INPUTS=inputs, OUTPUTS=outputs, GATED=gated,
         GELU=activation == "gelu", TOKEN_TILE=tile.tokens, OUTPUT_TILE=tile.outputs,
-        INPUT_TILE=tile.inputs,
+        INPUT_TILE=tile.inputs, PREFETCHED_BYTES=_prefetched_bytes(weight),
         num_warps=tile.warps, num_stages=tile.stages, launch_pdl=USE_PDL,
     )  # fmt: skip
     return output
+
+
+def _prefetched_bytes(weight: Weight) -> int:
+    """How much of each row's start is fetched while the previous kernel runs."""
+    rows, row_length = weight.values.shape
+    row_bytes = row_length * weight.values.itemsize
+    if row_bytes % 16:
+        return 0
+    return min(row_bytes, PREFETCH_BYTES // rows // CACHE_LINE * CACHE_LINE)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -47,7 +68,7 @@ def _dense_product(
     tokens: int,
     X_STRIDE: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
     GELU: tl.constexpr, TOKEN_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
-    INPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr, PREFETCHED_BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
     token_tiles, output_tiles = tl.num_programs(0), tl.num_programs(1)
     program = tl.program_id(1) * token_tiles + tl.program_id(0)
@@ -56,18 +77,46 @@ def _dense_product(
         TOKEN_TILES_PER_BAND,
     )  # fmt: skip
     token = (token_tile * TOKEN_TILE + tl.arange(0, TOKEN_TILE)).to(tl.int64)
-    row = output_tile * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
-    weight_row = (row % OUTPUTS).to(tl.int64)
+    if PREFETCHED_BYTES and token_tile == 0:
+        thread = tl.arange(0, MOST_THREADS)
+        rows = _weight_rows(output_tile * OUTPUT_TILE + thread, OUTPUTS, GATED)
+        prefetch(row_starts(weights, rows, INPUTS), PREFETCHED_BYTES, thread < OUTPUT_TILE)
+    weight_row = _weight_rows(output_tile * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE), OUTPUTS, GATED)
     await_inputs()
 
     real = token < tokens
-    product, up = multiply_tile(
+    product, _ = multiply_tile(
         weights, scales, weight_row, x, x_scales, token, real, X_STRIDE,
-        INPUTS, OUTPUTS, GATED, INPUT_TILE,
+        INPUTS, OUTPUTS, False, INPUT_TILE,
     )  # fmt: skip
     if GATED:
         # Both are rounded first, as they are where cuBLAS computes them.
-        dtype = output.dtype.element_ty
-        product = activate(product.to(dtype).to(tl.float32), GELU) * up.to(dtype).to(tl.float32)
+        gate, up = _split_runs(product.to(output.dtype.element_ty).to(tl.float32))
+        product = activate(gate, GELU) * up
+    row = output_tile * product.shape[0] + tl.arange(0, product.shape[0])
     at = output + token[None, :] * OUTPUTS + row[:, None]
     tl.store(at, product, real[None, :] & (row[:, None] < OUTPUTS))
+
+
+@triton.jit
+def _weight_rows(place: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """The weight's rows at these places of the tiles. Places past the end wrap around.
+
+    In a gated product, each run of the gate's rows is followed by the same run of the up
+    projection's.
+    """
+    place = place.to(tl.int64)
+    if GATED:
+        run = place // GATED_RUN
+        return run % 2 * OUTPUTS + (run // 2 * GATED_RUN + place % GATED_RUN) % OUTPUTS
+    else:
+        return place % OUTPUTS
+
+
+@triton.jit
+def _split_runs(product: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Parts a gated tile's [rows, tokens] results into the gate's and the up projection's."""
+    outputs: tl.constexpr = product.shape[0] // 2
+    tokens: tl.constexpr = product.shape[1]
+    runs = product.reshape(outputs // GATED_RUN, 2, GATED_RUN, tokens)
+    return runs.permute(0, 2, 3, 1).reshape(outputs, tokens, 2).split()

@@ -27,3 +27,24 @@ def await_inputs() -> None:
     if _USE_PDL:
         gdc_wait()
         gdc_launch_dependents()
+
+
+# The assembly must have a result, so it returns a zero.
+PREFETCH = tl.constexpr("""{
+    .reg .pred wanted;
+    setp.ne.b32 wanted, $3, 0;
+    @wanted cp.async.bulk.prefetch.L2.global [$1], $2;
+    mov.b32 $0, 0;
+}""")
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, size: tl.constexpr, wanted: tl.tensor) -> None:
+    """Fetches `size` bytes from each wanted start into the L2 cache, in the background.
+
+    Before `await_inputs`, this uses the time in which the previous kernel leaves the memory idle.
+    The starts and the size must be multiples of 16 bytes.
+    """
+    if _USE_PDL:
+        operands = [starts, tl.full(starts.shape, size, tl.int32), wanted.to(tl.int32)]
+        tl.inline_asm_elementwise(PREFETCH, "=r,l,r,r", operands, tl.int32, is_pure=False, pack=1)

@@ -14,7 +14,7 @@ from demask_shard.kernels.cuda.dense import dense_product
 from demask_shard.kernels.cuda.dense_tiles import MOST_NARROW_OUTPUTS, choose_tile
 from demask_shard.kernels.cuda.pointwise import gate
 from demask_shard.kernels.cuda.tiles import Tile, microseconds
-from demask_shard.kernels.weights import MOST_SMALL_ROWS, Weight, WeightFormat
+from demask_shard.kernels.weights import MOST_SMALL_ROWS, Weight
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +52,9 @@ def linear_float32(x: Tensor, weight: Weight) -> Tensor:
 
 
 def gated_linear(x: Tensor, weight: Weight, activation: str) -> Tensor:
-    # cuBLAS cannot gate. Our kernel can, but with half as many programs it unpacks too slowly.
-    if _suits_cublas(x, weight) or weight.format is WeightFormat.PACKED:
+    if _suits_cublas(x, weight):  # It cannot gate.
         return gate(linear(x, weight), activation)
-    return dense_product(x, weight, x.dtype, choose_tile(x, weight, gated=True), activation)
+    return dense_product(x, weight, x.dtype, choose_tile(x, weight), activation)
 
 
 def _product(x: Tensor, weight: Weight, dtype: torch.dtype, tile: Tile | None) -> Tensor:
@@ -71,7 +70,7 @@ def _own_tile(x: Tensor, weight: Weight, dtype: torch.dtype) -> Tile | None:
     """Our kernel's tile, or None to use cuBLAS."""
     is_narrow = len(weight.values) <= MOST_NARROW_OUTPUTS and len(x) <= MOST_NARROW_ROWS
     if is_narrow or not _suits_cublas(x, weight):
-        return choose_tile(x, weight, gated=False)
+        return choose_tile(x, weight)
     if not x.is_cuda or len(x) > MOST_RACED_ROWS or len(weight.values) > MOST_RACED_OUTPUTS:
         return None
     # A graph's step runs once before it is captured, so no race falls into a capture.

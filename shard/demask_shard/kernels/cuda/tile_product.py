@@ -43,29 +43,39 @@ def multiply_tile(
 
     If it is gated, the second result has the products with the rows that lie OUTPUTS further on.
     """
-    is_packed: tl.constexpr = weights.dtype.element_ty == tl.int16
-    row_length: tl.constexpr = INPUTS // 4 * 3 if is_packed else INPUTS
-    rows = weights + weight_row[:, None] * row_length
+    rows = row_starts(weights, weight_row[:, None], INPUTS)
     channel = tl.arange(0, INPUT_TILE)
     x_at = x + x_row[None, :] * x_stride + channel[:, None]
     product = tl.zeros([weight_row.shape[0], x_row.shape[0]], tl.float32)
     up = tl.zeros_like(product)
+    if scales is not None:  # They are asked for first, so that the end need not wait for memory.
+        row_scales = tl.load(scales + weight_row)[:, None]
+        if GATED:
+            up_scales = tl.load(scales + weight_row + OUTPUTS)[:, None]
     for start in range(0, INPUTS, INPUT_TILE):
         inside = channel < (INPUT_TILE if INPUTS % INPUT_TILE == 0 else INPUTS - start)
         activations = tl.load(x_at + start, inside[:, None] & real[None, :], 0.0)
         product = _accumulate(rows, start, inside, activations, product, INPUTS)
         if GATED:
-            up = _accumulate(rows + OUTPUTS * row_length, start, inside, activations, up, INPUTS)
+            up_rows = row_starts(rows, OUTPUTS, INPUTS)
+            up = _accumulate(up_rows, start, inside, activations, up, INPUTS)
 
     if scales is not None:
-        product *= tl.load(scales + weight_row)[:, None]
+        product *= row_scales
         if GATED:
-            up *= tl.load(scales + weight_row + OUTPUTS)[:, None]
+            up *= up_scales
     if x_scales is not None:
         x_scale = tl.load(x_scales + x_row, real, 0.0)[None, :]
         product *= x_scale
         up *= x_scale
     return product, up
+
+
+@triton.jit
+def row_starts(weights: tl.tensor, row: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
+    is_packed: tl.constexpr = weights.dtype.element_ty == tl.int16
+    row_length: tl.constexpr = INPUTS // 4 * 3 if is_packed else INPUTS
+    return weights + row * row_length
 
 
 @triton.jit
