@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from demask_shard.kernels import cuda, reference
 from demask_shard.kernels.batch import TokenBatch
 from demask_shard.kernels.cuda import attention_plan, attention_tiles
-from demask_shard.kernels.cuda.attention_tiles import USUAL_TILE
+from demask_shard.kernels.cuda.attention_tiles import KV_SPLITS, USUAL_TILE
 from demask_shard.kernels.cuda.tiles import H100
 from demask_shard.running.packing import pack
 from demask_shard.step.pages import NO_SLOT, PAGE_SIZE, pages_for
@@ -90,7 +90,7 @@ def test_attend_reads_only_what_each_token_may_see(
     batch = mixed_batch()
     queries = torch.randn(len(batch.slots), heads, head_dim, dtype=dtype)
     cache = torch.randn(2, PAGES * PAGE_SIZE, kv_heads, head_dim, dtype=dtype)
-    assert cuda.plan_attention(batch, heads, cache).merges.any() == (count > 2)
+    assert cuda.plan_attention(batch, heads, cache).merges.any() == (count > 2 and head_dim <= 128)
     for page, written in [(2, 8), (1, 2), (6, 6), (8, 0), (10, 0), (15, 25)]:
         cache[:, page * PAGE_SIZE + written : (page + 1) * PAGE_SIZE] = math.nan
     cache[:, 12 * PAGE_SIZE : 12 * PAGE_SIZE + 23] = math.nan  # before the last segment's lookback
@@ -123,6 +123,19 @@ def test_attend_on_contexts_of_very_different_lengths(dtype, spans):
     queries = torch.randn(len(batch.slots), 16, 32, dtype=dtype)
     cache = torch.randn(2, PAGES * PAGE_SIZE, 4, 32, dtype=dtype)
     assert_close(attend(cuda, queries, cache, batch), attend(reference, queries, cache, batch))
+
+
+@pytest.mark.parametrize("head_dim", [256, 512])
+@pytest.mark.parametrize("visibility", [{"block_length": 7}, {"lookback": 100}], ids=str)
+def test_a_wide_head_gives_a_token_the_same_bits_in_any_query_tile(dtype, head_dim, visibility):
+    queries = torch.randn(56, 2, head_dim, dtype=dtype)
+    cache = torch.randn(2, PAGES * PAGE_SIZE, 1, head_dim, dtype=dtype)
+    start = 4200 if cache.is_cuda else 140
+    batch = batch_of([(start - 28, 56)], **visibility)
+    in_a_prefill = attend(cuda, queries, cache, batch)
+    assert_close(in_a_prefill, attend(reference, queries, cache, batch))
+    alone = attend(cuda, queries[28:42].clone(), cache, batch_of([(start, 14)], **visibility))
+    assert_same_bits(alone, in_a_prefill[28:42])
 
 
 @pytest.mark.parametrize(
@@ -164,6 +177,7 @@ def test_the_persistent_kernel_gives_the_portable_ones_bits(heads, kv_heads, dty
         (mixed_batch(), with_unused_slots),
         (batch_of([(30_002, 21), *[(300, 32)] * 8], block_length=7), cache),
         (batch_of([(0, 3000), (5000, 4)], lookback=2300), cache),
+        (batch_of([(2200, 16)] * 134), cache),  # Two of these are stragglers.
     ]:
         queries = torch.randn(len(batch.slots), heads, 128, dtype=dtype) * 3
         results = []
@@ -196,11 +210,23 @@ def test_tasks_cover_each_token_and_split_once_and_partial_results_fit_their_buf
         assert (first, begin, end, split) == (covered, 0, visible_to[first + count - 1], 0)
         covered += count
         if partial != -1:
-            splits = min(math.ceil(end / USUAL_TILE.keys), attention_plan.KV_SPLITS.value)
+            splits = min(math.ceil(end / USUAL_TILE.keys), KV_SPLITS)
             assert partial == partials
             assert next(merges) == [first, count, partials, splits]
             for split in range(1, splits):
                 assert next(tasks) == [first, count, table, begin, end, split, partials + split]
             partials += splits
-    assert partials <= attention_plan.KV_SPLITS.value * len(work.merges)
+    assert partials <= KV_SPLITS * len(work.merges)
     assert not any(map(any, [*tasks, *merges]))
+
+
+@pytest.mark.parametrize(("requests", "split"), [(33, 0), (36, 3), (38, 5), (39, 0), (67, 1)])
+def test_the_few_query_tiles_of_a_last_lap_are_split(requests, split, multiprocessors, monkeypatch):
+    """With four key/value heads, 132 persistent programs take 33 query tiles at a time."""
+    multiprocessors(132)
+    hopper = H100._replace(runs_persistent_kernels=True)
+    monkeypatch.setattr(attention_tiles, "device_info", lambda _: hopper)
+    cache = torch.empty(2, 0, 4, 128, dtype=torch.bfloat16)
+    work = cuda.plan_attention(batch_of([(2048, 32)] * requests), 16, cache)
+    split_tokens = [first for first, count, *_ in work.merges.tolist() if count]
+    assert split_tokens == [32 * request for request in range(requests - split, requests)]

@@ -19,7 +19,6 @@ from demask_shard.kernels.batch import AttentionWork, TokenBatch
 from demask_shard.kernels.cuda.attention_plan import (
     COUNT,
     FIRST_PARTIAL,
-    KV_SPLITS,
     MERGE_WIDTH,
     PARTIAL,
     PARTIALS,
@@ -65,7 +64,7 @@ def attend(
     }  # fmt: skip
 
     output = torch.empty_like(queries)
-    partial_rows = len(work.merges) * KV_SPLITS.value * kv_heads * rows
+    partial_rows = len(work.merges) * shape.kv_splits * kv_heads * rows
     partial_sums = queries.new_empty(partial_rows, shape.padded_dim, dtype=torch.float32)
     partial_norms = partial_sums.new_empty(partial_rows, 2)  # each row's peak and total
 
@@ -86,14 +85,16 @@ def attend(
         query_bytes = rows * shape.padded_dim * queries.itemsize
         stage_bytes = tile.keys * (shape.padded_dim + shape.value_channels) * queries.itemsize
         _attend[(task_programs * kv_heads, shape.programs_per_head)](
-            *operands, **sizes, KEY_TILE=tile.keys, VALUE_CHANNELS=shape.value_channels,
+            *operands, **sizes, KEY_TILE=tile.keys, KV_SPLITS=shape.kv_splits,
+            VALUE_CHANNELS=shape.value_channels,
             num_warps=tile.warps, maxnreg=255, launch_pdl=USE_PDL,
             num_stages=stages_that_fit(tile.stages, stage_bytes, queries.device, query_bytes),
         )  # fmt: skip
-    _merge_splits[(rows // MERGED_ROWS, kv_heads, len(work.merges))](
-        work.merges, partial_sums, partial_norms, output, **sizes, MERGED_ROWS=MERGED_ROWS,
-        launch_pdl=USE_PDL,
-    )  # fmt: skip
+    if shape.kv_splits > 1:
+        _merge_splits[(rows // MERGED_ROWS, kv_heads, len(work.merges))](
+            work.merges, partial_sums, partial_norms, output, **sizes, MERGED_ROWS=MERGED_ROWS,
+            launch_pdl=USE_PDL,
+        )  # fmt: skip
     return output
 
 
@@ -105,7 +106,7 @@ def _attend(
     task_count: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr, ROWS: tl.constexpr, KEY_TILE: tl.constexpr,
-    VALUE_CHANNELS: tl.constexpr,
+    KV_SPLITS: tl.constexpr, VALUE_CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
@@ -122,7 +123,7 @@ def _attend(
         partial = tl.load(task + PARTIAL)
         token, head, real = locate_rows(task, row, kv_head, KV_HEADS, GROUP, PADDED_GROUP)
         sight = load_sight(task, visible_from, visible_to, token, real)
-        walk, rounds = start_walk(task, KEY_TILE)
+        walk, rounds = start_walk(task, KEY_TILE, KV_SPLITS)
         tile_pages = pages_of(table, walk, KEY_TILE)
         await_inputs()
         query = tl.load(queries + head[:, None] * HEAD_DIM + channel, real[:, None] & in_head, 0.0)
@@ -132,7 +133,7 @@ def _attend(
         merged = no_keys(ROWS, VALUE_CHANNELS)
         for _ in range(rounds):
             # Page numbers are loaded a round ahead, so that the loads of keys need not wait.
-            next_walk = advance(walk, KEY_TILE)
+            next_walk = advance(walk, KEY_TILE, KV_SPLITS)
             next_pages = pages_of(table, next_walk, KEY_TILE)
 
             at = locate_keys(tile_pages, walk.key_tile, offset, KV_HEADS * HEAD_DIM)
@@ -144,7 +145,7 @@ def _attend(
             in_range = (position >= walk.begin) & (position < walk.end)
             value = tl.load(values + at + value_channel, in_range & in_value, 0.0)
 
-            if walk.opens_split:
+            if KV_SPLITS > 1 and walk.opens_split:
                 merged = merge(merged, Sums(peak, total, summed))
                 peak = tl.full([ROWS], NO_PEAK, tl.float32)
             score = tl.dot(query, tl.trans(key), input_precision="ieee")
@@ -154,7 +155,7 @@ def _attend(
 
             walk, tile_pages = next_walk, next_pages
 
-        if partial < 0:
+        if KV_SPLITS == 1 or partial < 0:
             attended = normalize(merge(merged, Sums(peak, total, summed)))
             output_at = output + head[:, None] * HEAD_DIM + value_channel
             tl.store(output_at, attended, real[:, None] & in_value)

@@ -3,7 +3,7 @@
 That way neither few requests nor one long context idle the card.
 
 A *query tile* is a run of one segment's tokens. A *key tile* is a run of positions of one length,
-counted from position 0. Key tile j belongs to *KV split* j % KV_SPLITS, so the splits of
+counted from position 0. With n *KV splits*, key tile j belongs to split j % n. So the splits of
 any context are about equally long, and where a key falls depends only on its position.
 
 A task takes a query tile through all its splits or, if that would take too long, through just one.
@@ -15,14 +15,14 @@ import triton.language as tl
 from torch import Tensor
 
 from demask_shard.kernels.batch import AttentionWork, TokenBatch
-from demask_shard.kernels.cuda.attention_tiles import AttentionShape
+from demask_shard.kernels.cuda.attention_tiles import PERSISTENT_TILE, AttentionShape
 from demask_shard.kernels.cuda.placement import FIRST_PAGE, FIRST_TOKEN, GEOMETRY_WIDTH, LENGTH
 from demask_shard.kernels.cuda.tiles import device_info
 
-# This fixes the order of attention's sums. Changing it changes answers in their last bits.
-KV_SPLITS = tl.constexpr(32)
-
 MERGE_COST = 2  # Merging a query tile's splits takes about as long as this many key tiles.
+# A split query tile takes several times the work of a whole one. So it pays to split the tiles of a
+# last lap only if a full lap has at least this many times as many.
+STRAGGLER_RATIO = tl.constexpr(6)
 
 # A query tile's record holds its first token and how many it has, where its page table begins, and
 # the two ends of the range that it sees.
@@ -40,16 +40,22 @@ def plan_attention(batch: TokenBatch, heads: int, cache: Tensor) -> AttentionWor
     The card has room for `shares` query tiles, with two multiprocessors for each of their programs.
     A query tile is split if it holds more than one such share of the step's key tiles, which fewer
     than `shares` can. Records of zeros end both lists.
+
+    If none is that long, the persistent kernel's last lap may still hold just a few query tiles.
+    These *stragglers* are split, or most of the card would wait for them.
     """
     segments = batch.inputs.segments
     shape = AttentionShape.of(heads, cache, len(batch.slots))
     tile_tokens = shape.tile_tokens
     programs = shape.kv_heads * shape.programs_per_head
-    shares = max(1, device_info(segments.device).multiprocessors // (2 * programs))
+    multiprocessors = device_info(segments.device).multiprocessors
+    shares = max(1, multiprocessors // (2 * programs))
+    # The persistent kernel's programs take this many query tiles at a time, which is one *lap*.
+    lap = multiprocessors // programs if shape.tile is PERSISTENT_TILE else 0
     most_tiles = len(batch.slots) // tile_tokens + len(segments)
 
     tiles = segments.new_zeros(most_tiles, TILE_WIDTH.value)
-    tasks = segments.new_zeros(most_tiles + shares * KV_SPLITS.value, TASK_WIDTH.value)
+    tasks = segments.new_zeros(most_tiles + shares * shape.kv_splits, TASK_WIDTH.value)
     merges = segments.new_zeros(shares, MERGE_WIDTH.value)
     _list_query_tiles[(len(segments),)](
         segments, batch.visible_from, batch.visible_to, tiles, TILE_TOKENS=tile_tokens, ROUND=128
@@ -62,6 +68,8 @@ def plan_attention(batch: TokenBatch, heads: int, cache: Tensor) -> AttentionWor
         SHARES=shares,
         MERGE_COST=MERGE_COST,
         KEY_TILE=shape.tile.keys,
+        KV_SPLITS=shape.kv_splits,
+        LAP=lap,
         ROUND=256,
         num_warps=8,
     )
@@ -94,19 +102,20 @@ def _list_query_tiles(
 @triton.jit(do_not_specialize=["tile_count"])
 def _list_tasks(
     tiles: tl.tensor, tasks: tl.tensor, merges: tl.tensor, tile_count: int,
-    SHARES: tl.constexpr, MERGE_COST: tl.constexpr, KEY_TILE: tl.constexpr, ROUND: tl.constexpr,
+    SHARES: tl.constexpr, MERGE_COST: tl.constexpr, KEY_TILE: tl.constexpr,
+    KV_SPLITS: tl.constexpr, LAP: tl.constexpr, ROUND: tl.constexpr,
 ) -> None:  # fmt: skip
-    all_key_tiles = 1
-    for start in range(0, tile_count, ROUND):
-        tile = _load_query_tiles(tiles, start, tile_count, ROUND)
-        all_key_tiles += tl.sum(count_key_tiles(tile[BEGIN], tile[END], KEY_TILE))
-    share = tl.cdiv(all_key_tiles, SHARES)
+    longest_whole, first_straggler = _find_limits(
+        tiles, tile_count, SHARES, MERGE_COST, KEY_TILE, LAP, ROUND
+    )
 
-    tasks_used, partials_used, merges_used = 0, 0, 0
+    tasks_used, partials_used, merges_used, tiles_seen = 0, 0, 0, 0
     for start in range(0, tile_count, ROUND):
         first, count, table, begin, end = _load_query_tiles(tiles, start, tile_count, ROUND)
         key_tiles = count_key_tiles(begin, end, KEY_TILE)
-        is_split = key_tiles > share + MERGE_COST
+        place, tiles_seen = _allot((key_tiles > 0).to(tl.int32), tiles_seen)
+        is_straggler = (key_tiles > 0) & (place >= first_straggler)
+        is_split = ((key_tiles > longest_whole) | is_straggler) & (KV_SPLITS > 1)
         task_count = tl.minimum(key_tiles, tl.where(is_split, KV_SPLITS, 1))
         first_task, tasks_used = _allot(task_count, tasks_used)
         first_partial, partials_used = _allot(tl.where(is_split, task_count, 0), partials_used)
@@ -121,6 +130,28 @@ def _list_tasks(
             _store_records(
                 task, (first, count, table, begin, end, split, partial), split < task_count
             )
+
+
+@triton.jit
+def _find_limits(
+    tiles: tl.tensor, tile_count: int, SHARES: tl.constexpr, MERGE_COST: tl.constexpr,
+    KEY_TILE: tl.constexpr, LAP: tl.constexpr, ROUND: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The most key tiles that a whole query tile may have, and the place of the first straggler."""
+    all_key_tiles, query_tiles, longest = 1, 0, 0
+    for start in range(0, tile_count, ROUND):
+        tile = _load_query_tiles(tiles, start, tile_count, ROUND)
+        key_tiles = count_key_tiles(tile[BEGIN], tile[END], KEY_TILE)
+        all_key_tiles += tl.sum(key_tiles)
+        query_tiles += tl.sum((key_tiles > 0).to(tl.int32))
+        longest = tl.maximum(longest, tl.max(key_tiles))
+    longest_whole = tl.cdiv(all_key_tiles, SHARES) + MERGE_COST
+
+    stragglers = 0
+    if LAP and longest <= longest_whole:
+        last_lap = query_tiles % LAP
+        stragglers = tl.where(last_lap <= LAP // STRAGGLER_RATIO, last_lap, 0)
+    return longest_whole, query_tiles - stragglers
 
 
 @triton.jit

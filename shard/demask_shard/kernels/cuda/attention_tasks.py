@@ -10,7 +10,6 @@ from demask_shard.kernels.cuda.attention_plan import (
     COUNT,
     END,
     FIRST,
-    KV_SPLITS,
     PARTIAL,
     SPLIT,
     count_key_tiles,
@@ -29,11 +28,13 @@ class Walk(NamedTuple):
 
 
 @triton.jit
-def start_walk(task: tl.tensor, KEY_TILE: tl.constexpr) -> tuple[Walk, tl.tensor]:
+def start_walk(
+    task: tl.tensor, KEY_TILE: tl.constexpr, KV_SPLITS: tl.constexpr
+) -> tuple[Walk, tl.tensor]:
     """Returns the task's first place, and how many key tiles it has."""
     begin, end = tl.load(task + BEGIN), tl.load(task + END)
     split = tl.load(task + SPLIT)
-    key_tile = _first_key_tile(split, begin, end, KEY_TILE)
+    key_tile = _first_key_tile(split, begin, end, KEY_TILE, KV_SPLITS)
     rounds = tl.where(
         tl.load(task + PARTIAL) < 0,
         count_key_tiles(begin, end, KEY_TILE),
@@ -43,22 +44,23 @@ def start_walk(task: tl.tensor, KEY_TILE: tl.constexpr) -> tuple[Walk, tl.tensor
 
 
 @triton.jit
-def advance(walk: Walk, KEY_TILE: tl.constexpr) -> Walk:
+def advance(walk: Walk, KEY_TILE: tl.constexpr, KV_SPLITS: tl.constexpr) -> Walk:
     opens_split = walk.key_tile + KV_SPLITS >= tl.cdiv(walk.end, KEY_TILE)
     split = walk.split + opens_split.to(tl.int32)
-    first_of_split = _first_key_tile(split, walk.begin, walk.end, KEY_TILE)
+    first_of_split = _first_key_tile(split, walk.begin, walk.end, KEY_TILE, KV_SPLITS)
     key_tile = tl.where(opens_split, first_of_split, walk.key_tile + KV_SPLITS)
     return Walk(walk.begin, walk.end, split, key_tile, opens_split)
 
 
 @triton.jit
 def _first_key_tile(
-    split: tl.tensor, begin: tl.tensor, end: tl.tensor, KEY_TILE: tl.constexpr
-) -> tl.tensor:
+    split: tl.tensor, begin: tl.tensor, end: tl.tensor,
+    KEY_TILE: tl.constexpr, KV_SPLITS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Where the nth of the splits that have keys in [begin, end) starts.
 
-    The splits are counted in the order of their numbers. Key tiles 30 to 33 open splits 30, 31, 0
-    and 1, so for that range the answers are 32, 33, 30 and 31.
+    The splits are counted in the order of their numbers. With 32 splits, key tiles 30 to 33 open
+    splits 30, 31, 0 and 1, so for that range the answers are 32, 33, 30 and 31.
     """
     first = begin // KEY_TILE
     splits = tl.minimum(count_key_tiles(begin, end, KEY_TILE), KV_SPLITS)

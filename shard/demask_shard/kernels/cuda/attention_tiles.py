@@ -9,9 +9,11 @@ from torch import Tensor
 from demask_shard.kernels.cuda.tiles import H100, device_info
 
 FEWEST_CHANNELS = 16  # Tensor cores take no smaller operand.
-# A program sums at most this many of the values' channels, or its two sums would not fit in its
-# registers. A wider head takes several programs, which each compute the same scores.
-MOST_VALUE_CHANNELS = 128
+# This fixes the order of attention's sums. Changing it changes answers in their last bits.
+KV_SPLITS = 32
+# With splits a program keeps two sums of values: the open split's, and that of the merged ones. The
+# registers have no room for both in a wider head, so all its keys form one split.
+WIDEST_SPLIT_HEAD = 128
 
 
 class AttentionTile(NamedTuple):
@@ -20,11 +22,13 @@ class AttentionTile(NamedTuple):
     keys: int  # This fixes the order of the sums: changing it changes answers in their last bits.
     warps: int
     stages: int
+    # A head with more channels takes several programs, which each compute the same scores.
+    value_channels: int = 128
 
 
 USUAL_TILE = AttentionTile(rows=64, keys=64, warps=4, stages=3)
 # These are for heads of more than 256 channels, whose queries fill much of the shared memory.
-WIDE_TILE = AttentionTile(rows=128, keys=32, warps=8, stages=2)
+WIDE_TILE = AttentionTile(rows=64, keys=32, warps=4, stages=3, value_channels=256)
 WIDE_TILE_FOR_SMALL_CARDS = AttentionTile(rows=32, keys=32, warps=4, stages=2)
 # This one belongs to the kernel in `hopper`, which is for heads of one width. It takes longer to
 # start a task than the portable kernel does, which slows small steps with short contexts.
@@ -59,7 +63,11 @@ class AttentionShape(NamedTuple):
 
     @property
     def value_channels(self) -> int:
-        return min(self.padded_dim, MOST_VALUE_CHANNELS)
+        return min(self.padded_dim, self.tile.value_channels)
+
+    @property
+    def kv_splits(self) -> int:
+        return KV_SPLITS if self.padded_dim <= WIDEST_SPLIT_HEAD else 1
 
     @property
     def programs_per_head(self) -> int:

@@ -22,6 +22,7 @@ from demask_shard.kernels.cuda.attention_tasks import (
     start_walk,
 )
 from demask_shard.kernels.cuda.attention_tiles import (
+    KV_SPLITS,
     PERSISTENT_HEAD_DIM,
     PERSISTENT_TILE,
     AttentionShape,
@@ -56,6 +57,7 @@ from demask_shard.kernels.cuda.tiles import device_info
 HEAD_DIM = gl.constexpr(PERSISTENT_HEAD_DIM)
 ROWS = gl.constexpr(PERSISTENT_TILE.rows // 2)  # of one warpgroup
 KEY_TILE = gl.constexpr(PERSISTENT_TILE.keys)
+SPLITS = gl.constexpr(KV_SPLITS)
 KV_STAGES = gl.constexpr(PERSISTENT_TILE.stages)
 QUERY_STAGES = gl.constexpr(2)
 LOADING_THREADS = gl.constexpr(128)
@@ -158,7 +160,7 @@ def _load(operands: Operands, query_ring: Ring, kv_ring: Ring, HEADS: gl.constex
         task = operands.tasks + number // HEADS.kv_heads * TASK_WIDTH
         kv_head = number % HEADS.kv_heads
         table = operands.pages + gl.load(task + TABLE)
-        walk, rounds = start_walk(task, KEY_TILE)
+        walk, rounds = start_walk(task, KEY_TILE, SPLITS)
         tile_pages = pages_of(table, walk, KEY_TILE)
         await_inputs()
 
@@ -171,7 +173,7 @@ def _load(operands: Operands, query_ring: Ring, kv_ring: Ring, HEADS: gl.constex
         query_turn += 1
 
         for _round in range(rounds):
-            next_walk = advance(walk, KEY_TILE)
+            next_walk = advance(walk, KEY_TILE, SPLITS)
             next_pages = pages_of(table, next_walk, KEY_TILE)
             at = locate_keys(tile_pages, walk.key_tile, offset, HEADS.kv_heads * HEAD_DIM)
             at += kv_head * HEAD_DIM + channel
@@ -205,7 +207,7 @@ def _compute(
         kv_head = number % HEADS.kv_heads
         token, _, real = _locate_rows(task, row, kv_head, HEADS)
         sight = load_sight(task, operands.visible_from, operands.visible_to, token, real)
-        walk, rounds = start_walk(task, KEY_TILE)
+        walk, rounds = start_walk(task, KEY_TILE, SPLITS)
         query_stage = await_filled(query_ring, query_turn)
         query = query_ring.buffers.index(2 * query_stage + warpgroup)
 
@@ -243,7 +245,7 @@ def _compute(
             summed *= gl.convert_layout(decay, SUM_LAYOUT, assert_trivial=True)
             weight = gl.convert_layout(new_weight.to(dtype), WEIGHT_LAYOUT, assert_trivial=True)
             peak, total, stage = new_peak, new_total, next_stage
-            walk = advance(walk, KEY_TILE)
+            walk = advance(walk, KEY_TILE, SPLITS)
 
         summed = hopper.warpgroup_mma(weight, kv_ring.buffers.index(2 * stage + 1), summed)
         release(kv_ring, stage)
