@@ -58,6 +58,7 @@ class Ask(NamedTuple):
     take: Callable[[Summaries], Commit | None]  # It gets those rows' summaries.
     controls: Sequence[Controls] = ()
     bitmask: Bitmask | None = None  # for its last row
+    rehearse: Callable[[], None] = lambda: None  # as a cohort does, but for `take`
 
 
 class LoopByLoopCohort(Cohort):
@@ -85,6 +86,9 @@ class LoopByLoopCohort(Cohort):
             if commit := ask.take(summaries[span]):
                 commits[index] = commit
         return commits
+
+    def rehearse(self) -> None:
+        self._asks[0].rehearse()  # The others run the same code.
 
 
 class PrefillCohort(Cohort):

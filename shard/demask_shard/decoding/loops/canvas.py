@@ -14,9 +14,9 @@ from demask_shard.decoding.cohort import Ask, Cohort, Commit, LoopByLoopCohort
 from demask_shard.decoding.loops.loop import Loop
 from demask_shard.decoding.noisy_block import REJECTED, NoisyBlock
 from demask_shard.decoding.traits import Traits
-from demask_shard.step.controls import Controls, Measure
+from demask_shard.step.controls import DETAILS_WIDTH, Controls, Measure
 from demask_shard.step.noise import noise_keys, uniform_ids
-from demask_shard.step.rows import HostRows, Summaries, greedy_rows, join_rows
+from demask_shard.step.rows import SUMMARY_WIDTH, HostRows, Summaries, greedy_rows, join_rows
 from demask_shard.step.segments import Pass, Segment, Visibility
 
 # A lower temperature changes nothing more, and float32 might round it to 0.
@@ -90,7 +90,7 @@ class Canvas(Loop):
 
     def _ask(self, first_token: int) -> Ask:
         bitmask = self.matcher.bitmask() if self.matcher and self.block.is_under_repair else None
-        ask = Ask(self._rows(first_token), self._advance, self._controls(), bitmask)
+        ask = Ask(self._rows(first_token), self._advance, self._controls(), bitmask, self._rehearse)
         self.mark_cached(self._block_start)
         self.steps += 1
         return ask
@@ -134,6 +134,12 @@ class Canvas(Loop):
         commit = block.commit(first_step=self.steps - block.steps)
         self._open_block(self._block_start + self.settings.block_length)
         return commit
+
+    def _rehearse(self) -> None:
+        length = self.settings.block_length
+        summaries = np.zeros((length, SUMMARY_WIDTH + DETAILS_WIDTH), np.float32)
+        NoisyBlock(self.settings, None, None, answer_columns=length).step(summaries)
+        uniform_ids(noise_keys(0, self._positions, 0), self.traits.vocab_size)
 
     def _temperature(self) -> float:
         settings = self.settings
