@@ -33,6 +33,12 @@ STEP_TOKENS = [32 << doublings for doublings in range(9)]
 BLOCK_LENGTH = 32
 MOST_SUMS_PER_THREAD = 128  # More would not fit in a thread's registers.
 TIMED_MILLISECONDS = 4  # for each tile and size
+# The persistent kernel's channels per round.
+PERSISTENT_INPUTS = {
+    WeightFormat.PLAIN: (64,),
+    WeightFormat.PACKED: (128,),
+    WeightFormat.FP8_ROWS: (128, 256),
+}
 
 
 class Trial(NamedTuple):
@@ -140,5 +146,5 @@ def _portable_candidates(trial: Trial) -> Iterator[Tile]:
 def _persistent_candidates(trial: Trial) -> list[PersistentTile]:
     if not suits_persistent_kernel(trial.matrices.shape[1:], trial.x.device):
         return []
-    inputs = 64 if trial.matrices.format is WeightFormat.PLAIN else 128
-    return [PersistentTile(tokens, inputs) for tokens in (32, 64, 128)]
+    sizes = itertools.product((32, 64, 128), PERSISTENT_INPUTS[trial.matrices.format])
+    return [PersistentTile(tokens, inputs) for tokens, inputs in sizes]

@@ -161,7 +161,7 @@ def _persistent_expert_product(
     operands = Operands(weight_ring, x_ring, scales, x_scales, output)
 
     # The down product follows the gated one, so its routing was ready all along, and only the warps
-    # that gather its inputs must wait.
+    # that read its inputs must wait.
     if SIZES.gated:
         await_inputs()
     queue = make_queue(pairs, counts, tokens, counter, LISTENERS=3, SIZES=SIZES)
@@ -269,8 +269,11 @@ def _multiply_task(
     layout: gl.constexpr = warpgroup_layout(TOKENS, depth)
     first = gl.zeros([STRIP_ROWS, TOKENS], gl.float32, layout)
     second = gl.zeros([STRIP_ROWS, TOKENS], gl.float32, layout)
+    # The scales are asked for first, so that the task's end need not wait for memory.
     first_scales = _load_scales(operands, task, strip, layout, SIZES)
     second_scales = _load_scales(operands, task, strip + 1, layout, SIZES)
+    if operands.x_scales is not None:
+        x_scales = _load_x_scales(operands, task, TOKENS, layout, SIZES)
 
     rounds: gl.constexpr = (SIZES.inputs + SIZES.input_tile - 1) // SIZES.input_tile
     for turn in range(task.index * rounds, (task.index + 1) * rounds):
@@ -293,11 +296,8 @@ def _multiply_task(
     first *= first_scales
     second *= second_scales
     if operands.x_scales is not None:
-        place = gl.arange(0, TOKENS, gl.SliceLayout(0, layout))
-        pair = gl.load(task.pairs + place, place < task.pairs_left, 0)
-        x_scale = gl.load(operands.x_scales + (pair // SIZES.choices if SIZES.gated else pair))
-        first *= x_scale[None, :]
-        second *= x_scale[None, :]
+        first *= x_scales
+        second *= x_scales
     if SIZES.gated:
         _store_strip(operands, task, strip, activate(first, SIZES.gelu) * second, SIZES)
     else:
@@ -316,6 +316,17 @@ def _load_scales(
         row = gl.arange(0, STRIP_ROWS, gl.SliceLayout(1, layout))
         scales = gl.load(operands.scales + first_row + row, first_output + row < SIZES.outputs, 0.0)
         return scales[:, None]
+
+
+@gluon.jit
+def _load_x_scales(
+    operands: Operands, task: Task, TOKENS: gl.constexpr, layout: gl.constexpr, SIZES: gl.constexpr
+) -> gl.tensor:
+    await_inputs()  # The previous kernel writes them.
+    place = gl.arange(0, TOKENS, gl.SliceLayout(0, layout))
+    pair = gl.load(task.pairs + place, place < task.pairs_left, 0)
+    x_row = pair // SIZES.choices if SIZES.gated else pair
+    return gl.load(operands.x_scales + x_row)[None, :]
 
 
 @gluon.jit
