@@ -29,7 +29,7 @@ PARTS = {  # by fragments of the kernels' names
     "Dense products": ("_dense_product", "_gate", "nvjet", "gemm"),
     "Attention": ("_attend", "_merge_splits", "_list_query_tiles", "_list_tasks"),
     "Fused head, and sampling": ("_slice", "_merge_summaries", "_row_entropy", "_logits"),
-    "Norms and sums over experts": ("_add_rms_norm",),
+    "Norms and sums over experts": ("_add_rms_norm", "_feed_forwards"),
     "Rounding to FP8": ("_round_rows",),
     "Routing": ("_route",),
     "Rotary and KV write": ("_rotate_and_store",),

@@ -16,6 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from demask_shard.kernels.tempering import Tempering
 from demask_shard.kernels.weights import Weight, WeightFormat
 from demask_shard.models.gemma import Gemma
 from demask_shard.models.layers.backend import Backend
@@ -23,7 +24,7 @@ from demask_shard.models.loading.checkpoint import Checkpoint
 from demask_shard.models.transformer import Transformer
 from demask_shard.running.packing import pack
 from demask_shard.running.staging import to_device
-from demask_shard.step.pages import PageTable, pages_for
+from demask_shard.step.pages import PAGE_SIZE, PageTable, pages_for
 from demask_shard.step.segments import Segment, StepInputs, Visibility
 from tests.kernels.test_compiling import SHARED_BYTES
 
@@ -79,14 +80,14 @@ if format is WeightFormat.PACKED:
         if matrix.gains_from_packing():
             matrix.packed_copy = Weight.empty(matrix.weight.shape, format, dtype, device)
 
-for tokens in (32, 64, 256, 1024, 2048, 8192):  # Steps of other sizes take other tiles.
+for tokens in (8, 32, 64, 256, 1024, 2048, 8192):  # Steps of other sizes take other tiles.
     pages = PageTable(array("i", range(pages_for(tokens))))
     segment = Segment(0, np.zeros(tokens, np.int32), pages, Visibility(32))
     inputs = StepInputs._make(to_device(pack([segment]), device))
-    states = model.forward(inputs, model.new_cache(tokens, True))
+    states = model.forward(inputs, model.new_cache(PAGE_SIZE * pages_for(tokens), True))
     if tokens <= 256:
         kernels.summarize_greedily(states, model.tables.head.for_rows(tokens), 0, 0)
         probabilities = torch.empty(tokens, config.vocab_size, dtype=dtype)
         kernels.expected_embeddings(probabilities, model.tables.embedding)
-kernels.entropy(torch.empty(1, config.vocab_size))
+kernels.entropy(torch.empty(1, config.vocab_size), Tempering(*torch.empty(2, 1)))
 print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in dict.fromkeys(compiled)]))

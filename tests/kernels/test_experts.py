@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from demask_shard.engine.tuning import PERSISTENT_INPUTS
 from demask_shard.kernels import cuda, reference
 from demask_shard.kernels.cuda.experts import grouped_product
 from demask_shard.kernels.cuda.tiles import PersistentTile, Tile
@@ -40,6 +41,7 @@ RULES = {
             scale=1.0,
             num_shared=0,
             held=range(16),
+            softmax_temperature=3.0,
         ),
     ),
     "odd sizes, partly held": (
@@ -196,17 +198,18 @@ def test_the_persistent_kernel_gives_the_portable_ones_bits(name, inputs, output
     shape = (len(rule.held) + rule.num_shared, 2 * outputs if gated else outputs, inputs)
     dtype = torch.float16 if format is WeightFormat.PLAIN else torch.bfloat16
     matrices = held_as(format, torch.randn(shape, dtype=dtype) / 20)
-    tile = PersistentTile(128, 64 if format is WeightFormat.PLAIN else 128)
+    tiles = [PersistentTile(128, size) for size in PERSISTENT_INPUTS[format]]
     # With two tokens, both are padding and there is no task at all.
     for tokens in (2, 3, 100, 2, 1500, 5000):
         routing = route(cuda, *routing_inputs(name, tokens))
         x = torch.randn(tokens if gated else routing.weights.numel(), inputs, dtype=dtype)
-        actual, expected = (
-            grouped_product(x, matrices, routing, gated, "gelu", each)
-            for each in (tile, Tile(64, 64, 128, 4, 2))
+        expected, *results = (
+            grouped_product(x, matrices, routing, gated, "gelu", tile)
+            for tile in (Tile(64, 64, 128, 4, 2), *tiles)
         )
         computed = routing.weights.flatten() != 0
-        assert torch.equal(actual[computed], expected[computed]), tokens
+        for actual in results:
+            assert torch.equal(actual[computed], expected[computed]), tokens
 
 
 @gpu

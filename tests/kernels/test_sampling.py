@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from demask_shard.kernels import cuda, reference
+from demask_shard.kernels.tempering import Tempering
 from demask_shard.kernels.weights import Weight, WeightFormat
 from demask_shard.step.controls import RULED_OUT
 from demask_shard.step.noise import noise_keys
@@ -131,18 +132,20 @@ def test_entropy(ids):
     logits = torch.randn(6, ids) * torch.tensor([0, 1, 10, 100, 1, 1])[:, None]
     logits[4, :-2] = RULED_OUT
     logits[5] = RULED_OUT  # Another rank has all of this row's allowed tokens.
-    expected = reference.entropy(logits.double()).float()
-    torch.testing.assert_close(cuda.entropy(logits)[:5], expected[:5], atol=1e-5, rtol=1e-5)
-    assert cuda.entropy(logits).isfinite().all()
+    expected = reference.entropy(logits.double(), None).float()
+    torch.testing.assert_close(cuda.entropy(logits, None)[:5], expected[:5], atol=1e-5, rtol=1e-5)
+    assert cuda.entropy(logits, None).isfinite().all()
 
 
 @pytest.mark.parametrize("ids", [37, 5000])
 def test_capping_tempering_and_probabilities(dtype, ids):
     def results(kernels, logits):
         kernels.cap_logits(logits, 30.0)
-        capped = logits.clone()
-        kernels.temper_logits(logits, logits.amax(1), torch.tensor([1, 0.4, 5, 1e-30, 1]))
-        return capped, logits, kernels.probabilities(logits, logits.logsumexp(1), dtype)
+        tempering = Tempering(logits.amax(1), torch.tensor([1, 0.4, 5, 1e-30, 1]))
+        measures = kernels.entropy(logits, tempering)
+        tempered = kernels.probabilities(logits, tempering, measures[:, 0], dtype)
+        untempered = kernels.probabilities(logits, None, logits.logsumexp(1), dtype)
+        return logits, measures, tempered, untempered
 
     logits = torch.randn(5, ids) * torch.tensor([0.01, 1, 300, 1, 1])[:, None]
     logits[4, 3] = math.nan

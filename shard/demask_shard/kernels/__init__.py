@@ -16,6 +16,8 @@ from torch import Tensor
 from demask_shard.kernels import reference
 from demask_shard.kernels.batch import AttentionWork, TokenBatch
 from demask_shard.kernels.experts import ExpertOutputs, Routing, RoutingRule
+from demask_shard.kernels.sandwich import ClosingWeights
+from demask_shard.kernels.tempering import Tempering
 from demask_shard.kernels.weights import Weight
 from demask_shard.step.controls import Adjustments
 from demask_shard.step.rows import Rows
@@ -29,6 +31,12 @@ class Kernels:
     place_tokens: Callable[[StepInputs[Tensor]], TokenBatch]
     blend_inputs: Callable[[Tensor, Tensor, Tensor | None, TokenBatch], Tensor]
     add_rms_norm: Callable[[Tensor | ExpertOutputs, Tensor | None, Tensor, float], Tensor]
+    open_feed_forwards: Callable[
+        [Tensor, Tensor, Tensor, tuple[Tensor, ...], float], tuple[Tensor, ...]
+    ]
+    close_feed_forwards: Callable[
+        [Tensor, Tensor | ExpertOutputs, Tensor, Tensor, ClosingWeights, float], None
+    ]
 
     linear: Callable[[Tensor, Weight], Tensor]
     linear_float32: Callable[[Tensor, Weight], Tensor]
@@ -47,11 +55,10 @@ class Kernels:
     summarize_logits: Callable[[Tensor, Rows[Tensor], int, int], Tensor]
     merge_summaries: Callable[[Tensor], Tensor]
     cap_logits: Callable[[Tensor, float], None]
-    temper_logits: Callable[[Tensor, Tensor, Tensor], None]
-    probabilities: Callable[[Tensor, Tensor, torch.dtype], Tensor]
+    probabilities: Callable[[Tensor, Tempering | None, Tensor, torch.dtype], Tensor]
     adjust_logits: Callable[[Tensor, Tensor, Adjustments[Tensor], int], None]
     cut_candidates: Callable[[Tensor, Tensor, Rows[Tensor], Tensor, int], None]
-    entropy: Callable[[Tensor], Tensor]
+    entropy: Callable[[Tensor, Tempering | None], Tensor]
     expected_embeddings: Callable[[Tensor, Tensor], Tensor]
 
     @classmethod

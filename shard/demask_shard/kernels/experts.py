@@ -26,6 +26,7 @@ class RoutingRule:
     # those to which any of its tokens gives the highest biased scores. Segments must be whole runs.
     pool_size: int = 0
     pool_tokens: int = 0
+    softmax_temperature: float = 1.0
 
     def mean_load(self, logits: Tensor) -> float:
         """The tokens per routed expert of a step with these [T, E] logits, on whichever rank."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from demask_shard.kernels.batch import TokenBatch
-from demask_shard.kernels.experts import ExpertOutputs
+from demask_shard.kernels.sandwich import ClosingWeights
 from demask_shard.kernels.weights import Weight, WeightFormat
 from demask_shard.models.config import ModelConfig
 from demask_shard.models.layers.attention import Attention, AttentionPlan
@@ -36,17 +36,19 @@ class GemmaLayer:
         width = config.hidden_size
         self.attention = attention
         self.dense = FeedForward(dense, width, backend, backend.dense_format)
-        self.experts = Experts(config.moe, width, backend)
+        self.experts = Experts(config.moe, width, backend, softmax_temperature=math.sqrt(width))
         self.attention_input_norm = backend.empty(width)
         self.attention_output_norm = backend.empty(width)
         self.dense_input_norm = backend.empty(width)
-        self.dense_output_norm = backend.empty(width)
         self.router_norm = backend.empty(width)
         self.experts_input_norm = backend.empty(width)
-        self.experts_output_norm = backend.empty(width)
-        self.output_norm = backend.empty(width)
-        self.encoder_scalar = backend.empty(1)
-        self.decoder_scalar = backend.empty(1)
+        self.closing = ClosingWeights(
+            dense_norm=backend.empty(width),
+            experts_norm=backend.empty(width),
+            sum_norm=backend.empty(width),
+            encoder_scalar=backend.empty(1),
+            decoder_scalar=backend.empty(1),
+        )
 
     def weight_copies(self, stored: LayerLayout) -> list[WeightCopy]:
         assert stored.gemma
@@ -54,13 +56,13 @@ class GemmaLayer:
             (self.attention_input_norm, stored.attention_norm),
             (self.attention_output_norm, stored.gemma.attention_output_norm),
             (self.dense_input_norm, stored.mlp_norm),
-            (self.dense_output_norm, stored.gemma.dense_output_norm),
+            (self.closing.dense_norm, stored.gemma.dense_output_norm),
             (self.router_norm, stored.gemma.router_norm),
             (self.experts_input_norm, stored.gemma.experts_input_norm),
-            (self.experts_output_norm, stored.gemma.experts_output_norm),
-            (self.output_norm, stored.gemma.output_norm),
-            (self.encoder_scalar, stored.gemma.encoder_scalar),
-            (self.decoder_scalar, stored.gemma.decoder_scalar),
+            (self.closing.experts_norm, stored.gemma.experts_output_norm),
+            (self.closing.sum_norm, stored.gemma.output_norm),
+            (self.closing.encoder_scalar, stored.gemma.encoder_scalar),
+            (self.closing.decoder_scalar, stored.gemma.decoder_scalar),
         ]
         return [
             *self.attention.weight_copies(stored.attention),
@@ -107,17 +109,22 @@ class Gemma(Model):
         view: tuple[TokenBatch, AttentionPlan],
     ) -> None:
         """Changes `states` in place."""
-        kernels = self.backend.kernels
+        kernels, group = self.backend.kernels, self.backend.group
         layer = self.layers[number]
         batch, plan = view
-        update = self._norm(states, layer.attention_input_norm)
-        update = layer.attention(update, cache.kv[number], plan)
-        update = self._norm(self._all_reduce(update), layer.attention_output_norm)
-        update = kernels.add_rms_norm(update, states, layer.dense_input_norm, self._eps)
-        dense = self._norm(self._all_reduce(layer.dense(update, batch)), layer.dense_output_norm)
-        experts = self._run_experts(layer, states, batch, self.expert_load[number])
-        states += kernels.add_rms_norm(experts, dense, layer.output_norm, self._eps)
-        states *= torch.where(in_canvas, layer.decoder_scalar, layer.encoder_scalar)
+        x = self._norm(states, layer.attention_input_norm)
+        attended = group.all_reduce(layer.attention(x, cache.kv[number], plan))
+
+        input_norms = (layer.dense_input_norm, layer.router_norm, layer.experts_input_norm)
+        dense_input, router_input, experts_input = kernels.open_feed_forwards(
+            attended, states, layer.attention_output_norm, input_norms, self._eps
+        )
+        dense = group.all_reduce(layer.dense(dense_input, batch))
+        logits = layer.experts.router_logits(router_input)
+        experts = layer.experts.run(experts_input, logits, batch, self.expert_load[number])
+        kernels.close_feed_forwards(
+            dense, self._all_reduce(experts), states, in_canvas, layer.closing, self._eps
+        )
 
     def _view_of(
         self, inputs: StepInputs[Tensor], cache: Cache, number: int
@@ -148,16 +155,7 @@ class Gemma(Model):
         conditioned = self._norm(embedded + conditioning, self._ones)
         return torch.where(in_canvas, conditioned, embedded)
 
-    def _run_experts(
-        self, layer: GemmaLayer, states: Tensor, batch: TokenBatch, expert_load: Tensor
-    ) -> Tensor:
-        logits = layer.experts.router_logits(self._norm(states, layer.router_norm))
-        logits /= math.sqrt(self.config.hidden_size)
-        x = self._norm(states, layer.experts_input_norm)
-        outputs = self._all_reduce(layer.experts.run(x, logits, batch, expert_load))
-        return self._norm(outputs, layer.experts_output_norm)
-
-    def _norm(self, x: Tensor | ExpertOutputs, weight: Tensor) -> Tensor:
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.backend.kernels.add_rms_norm(x, None, weight, self._eps)
 
     def _build_layers(self, specs: Sequence[LayerSpec]) -> list[Experts]:

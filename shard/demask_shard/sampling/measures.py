@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from demask_shard.kernels.tempering import Tempering
 from demask_shard.models.layers.backend import Backend
 from demask_shard.step.controls import RULED_OUT
 
@@ -15,9 +16,10 @@ class Measurer:
         self._kernels = backend.kernels
         self._group = backend.group
 
-    def entropy(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def entropy(self, logits: Tensor, tempering: Tempering | None = None) -> tuple[Tensor, Tensor]:
         """The logsumexp and the entropy of each row."""
-        log_norms, entropies = self._group.all_gather(self._kernels.entropy(logits)).unbind(2)
+        own = self._kernels.entropy(logits, tempering)
+        log_norms, entropies = self._group.all_gather(own).unbind(2)
         log_norm, entropy = log_norms[:, 0], entropies[:, 0]
         # The slices are merged one by one, so that no sum's order depends on the number of rows.
         for rank in range(1, self._group.size):

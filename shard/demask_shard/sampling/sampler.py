@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from demask_shard.kernels.tempering import Tempering
 from demask_shard.models.layers.backend import Backend
 from demask_shard.models.layers.embedding import TokenTables
 from demask_shard.sampling.measures import Measurer
@@ -93,7 +94,7 @@ class Sampler:
         if Need.DETAILS in need:
             details = _details(self._whole_vocabulary(logits), log_norm, summaries)
 
-        measured = None
+        measured = tempering = None
         if Need.RUNNERS_UP in need:
             token_ids = self._runners_up(changed, summaries, rows, cut_offs)
             logprobs = [self._measurer.logits_at(logits, ids) - log_norm[:, 0] for ids in token_ids]
@@ -104,16 +105,17 @@ class Sampler:
             measured = self._measurer.entropy(changed)[1][:, None]
         elif Need.TEMPERED_ENTROPY in need:
             logits = changed
-            peaks = summaries[:, COLUMN.greedy_logit]
-            self._kernels.temper_logits(logits, peaks, rows.temperatures)
-            tempered_norm, entropy = self._measurer.entropy(logits)
+            tempering = Tempering(summaries[:, COLUMN.greedy_logit].contiguous(), rows.temperatures)
+            tempered_norm, entropy = self._measurer.entropy(logits, tempering)
             log_norm, measured = tempered_norm[:, None], entropy[:, None]
         if measured is not None:
             details = _padded(torch.cat([_padded(details, MEASURED), measured], 1), DETAILS_WIDTH)
 
         if Need.EXPECTED_EMBEDDING in need:
             assert self._kept is not None
-            probabilities = self._kernels.probabilities(logits, log_norm[:, 0], self._kept.dtype)
+            probabilities = self._kernels.probabilities(
+                logits, tempering, log_norm[:, 0], self._kept.dtype
+            )
             expected = self._kernels.expected_embeddings(probabilities, self._tables.embedding)
             self._kept[rows.keep_slots] = self._group.all_reduce(expected)
         return torch.cat([summaries, details], dim=1) if details.shape[1] else summaries

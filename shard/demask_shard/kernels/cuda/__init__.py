@@ -12,7 +12,7 @@ from demask_shard.kernels.cuda.entropy import entropy
 from demask_shard.kernels.cuda.expected_embeddings import expected_embeddings
 from demask_shard.kernels.cuda.experts import run_experts
 from demask_shard.kernels.cuda.head import fuses_head, summarize_greedily
-from demask_shard.kernels.cuda.logits import cap_logits, probabilities, temper_logits
+from demask_shard.kernels.cuda.logits import cap_logits, probabilities
 from demask_shard.kernels.cuda.placement import place_tokens
 from demask_shard.kernels.cuda.pointwise import add_rms_norm, blend_inputs, sum_experts
 from demask_shard.kernels.cuda.products import (
@@ -24,6 +24,7 @@ from demask_shard.kernels.cuda.products import (
 from demask_shard.kernels.cuda.rotary import rotate_and_store
 from demask_shard.kernels.cuda.routing import route
 from demask_shard.kernels.cuda.sampling import summarize_logits
+from demask_shard.kernels.cuda.sandwich_norms import close_feed_forwards, open_feed_forwards
 from demask_shard.kernels.cuda.summaries import merge_summaries
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "attend",
     "blend_inputs",
     "cap_logits",
+    "close_feed_forwards",
     "cut_candidates",
     "entropy",
     "expected_embeddings",
@@ -41,6 +43,7 @@ __all__ = [
     "linear",
     "linear_float32",
     "merge_summaries",
+    "open_feed_forwards",
     "place_tokens",
     "plan_attention",
     "probabilities",
@@ -50,5 +53,4 @@ __all__ = [
     "sum_experts",
     "summarize_greedily",
     "summarize_logits",
-    "temper_logits",
 ]

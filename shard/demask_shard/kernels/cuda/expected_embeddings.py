@@ -8,7 +8,7 @@ from torch import Tensor
 from demask_shard.kernels.cuda.tiles import Tile, stages_that_fit
 
 SMALL_TILE = Tile(tokens=64, outputs=64, inputs=64, warps=4, stages=4)
-LARGE_TILE = Tile(tokens=128, outputs=128, inputs=64, warps=4, stages=3)
+LARGE_TILE = Tile(tokens=128, outputs=256, inputs=64, warps=8, stages=4)
 FLOAT32_TILE = Tile(tokens=32, outputs=32, inputs=32, warps=4, stages=1)
 # This many slices of the vocabulary are summed apart, or the few outputs would idle the card.
 VOCAB_SLICES = 16

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from demask_shard.kernels.tempering import Tempering
 from demask_shard.step import controls
 
 RULED_OUT = tl.constexpr(controls.RULED_OUT)
@@ -15,17 +16,15 @@ def cap_logits(logits: Tensor, cap: float) -> None:
     _cap_logits[_grid(logits)](logits, cap, IDS=logits.shape[1], TILE=VOCAB_TILE)
 
 
-def temper_logits(logits: Tensor, peaks: Tensor, temperatures: Tensor) -> None:
-    _temper_logits[_grid(logits)](
-        logits, peaks.contiguous(), temperatures, IDS=logits.shape[1], TILE=VOCAB_TILE
-    )
-
-
-def probabilities(logits: Tensor, log_norms: Tensor, dtype: torch.dtype) -> Tensor:
+def probabilities(
+    logits: Tensor, tempering: Tempering | None, log_norms: Tensor, dtype: torch.dtype
+) -> Tensor:
     results = torch.empty_like(logits, dtype=dtype)
+    peaks, temperatures = tempering or (None, None)
     _exp_logits[_grid(logits)](
-        logits, log_norms.contiguous(), results, IDS=logits.shape[1], TILE=VOCAB_TILE
-    )
+        logits, peaks, temperatures, log_norms.contiguous(), results,
+        IDS=logits.shape[1], TILE=VOCAB_TILE,
+    )  # fmt: skip
     return results
 
 
@@ -43,26 +42,26 @@ def _cap_logits(logits: tl.tensor, cap: float, IDS: tl.constexpr, TILE: tl.const
 
 
 # These arguments are slices of any alignment, which must not cause another compilation.
-@triton.jit(do_not_specialize=["peaks", "temperatures"])
-def _temper_logits(
-    logits: tl.tensor, peaks: tl.tensor, temperatures: tl.tensor,
-    IDS: tl.constexpr, TILE: tl.constexpr,
+@triton.jit(do_not_specialize_on_alignment=["peaks", "temperatures", "log_norms"])
+def _exp_logits(
+    logits: tl.tensor, peaks: tl.tensor, temperatures: tl.tensor, log_norms: tl.tensor,
+    results: tl.tensor, IDS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     at, inside = _locate_tile(IDS, TILE)
     row = tl.program_id(1)
-    shifted = tl.load(logits + at, inside, 0.0) - tl.load(peaks + row)
-    tempered = shifted / tl.load(temperatures + row)
-    tl.store(logits + at, tl.where(tempered < RULED_OUT, RULED_OUT, tempered), inside)
+    logit = temper(tl.load(logits + at, inside, 0.0), peaks, temperatures, row)
+    tl.store(results + at, tl.exp(logit - tl.load(log_norms + row)), inside)
 
 
-@triton.jit(do_not_specialize=["log_norms"])
-def _exp_logits(
-    logits: tl.tensor, log_norms: tl.tensor, results: tl.tensor,
-    IDS: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    at, inside = _locate_tile(IDS, TILE)
-    logprobs = tl.load(logits + at, inside, 0.0) - tl.load(log_norms + tl.program_id(1))
-    tl.store(results + at, tl.exp(logprobs), inside)
+@triton.jit
+def temper(
+    logit: tl.tensor, peaks: tl.tensor, temperatures: tl.tensor, row: tl.tensor
+) -> tl.tensor:
+    """Applies a `Tempering` to some of a row's logits. Without one, its two parts are None."""
+    if temperatures is not None:
+        logit = (logit - tl.load(peaks + row)) / tl.load(temperatures + row)
+        logit = tl.where(logit < RULED_OUT, RULED_OUT, logit)
+    return logit
 
 
 @triton.jit

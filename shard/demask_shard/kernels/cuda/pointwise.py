@@ -54,10 +54,7 @@ def _blend_inputs(
 def add_rms_norm(
     update: Tensor | ExpertOutputs, residual: Tensor | None, weight: Tensor, eps: float
 ) -> Tensor:
-    if isinstance(update, ExpertOutputs):
-        results, shares = update.results, update.weights
-    else:
-        results, shares = update[:, None], None
+    results, shares = terms_of(update)
     tokens, _, width = results.shape
     normed = results.new_empty(tokens, width)
     _add_rms_norm[(tokens,)](
@@ -78,24 +75,49 @@ def _add_rms_norm(
     channel = tl.arange(0, PADDED)
     at = token * WIDTH + channel
     inside = channel < WIDTH
-    dtype = normed.dtype.element_ty
     gain = tl.load(weight + channel, inside).to(tl.float32)
     await_inputs()
-    total = tl.zeros([PADDED], tl.float32)
+    total = add_up(results, shares, token, channel, WIDTH, CHOICES)
     if residual is not None:
-        total = tl.load(residual + at, inside, 0.0).to(tl.float32)
-    if shares is None:
-        total += tl.load(results + at, inside, 0.0).to(tl.float32)
-    else:
-        experts_sum = _weighted_sum(results, shares, token, channel, WIDTH, CHOICES)
-        total += experts_sum.to(dtype).to(tl.float32)
-    if residual is not None:
+        earlier = tl.load(residual + at, inside, 0.0)
+        total = (earlier.to(tl.float32) + total.to(tl.float32)).to(earlier.dtype)
         tl.store(residual + at, total, inside)
+    tl.store(normed + at, scale_to_unit(total, eps, WIDTH) * gain, inside)
 
-    # Values are rounded to the model's dtype wherever the models' own code rounds them.
-    x = total.to(dtype).to(tl.float32)
-    unit = (x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)).to(dtype).to(tl.float32)
-    tl.store(normed + at, unit * gain, inside)
+
+def terms_of(update: Tensor | ExpertOutputs) -> tuple[Tensor, Tensor | None]:
+    """The [T, C, D] terms of an update, and their [T, C] shares if it is a sum over experts."""
+    if isinstance(update, ExpertOutputs):
+        return update.results, update.weights
+    return update[:, None], None
+
+
+@triton.jit
+def add_up(
+    results: tl.tensor, shares: tl.tensor, token: tl.tensor, channel: tl.tensor,
+    WIDTH: tl.constexpr, CHOICES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A token's update in the model's dtype, from what `terms_of` returned."""
+    if shares is None:
+        return tl.load(results + token * WIDTH + channel, channel < WIDTH, 0.0)
+    else:
+        total = tl.zeros(channel.shape, tl.float32)
+        for choice in tl.static_range(CHOICES):
+            pair = token * CHOICES + choice
+            share = tl.load(shares + pair)
+            result = tl.load(results + pair * WIDTH + channel, channel < WIDTH, 0.0)
+            total += tl.where(share == 0, 0.0, share * result.to(tl.float32))
+        return total.to(results.dtype.element_ty)
+
+
+@triton.jit
+def scale_to_unit(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    """Divides x by its root mean square.
+
+    The result is float32, but has been rounded to x's dtype, as in the models' own code.
+    """
+    wide = x.to(tl.float32)
+    return (wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)).to(x.dtype).to(tl.float32)
 
 
 def sum_experts(outputs: ExpertOutputs) -> Tensor:
@@ -121,22 +143,8 @@ def _sum_experts(
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    total = _weighted_sum(results, shares, token, channel, WIDTH, CHOICES)
+    total = add_up(results, shares, token, channel, WIDTH, CHOICES)
     tl.store(output + token * WIDTH + channel, total, channel < WIDTH)
-
-
-@triton.jit
-def _weighted_sum(
-    results: tl.tensor, shares: tl.tensor, token: tl.tensor, channel: tl.tensor,
-    WIDTH: tl.constexpr, CHOICES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    total = tl.zeros(channel.shape, tl.float32)
-    for choice in tl.static_range(CHOICES):
-        pair = token * CHOICES + choice
-        share = tl.load(shares + pair)
-        result = tl.load(results + pair * WIDTH + channel, channel < WIDTH, 0.0)
-        total += tl.where(share == 0, 0.0, share * result.to(tl.float32))
-    return total
 
 
 def gate(gate_up: Tensor, activation: str) -> Tensor:

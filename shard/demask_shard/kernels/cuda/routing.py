@@ -27,7 +27,7 @@ def route(
     if rule.pool_size:
         bias = _pool_biases(logits, bias, rule)
     _route[(tokens,)](
-        logits, bias, gains, slots, weights, pairs, counts, rule.scale,
+        logits, bias, gains, slots, weights, pairs, counts, rule.scale, rule.softmax_temperature,
         GROUPS=rule.groups, GROUP_SIZE=group_size, TOP_GROUPS=rule.top_groups, TOP_K=rule.top_k,
         CHOICES=choices, SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, FIRST_HELD=rule.held.start,
         HELD=len(rule.held), PADDED_GROUPS=triton.next_power_of_2(rule.groups),
@@ -82,7 +82,7 @@ def _choose_pool(
 @triton.jit
 def _route(
     logits: tl.tensor, bias: tl.tensor, gains: tl.tensor, slots: tl.tensor, weights: tl.tensor,
-    pairs: tl.tensor, counts: tl.tensor, scale: float,
+    pairs: tl.tensor, counts: tl.tensor, scale: float, temperature: float,
     GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
     CHOICES: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, FIRST_HELD: tl.constexpr,
     HELD: tl.constexpr, PADDED_GROUPS: tl.constexpr, PADDED_SIZE: tl.constexpr,
@@ -105,7 +105,7 @@ def _route(
     if SIGMOID:
         score = tl.sigmoid(logit)
     else:
-        score = tl.exp(logit - tl.max(logit))
+        score = tl.exp((logit - tl.max(logit)) / temperature)
         score /= tl.sum(score)
 
     if POOL_TOKENS:

@@ -26,7 +26,7 @@ def route(
 
     The bias sways the choice, but not the weights. Any [E] gains multiply the final weights.
     """
-    scores = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
+    scores = logits.sigmoid() if rule.sigmoid else (logits / rule.softmax_temperature).softmax(-1)
     biased_scores = scores + bias
     if rule.pool_size:
         biased_scores = _within_pools(biased_scores, rule)

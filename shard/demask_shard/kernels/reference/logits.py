@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from demask_shard.kernels.tempering import Tempering
 from demask_shard.step.controls import RULED_OUT
 
 
@@ -11,10 +12,15 @@ def cap_logits(logits: Tensor, cap: float) -> None:
     logits.div_(cap).tanh_().mul_(cap)
 
 
-def temper_logits(logits: Tensor, peaks: Tensor, temperatures: Tensor) -> None:
-    """Divides the logits by their temperatures in place, and keeps them finite."""
-    logits.sub_(peaks[:, None]).div_(temperatures[:, None]).clamp_(min=RULED_OUT)
+def tempered(logits: Tensor, tempering: Tempering | None) -> Tensor:
+    if tempering is None:
+        return logits
+    shifted = logits - tempering.peaks[:, None]
+    return shifted.div_(tempering.temperatures[:, None]).clamp_(min=RULED_OUT)
 
 
-def probabilities(logits: Tensor, log_norms: Tensor, dtype: torch.dtype) -> Tensor:
-    return (logits - log_norms[:, None]).exp_().to(dtype)
+def probabilities(
+    logits: Tensor, tempering: Tempering | None, log_norms: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """The [R] normalisers are those of the tempered logits."""
+    return (tempered(logits, tempering) - log_norms[:, None]).exp_().to(dtype)

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from demask_shard.kernels.reference.logits import tempered
 from demask_shard.kernels.reference.products import linear_float32
+from demask_shard.kernels.tempering import Tempering
 from demask_shard.kernels.weights import Weight
 from demask_shard.step.noise import gumbel
 from demask_shard.step.rows import COLUMN, Rows, Summary
@@ -85,8 +87,9 @@ def merge_summaries(slices: Tensor) -> Tensor:
     return merged
 
 
-def entropy(logits: Tensor) -> Tensor:
+def entropy(logits: Tensor, tempering: Tempering | None) -> Tensor:
     """Each row's logsumexp and the entropy of its softmax, as [R, 2]. Logits must be finite."""
+    logits = tempered(logits, tempering)
     log_probabilities = logits.log_softmax(-1)
     entropies = -(log_probabilities.exp() * log_probabilities).sum(-1)
     return torch.stack([logits.logsumexp(-1), entropies], dim=1)

@@ -19,7 +19,9 @@ class Experts:
     Its output is a partial sum.
     """
 
-    def __init__(self, spec: MoeConfig, hidden_size: int, backend: Backend) -> None:
+    def __init__(
+        self, spec: MoeConfig, hidden_size: int, backend: Backend, softmax_temperature: float = 1.0
+    ) -> None:
         split = backend.split
         self._spec = spec
         self._backend = backend
@@ -38,6 +40,7 @@ class Experts:
             held=split.experts(spec.num_experts),
             pool_size=spec.pool.size if spec.pool else 0,
             pool_tokens=spec.pool.block_length if spec.pool else 0,
+            softmax_temperature=softmax_temperature,
         )
         self._channels = split.expert_channels(spec.expert_size)
         self.count = len(self.routing_rule.held) + self.routing_rule.num_shared
