@@ -220,13 +220,26 @@ def test_tasks_cover_each_token_and_split_once_and_partial_results_fit_their_buf
     assert not any(map(any, [*tasks, *merges]))
 
 
-@pytest.mark.parametrize(("requests", "split"), [(33, 0), (36, 3), (38, 5), (39, 0), (67, 1)])
-def test_the_few_query_tiles_of_a_last_lap_are_split(requests, split, multiprocessors, monkeypatch):
-    """With four key/value heads, 132 persistent programs take 33 query tiles at a time."""
+@pytest.mark.parametrize(
+    ("kv_heads", "requests", "context", "split"),
+    [
+        (4, 33, 2048, 0),
+        (4, 38, 2048, 5),
+        (4, 39, 2048, 0),
+        (4, 34, 64, 0),
+        (8, 33, 2048, 0),
+        (8, 17, 2048, 1),
+        (8, 68, 2048, 2),
+    ],
+)
+def test_the_few_query_tiles_of_a_last_lap_are_split(
+    kv_heads, requests, context, split, multiprocessors, monkeypatch
+):
+    """Each request is one query tile, and takes one of 132 programs for each key/value head."""
     multiprocessors(132)
     hopper = H100._replace(runs_persistent_kernels=True)
     monkeypatch.setattr(attention_tiles, "device_info", lambda _: hopper)
-    cache = torch.empty(2, 0, 4, 128, dtype=torch.bfloat16)
-    work = cuda.plan_attention(batch_of([(2048, 32)] * requests), 16, cache)
+    cache = torch.empty(2, 0, kv_heads, 128, dtype=torch.bfloat16)
+    work = cuda.plan_attention(batch_of([(context, 32)] * requests), 4 * kv_heads, cache)
     split_tokens = [first for first, count, *_ in work.merges.tolist() if count]
     assert split_tokens == [32 * request for request in range(requests - split, requests)]

@@ -20,6 +20,8 @@ SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120:
     ("shape", "format", "own_kernel"),
     [
         ("diffusiongemma", "PLAIN", "_row_entropy"),
+        ("diffusiongemma", "FP8_ROWS", "_norm_after_feed_forwards"),
+        ("sdar-4b", "PACKED", "_reduce_stored_slice"),
         ("llada2-mini", "PACKED", "_reduce_stored_slice"),
         ("llada2.2-mini", "FP8_ROWS", "_choose_pool"),
     ],
@@ -37,10 +39,14 @@ def test_the_layers_compile_within_shared_memory(shape, format, capability, own_
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = json.loads(result.stdout)
-    expected = {"_attend", "_expert_product", "_dense_product", own_kernel}
-    if capability == 90 and format != "PLAIN":
-        expected |= {"_attend_persistently", "_persistent_expert_product"}
-    if capability == 90 and format == "PACKED":
-        expected.remove("_expert_product")
+    expected = {"_attend", "_dense_product", own_kernel}
+    if capability == 90 and shape != "diffusiongemma":
+        expected.add("_attend_persistently")
+    if shape != "sdar-4b":  # It has no experts.
+        is_persistent = capability == 90 and format != "PLAIN"
+        if is_persistent:
+            expected.add("_persistent_expert_product")
+        if not (is_persistent and format == "PACKED"):
+            expected.add("_expert_product")
     assert expected <= {name for name, _ in kernels}
     assert [name for name, shared in kernels if shared > SHARED_BYTES[capability]] == []

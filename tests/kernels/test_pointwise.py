@@ -8,7 +8,7 @@ import torch
 from demask_shard.kernels import cuda, reference
 from demask_shard.kernels.batch import TokenBatch
 from demask_shard.kernels.experts import ExpertOutputs
-from demask_shard.kernels.sandwich import ClosingWeights
+from demask_shard.kernels.gemma_norms import LayerEndWeights
 from demask_shard.running.packing import pack
 from demask_shard.step.pages import NO_SLOT, PAGE_SIZE
 from tests.kernels.support import PAGES, assert_close, mixed_batch, mixed_inputs
@@ -72,30 +72,30 @@ def test_experts_outputs_add_up_alone_or_in_the_norm_whatever_those_of_weight_ze
 
 
 @pytest.mark.parametrize("width", [96, 2816])
-def test_open_feed_forwards(dtype, width):
+def test_norm_before_feed_forwards(dtype, width):
     attended, states = torch.randn(2, 5, width, dtype=dtype)
-    weight, *input_weights = torch.randn(4, width, dtype=dtype)
-    arguments = (weight, tuple(input_weights), 0.1)
+    weight, *input_norms = torch.randn(4, width, dtype=dtype)
+    arguments = (weight, tuple(input_norms), 0.1)
     twin_states = states.clone()
-    expected = reference.open_feed_forwards(attended, twin_states, *arguments)
-    inputs = cuda.open_feed_forwards(attended, states, *arguments)
+    expected = reference.norm_before_feed_forwards(attended, twin_states, *arguments)
+    inputs = cuda.norm_before_feed_forwards(attended, states, *arguments)
     assert_close(torch.stack(inputs), torch.stack(expected))
     assert_close(states, twin_states)
 
 
 @pytest.mark.parametrize("width", [96, 2816])
 @pytest.mark.parametrize("is_summed", [False, True], ids=["one rank", "after an all-reduce"])
-def test_close_feed_forwards(dtype, width, is_summed):
+def test_norm_after_feed_forwards(dtype, width, is_summed):
     dense, states = torch.randn(2, 5, width, dtype=dtype)
     experts = ExpertOutputs(torch.randn(5, 3, width, dtype=dtype), torch.randn(5, 3))
     if is_summed:
         experts = reference.sum_experts(experts)
     scalars = torch.tensor([[0.5], [1.5]], dtype=dtype)
-    weights = ClosingWeights(*torch.randn(3, width, dtype=dtype), *scalars)
+    weights = LayerEndWeights(*torch.randn(3, width, dtype=dtype), *scalars)
     in_canvas = torch.tensor([False, True, True, False, True])[:, None]
     twin_states = states.clone()
-    reference.close_feed_forwards(dense, experts, twin_states, in_canvas, weights, 0.1)
-    cuda.close_feed_forwards(dense, experts, states, in_canvas, weights, 0.1)
+    reference.norm_after_feed_forwards(dense, experts, twin_states, in_canvas, weights, 0.1)
+    cuda.norm_after_feed_forwards(dense, experts, states, in_canvas, weights, 0.1)
     assert_close(states, twin_states)
 
 

@@ -58,7 +58,7 @@ class Ask(NamedTuple):
     take: Callable[[Summaries], Commit | None]  # It gets those rows' summaries.
     controls: Sequence[Controls] = ()
     bitmask: Bitmask | None = None  # for its last row
-    rehearse: Callable[[], None] = lambda: None  # as a cohort does, but for `take`
+    rehearse: Callable[[], None] = lambda: None  # It warms the CPU's caches for `take`.
 
 
 class LoopByLoopCohort(Cohort):

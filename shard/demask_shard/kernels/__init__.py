@@ -16,7 +16,7 @@ from torch import Tensor
 from demask_shard.kernels import reference
 from demask_shard.kernels.batch import AttentionWork, TokenBatch
 from demask_shard.kernels.experts import ExpertOutputs, Routing, RoutingRule
-from demask_shard.kernels.sandwich import ClosingWeights
+from demask_shard.kernels.gemma_norms import LayerEndWeights
 from demask_shard.kernels.tempering import Tempering
 from demask_shard.kernels.weights import Weight
 from demask_shard.step.controls import Adjustments
@@ -31,11 +31,11 @@ class Kernels:
     place_tokens: Callable[[StepInputs[Tensor]], TokenBatch]
     blend_inputs: Callable[[Tensor, Tensor, Tensor | None, TokenBatch], Tensor]
     add_rms_norm: Callable[[Tensor | ExpertOutputs, Tensor | None, Tensor, float], Tensor]
-    open_feed_forwards: Callable[
+    norm_before_feed_forwards: Callable[
         [Tensor, Tensor, Tensor, tuple[Tensor, ...], float], tuple[Tensor, ...]
     ]
-    close_feed_forwards: Callable[
-        [Tensor, Tensor | ExpertOutputs, Tensor, Tensor, ClosingWeights, float], None
+    norm_after_feed_forwards: Callable[
+        [Tensor, Tensor | ExpertOutputs, Tensor, Tensor, LayerEndWeights, float], None
     ]
 
     linear: Callable[[Tensor, Weight], Tensor]

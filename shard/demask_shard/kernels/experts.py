@@ -26,7 +26,10 @@ class RoutingRule:
     # those to which any of its tokens gives the highest biased scores. Segments must be whole runs.
     pool_size: int = 0
     pool_tokens: int = 0
-    softmax_temperature: float = 1.0
+    softmax_temperature: float = 1.0  # It divides the logits before a softmax.
+
+    def __post_init__(self) -> None:
+        assert self.softmax_temperature == 1 or not self.sigmoid
 
     def mean_load(self, logits: Tensor) -> float:
         """The tokens per routed expert of a step with these [T, E] logits, on whichever rank."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from demask_shard.kernels.batch import TokenBatch
-from demask_shard.kernels.sandwich import ClosingWeights
+from demask_shard.kernels.gemma_norms import LayerEndWeights
 from demask_shard.kernels.weights import Weight, WeightFormat
 from demask_shard.models.config import ModelConfig
 from demask_shard.models.layers.attention import Attention, AttentionPlan
@@ -42,7 +42,7 @@ class GemmaLayer:
         self.dense_input_norm = backend.empty(width)
         self.router_norm = backend.empty(width)
         self.experts_input_norm = backend.empty(width)
-        self.closing = ClosingWeights(
+        self.end = LayerEndWeights(
             dense_norm=backend.empty(width),
             experts_norm=backend.empty(width),
             sum_norm=backend.empty(width),
@@ -56,13 +56,13 @@ class GemmaLayer:
             (self.attention_input_norm, stored.attention_norm),
             (self.attention_output_norm, stored.gemma.attention_output_norm),
             (self.dense_input_norm, stored.mlp_norm),
-            (self.closing.dense_norm, stored.gemma.dense_output_norm),
+            (self.end.dense_norm, stored.gemma.dense_output_norm),
             (self.router_norm, stored.gemma.router_norm),
             (self.experts_input_norm, stored.gemma.experts_input_norm),
-            (self.closing.experts_norm, stored.gemma.experts_output_norm),
-            (self.closing.sum_norm, stored.gemma.output_norm),
-            (self.closing.encoder_scalar, stored.gemma.encoder_scalar),
-            (self.closing.decoder_scalar, stored.gemma.decoder_scalar),
+            (self.end.experts_norm, stored.gemma.experts_output_norm),
+            (self.end.sum_norm, stored.gemma.output_norm),
+            (self.end.encoder_scalar, stored.gemma.encoder_scalar),
+            (self.end.decoder_scalar, stored.gemma.decoder_scalar),
         ]
         return [
             *self.attention.weight_copies(stored.attention),
@@ -116,14 +116,14 @@ class Gemma(Model):
         attended = group.all_reduce(layer.attention(x, cache.kv[number], plan))
 
         input_norms = (layer.dense_input_norm, layer.router_norm, layer.experts_input_norm)
-        dense_input, router_input, experts_input = kernels.open_feed_forwards(
+        dense_input, router_input, experts_input = kernels.norm_before_feed_forwards(
             attended, states, layer.attention_output_norm, input_norms, self._eps
         )
         dense = group.all_reduce(layer.dense(dense_input, batch))
         logits = layer.experts.router_logits(router_input)
         experts = layer.experts.run(experts_input, logits, batch, self.expert_load[number])
-        kernels.close_feed_forwards(
-            dense, self._all_reduce(experts), states, in_canvas, layer.closing, self._eps
+        kernels.norm_after_feed_forwards(
+            dense, self._all_reduce(experts), states, in_canvas, layer.end, self._eps
         )
 
     def _view_of(

@@ -16,6 +16,7 @@ from demask_shard.step.segments import GEOMETRY_WIDTH, NO_BLEND, StepInputs
 
 # A graph uploads this many page numbers itself: for blocks of 32, enough for contexts of 4,096.
 PAGES_PER_TOKEN = 4
+FEWEST_SENT_PAGES = 128  # A lone request with a shorter block may have as long a context.
 # Each entry is the first size of a range, its end, and the distance between its captured sizes.
 SIZE_RANGES = [
     (8, 32, 8),
@@ -110,7 +111,8 @@ class GraphRunner(CudaRunner):
             segments=Column((segments, GEOMETRY_WIDTH)),
             pages=Column((segments * self._pages_per_segment,)),
         )
-        staged = StagedColumns(columns, self._device, always_sent=size * PAGES_PER_TOKEN)
+        sent_pages = max(FEWEST_SENT_PAGES, size * PAGES_PER_TOKEN)
+        staged = StagedColumns(columns, self._device, always_sent=sent_pages)
         staged.clear()
         staged.send()
         inputs: StepInputs[Tensor] = StepInputs._make(staged.tensors)

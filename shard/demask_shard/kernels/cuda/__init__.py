@@ -11,6 +11,10 @@ from demask_shard.kernels.cuda.controls import adjust_logits, cut_candidates
 from demask_shard.kernels.cuda.entropy import entropy
 from demask_shard.kernels.cuda.expected_embeddings import expected_embeddings
 from demask_shard.kernels.cuda.experts import run_experts
+from demask_shard.kernels.cuda.gemma_norms import (
+    norm_after_feed_forwards,
+    norm_before_feed_forwards,
+)
 from demask_shard.kernels.cuda.head import fuses_head, summarize_greedily
 from demask_shard.kernels.cuda.logits import cap_logits, probabilities
 from demask_shard.kernels.cuda.placement import place_tokens
@@ -24,7 +28,6 @@ from demask_shard.kernels.cuda.products import (
 from demask_shard.kernels.cuda.rotary import rotate_and_store
 from demask_shard.kernels.cuda.routing import route
 from demask_shard.kernels.cuda.sampling import summarize_logits
-from demask_shard.kernels.cuda.sandwich_norms import close_feed_forwards, open_feed_forwards
 from demask_shard.kernels.cuda.summaries import merge_summaries
 
 __all__ = [
@@ -33,7 +36,6 @@ __all__ = [
     "attend",
     "blend_inputs",
     "cap_logits",
-    "close_feed_forwards",
     "cut_candidates",
     "entropy",
     "expected_embeddings",
@@ -43,7 +45,8 @@ __all__ = [
     "linear",
     "linear_float32",
     "merge_summaries",
-    "open_feed_forwards",
+    "norm_after_feed_forwards",
+    "norm_before_feed_forwards",
     "place_tokens",
     "plan_attention",
     "probabilities",

@@ -6,6 +6,8 @@ Each KV split is summed on its own, and the splits are merged in the order of th
 happens in registers if one task has them all, and otherwise in a second kernel with the same
 arithmetic. Keys that a token cannot see add exact zeros. So a token gets the same bits whether it
 is read as part of a prompt or of a block, alone or in company. `attention_plan` defines the terms.
+
+A head of more than 128 channels has just one split, and so needs no second kernel.
 """
 
 import math

@@ -8,6 +8,9 @@ any context are about equally long, and where a key falls depends only on its po
 
 A task takes a query tile through all its splits or, if that would take too long, through just one.
 The plan decides only who computes a split, so it changes no bit of the result.
+
+The persistent kernel works in *laps*: in each, every program takes one task for one key/value head.
+The query tiles of a last lap that is nearly empty are *stragglers*.
 """
 
 import triton
@@ -20,8 +23,7 @@ from demask_shard.kernels.cuda.placement import FIRST_PAGE, FIRST_TOKEN, GEOMETR
 from demask_shard.kernels.cuda.tiles import device_info
 
 MERGE_COST = 2  # Merging a query tile's splits takes about as long as this many key tiles.
-# A split query tile takes several times the work of a whole one. So it pays to split the tiles of a
-# last lap only if a full lap has at least this many times as many.
+# Splitting costs extra work, so stragglers are split only if they fill at most 1/6 of their lap.
 STRAGGLER_RATIO = tl.constexpr(6)
 
 # A query tile's record holds its first token and how many it has, where its page table begins, and
@@ -38,11 +40,11 @@ def plan_attention(batch: TokenBatch, heads: int, cache: Tensor) -> AttentionWor
     """Lists the step's tasks and merges.
 
     The card has room for `shares` query tiles, with two multiprocessors for each of their programs.
-    A query tile is split if it holds more than one such share of the step's key tiles, which fewer
-    than `shares` can. Records of zeros end both lists.
+    A query tile is split if it holds more than one such share of the step's key tiles. If no query
+    tile is that long, any stragglers are split, or most of the card would wait for them.
 
-    If none is that long, the persistent kernel's last lap may still hold just a few query tiles.
-    These *stragglers* are split, or most of the card would wait for them.
+    Either way at most `shares` query tiles are split, and the lists have room for no more. Records
+    of zeros end both lists.
     """
     segments = batch.inputs.segments
     shape = AttentionShape.of(heads, cache, len(batch.slots))
@@ -50,8 +52,6 @@ def plan_attention(batch: TokenBatch, heads: int, cache: Tensor) -> AttentionWor
     programs = shape.kv_heads * shape.programs_per_head
     multiprocessors = device_info(segments.device).multiprocessors
     shares = max(1, multiprocessors // (2 * programs))
-    # The persistent kernel's programs take this many query tiles at a time, which is one *lap*.
-    lap = multiprocessors // programs if shape.tile is PERSISTENT_TILE else 0
     most_tiles = len(batch.slots) // tile_tokens + len(segments)
 
     tiles = segments.new_zeros(most_tiles, TILE_WIDTH.value)
@@ -69,7 +69,8 @@ def plan_attention(batch: TokenBatch, heads: int, cache: Tensor) -> AttentionWor
         MERGE_COST=MERGE_COST,
         KEY_TILE=shape.tile.keys,
         KV_SPLITS=shape.kv_splits,
-        LAP=lap,
+        KV_HEADS=shape.kv_heads,
+        LAP_PROGRAMS=multiprocessors if shape.tile is PERSISTENT_TILE else 0,
         ROUND=256,
         num_warps=8,
     )
@@ -103,10 +104,11 @@ def _list_query_tiles(
 def _list_tasks(
     tiles: tl.tensor, tasks: tl.tensor, merges: tl.tensor, tile_count: int,
     SHARES: tl.constexpr, MERGE_COST: tl.constexpr, KEY_TILE: tl.constexpr,
-    KV_SPLITS: tl.constexpr, LAP: tl.constexpr, ROUND: tl.constexpr,
+    KV_SPLITS: tl.constexpr, KV_HEADS: tl.constexpr, LAP_PROGRAMS: tl.constexpr,
+    ROUND: tl.constexpr,
 ) -> None:  # fmt: skip
-    longest_whole, first_straggler = _find_limits(
-        tiles, tile_count, SHARES, MERGE_COST, KEY_TILE, LAP, ROUND
+    most_unsplit, first_straggler = _find_limits(
+        tiles, tile_count, SHARES, MERGE_COST, KEY_TILE, KV_HEADS, LAP_PROGRAMS, ROUND
     )
 
     tasks_used, partials_used, merges_used, tiles_seen = 0, 0, 0, 0
@@ -114,8 +116,8 @@ def _list_tasks(
         first, count, table, begin, end = _load_query_tiles(tiles, start, tile_count, ROUND)
         key_tiles = count_key_tiles(begin, end, KEY_TILE)
         place, tiles_seen = _allot((key_tiles > 0).to(tl.int32), tiles_seen)
-        is_straggler = (key_tiles > 0) & (place >= first_straggler)
-        is_split = ((key_tiles > longest_whole) | is_straggler) & (KV_SPLITS > 1)
+        limit = tl.where(place >= first_straggler, MERGE_COST, most_unsplit)
+        is_split = (key_tiles > limit) & (KV_SPLITS > 1)
         task_count = tl.minimum(key_tiles, tl.where(is_split, KV_SPLITS, 1))
         first_task, tasks_used = _allot(task_count, tasks_used)
         first_partial, partials_used = _allot(tl.where(is_split, task_count, 0), partials_used)
@@ -135,9 +137,9 @@ def _list_tasks(
 @triton.jit
 def _find_limits(
     tiles: tl.tensor, tile_count: int, SHARES: tl.constexpr, MERGE_COST: tl.constexpr,
-    KEY_TILE: tl.constexpr, LAP: tl.constexpr, ROUND: tl.constexpr,
+    KEY_TILE: tl.constexpr, KV_HEADS: tl.constexpr, LAP_PROGRAMS: tl.constexpr, ROUND: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The most key tiles that a whole query tile may have, and the place of the first straggler."""
+    """The most key tiles of a query tile that is not split, and the first straggler's place."""
     all_key_tiles, query_tiles, longest = 1, 0, 0
     for start in range(0, tile_count, ROUND):
         tile = _load_query_tiles(tiles, start, tile_count, ROUND)
@@ -145,13 +147,14 @@ def _find_limits(
         all_key_tiles += tl.sum(key_tiles)
         query_tiles += tl.sum((key_tiles > 0).to(tl.int32))
         longest = tl.maximum(longest, tl.max(key_tiles))
-    longest_whole = tl.cdiv(all_key_tiles, SHARES) + MERGE_COST
+    most_unsplit = tl.cdiv(all_key_tiles, SHARES) + MERGE_COST
 
     stragglers = 0
-    if LAP and longest <= longest_whole:
-        last_lap = query_tiles % LAP
-        stragglers = tl.where(last_lap <= LAP // STRAGGLER_RATIO, last_lap, 0)
-    return longest_whole, query_tiles - stragglers
+    if LAP_PROGRAMS and longest <= most_unsplit:
+        busy_in_last_lap = query_tiles * KV_HEADS % LAP_PROGRAMS
+        if busy_in_last_lap * STRAGGLER_RATIO <= LAP_PROGRAMS:
+            stragglers = tl.cdiv(busy_in_last_lap, KV_HEADS)
+    return most_unsplit, query_tiles - stragglers
 
 
 @triton.jit

@@ -11,8 +11,8 @@ from demask_shard.kernels.cuda.tiles import H100, device_info
 FEWEST_CHANNELS = 16  # Tensor cores take no smaller operand.
 # This fixes the order of attention's sums. Changing it changes answers in their last bits.
 KV_SPLITS = 32
-# With splits a program keeps two sums of values: the open split's, and that of the merged ones. The
-# registers have no room for both in a wider head, so all its keys form one split.
+# With splits, a program keeps two sums of values: the open split's and the merged ones'. Above this
+# many channels its registers have no room for both, so all the keys form one split.
 WIDEST_SPLIT_HEAD = 128
 
 
@@ -28,6 +28,7 @@ class AttentionTile(NamedTuple):
 
 USUAL_TILE = AttentionTile(rows=64, keys=64, warps=4, stages=3)
 # These are for heads of more than 256 channels, whose queries fill much of the shared memory.
+# Their scores are costly, so a program takes as many value channels as its registers hold.
 WIDE_TILE = AttentionTile(rows=64, keys=32, warps=4, stages=3, value_channels=256)
 WIDE_TILE_FOR_SMALL_CARDS = AttentionTile(rows=32, keys=32, warps=4, stages=2)
 # This one belongs to the kernel in `hopper`, which is for heads of one width. It takes longer to

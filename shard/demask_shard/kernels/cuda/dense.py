@@ -15,14 +15,15 @@ from demask_shard.kernels.weights import Weight, multiplies_in_fp8
 # Programs that run at the same time cover this many tiles of tokens, so that both operands come
 # from the L2 cache.
 TOKEN_TILES_PER_BAND = tl.constexpr(8)
-# The tensor cores give a thread results that lie 8 rows apart. So if the two halves of a gated
-# weight take turns in runs of 8 rows, each gate is in the same thread as the value that it gates.
-GATED_RUN = tl.constexpr(8)
-# The memory delivers about this much of a matrix while a norm runs. More would delay the loads that
-# the first rounds wait for.
-PREFETCH_BYTES = 4 << 20
+# The tensor cores give a thread results that lie 8 rows apart. So a gated tile takes 8 rows of the
+# gate and 8 of the up projection in turn, and each gate meets its value in one thread.
+INTERLEAVE = tl.constexpr(8)
+# About this many bytes arrive from memory while the preceding norm runs. Prefetching more would
+# delay the loads that the first rounds wait for.
+PREFETCH_BUDGET = 4 << 20
 CACHE_LINE = 128  # bytes
-# A shorter vector would be repeated across a program's threads, and so would its prefetches.
+# Each thread has its own address to prefetch. With fewer addresses than threads, Triton would give
+# several threads the same one.
 MOST_THREADS = tl.constexpr(256)
 
 
@@ -41,25 +42,25 @@ def dense_product(
     if multiplies_in_fp8(x, weight):
         x, x_scales = round_rows(x)
 
-    tile = fit_tile(tile, x, weight, gated=False)
+    tile = fit_tile(tile, x, weight, gated=False)  # Its outputs already count both halves.
     token_tiles = triton.cdiv(len(x), tile.tokens)
     _dense_product[(token_tiles, triton.cdiv(rows, tile.outputs))](
         x, x_scales, weight.values, weight.scales, output, len(x),
         X_STRIDE=x.stride(0), INPUTS=inputs, OUTPUTS=outputs, GATED=gated,
         GELU=activation == "gelu", TOKEN_TILE=tile.tokens, OUTPUT_TILE=tile.outputs,
-        INPUT_TILE=tile.inputs, PREFETCHED_BYTES=_prefetched_bytes(weight),
+        INPUT_TILE=tile.inputs, PREFETCH_PER_ROW=_prefetch_per_row(weight),
         num_warps=tile.warps, num_stages=tile.stages, launch_pdl=USE_PDL,
     )  # fmt: skip
     return output
 
 
-def _prefetched_bytes(weight: Weight) -> int:
-    """How much of each row's start is fetched while the previous kernel runs."""
+def _prefetch_per_row(weight: Weight) -> int:
+    """How many bytes at each row's start are fetched while the previous kernel runs."""
     rows, row_length = weight.values.shape
     row_bytes = row_length * weight.values.itemsize
     if row_bytes % 16:
         return 0
-    return min(row_bytes, PREFETCH_BYTES // rows // CACHE_LINE * CACHE_LINE)
+    return min(row_bytes, PREFETCH_BUDGET // rows // CACHE_LINE * CACHE_LINE)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -68,7 +69,7 @@ def _dense_product(
     tokens: int,
     X_STRIDE: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
     GELU: tl.constexpr, TOKEN_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
-    INPUT_TILE: tl.constexpr, PREFETCHED_BYTES: tl.constexpr,
+    INPUT_TILE: tl.constexpr, PREFETCH_PER_ROW: tl.constexpr,
 ) -> None:  # fmt: skip
     token_tiles, output_tiles = tl.num_programs(0), tl.num_programs(1)
     program = tl.program_id(1) * token_tiles + tl.program_id(0)
@@ -77,10 +78,10 @@ def _dense_product(
         TOKEN_TILES_PER_BAND,
     )  # fmt: skip
     token = (token_tile * TOKEN_TILE + tl.arange(0, TOKEN_TILE)).to(tl.int64)
-    if PREFETCHED_BYTES and token_tile == 0:
+    if PREFETCH_PER_ROW and token_tile == 0:
         thread = tl.arange(0, MOST_THREADS)
         rows = _weight_rows(output_tile * OUTPUT_TILE + thread, OUTPUTS, GATED)
-        prefetch(row_starts(weights, rows, INPUTS), PREFETCHED_BYTES, thread < OUTPUT_TILE)
+        prefetch(row_starts(weights, rows, INPUTS), PREFETCH_PER_ROW, thread < OUTPUT_TILE)
     weight_row = _weight_rows(output_tile * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE), OUTPUTS, GATED)
     await_inputs()
 
@@ -91,7 +92,7 @@ def _dense_product(
     )  # fmt: skip
     if GATED:
         # Both are rounded first, as they are where cuBLAS computes them.
-        gate, up = _split_runs(product.to(output.dtype.element_ty).to(tl.float32))
+        gate, up = _separate_gate_and_up(product.to(output.dtype.element_ty).to(tl.float32))
         product = activate(gate, GELU) * up
     row = output_tile * product.shape[0] + tl.arange(0, product.shape[0])
     at = output + token[None, :] * OUTPUTS + row[:, None]
@@ -100,23 +101,20 @@ def _dense_product(
 
 @triton.jit
 def _weight_rows(place: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
-    """The weight's rows at these places of the tiles. Places past the end wrap around.
-
-    In a gated product, each run of the gate's rows is followed by the same run of the up
-    projection's.
-    """
+    """The weight's rows at these places of the tiles. Places past the end wrap around."""
     place = place.to(tl.int64)
     if GATED:
-        run = place // GATED_RUN
-        return run % 2 * OUTPUTS + (run // 2 * GATED_RUN + place % GATED_RUN) % OUTPUTS
+        turn = place // INTERLEAVE  # The gate has the even turns.
+        output = turn // 2 * INTERLEAVE + place % INTERLEAVE
+        return turn % 2 * OUTPUTS + output % OUTPUTS
     else:
         return place % OUTPUTS
 
 
 @triton.jit
-def _split_runs(product: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Parts a gated tile's [rows, tokens] results into the gate's and the up projection's."""
+def _separate_gate_and_up(product: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Undoes the interleaving of a gated tile's [rows, tokens] results."""
     outputs: tl.constexpr = product.shape[0] // 2
     tokens: tl.constexpr = product.shape[1]
-    runs = product.reshape(outputs // GATED_RUN, 2, GATED_RUN, tokens)
-    return runs.permute(0, 2, 3, 1).reshape(outputs, tokens, 2).split()
+    turns = product.reshape(outputs // INTERLEAVE, 2, INTERLEAVE, tokens)
+    return turns.permute(0, 2, 3, 1).reshape(outputs, tokens, 2).split()

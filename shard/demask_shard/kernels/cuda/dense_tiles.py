@@ -12,7 +12,8 @@ USUAL_OUTPUTS = 64  # of a tile. Hopper's fastest instruction takes no fewer.
 # A router has so few outputs that the length of a program's loop alone sets its time.
 MOST_NARROW_OUTPUTS = 512
 NARROW_TILE = Tile(tokens=16, outputs=16, inputs=512, warps=2, stages=4)
-# Every program reads all the tokens, so a larger matrix takes narrow tiles only up to this many.
+# Narrow tiles also suit a larger matrix if usual ones would use at most a third of the card. But
+# every program reads all the tokens, so that holds only up to this many tokens.
 MOST_NARROW_TOKENS = 8
 # As for the experts, FP8 needs 64 outputs and four warps at least. The largest tiles come first.
 FP8_TILES = [
@@ -23,6 +24,7 @@ FP8_TILES = [
 ]
 # One of those is chosen only if it keeps this share of the multiprocessors busy.
 BUSY_SHARE = 2 / 3
+DEEP_STAGES = {128: 8, 256: 5}  # by the tile's inputs, since longer rounds need larger buffers
 
 
 def choose_tile(x: Tensor, weight: Weight) -> Tile:
@@ -40,7 +42,7 @@ def choose_tile(x: Tensor, weight: Weight) -> Tile:
     # A program that has a multiprocessor to itself needs a deep pipeline to keep its loads coming.
     # Programs that share one hide each other's waits, if their buffers leave room for several.
     if tile.outputs == USUAL_OUTPUTS and _programs(tile, tokens, outputs) <= multiprocessors:
-        return tile._replace(stages=8 if tile.inputs == 128 else 5)
+        return tile._replace(stages=DEEP_STAGES[tile.inputs])
     return tile
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from demask_shard.kernels.cuda.logits import temper
 from demask_shard.kernels.tempering import Tempering
 
-# A row has just one program, so only a long tile keeps enough loads under way.
+# A row has just one program, so only a long tile keeps enough loads in flight.
 VOCAB_TILE = 16384
 WARPS = 16
 

@@ -68,8 +68,8 @@ PERSISTENT_PACKED_TABLE: Table = [
     (90, PersistentTile(tokens=64, inputs=128)),
     (math.inf, PersistentTile(tokens=128, inputs=128)),
 ]
-# These replace DEFAULT_TABLES on cards that run the persistent kernel. For that model's other
-# products, the portable kernel is about as fast.
+# These replace DEFAULT_TABLES on cards that run the persistent kernel. For LLaDA2.0-mini's
+# other products, the portable kernel is about as fast.
 PERSISTENT_TABLES: dict[tuple[WeightFormat, bool], Table] = {
     (WeightFormat.PACKED, True): PERSISTENT_PACKED_TABLE,
     (WeightFormat.PACKED, False): PERSISTENT_PACKED_TABLE,

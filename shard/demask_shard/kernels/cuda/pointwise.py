@@ -54,7 +54,7 @@ def _blend_inputs(
 def add_rms_norm(
     update: Tensor | ExpertOutputs, residual: Tensor | None, weight: Tensor, eps: float
 ) -> Tensor:
-    results, shares = terms_of(update)
+    results, shares = update_terms(update)
     tokens, _, width = results.shape
     normed = results.new_empty(tokens, width)
     _add_rms_norm[(tokens,)](
@@ -77,15 +77,15 @@ def _add_rms_norm(
     inside = channel < WIDTH
     gain = tl.load(weight + channel, inside).to(tl.float32)
     await_inputs()
-    total = add_up(results, shares, token, channel, WIDTH, CHOICES)
+    total = load_update(results, shares, token, channel, WIDTH, CHOICES)
     if residual is not None:
         earlier = tl.load(residual + at, inside, 0.0)
         total = (earlier.to(tl.float32) + total.to(tl.float32)).to(earlier.dtype)
         tl.store(residual + at, total, inside)
-    tl.store(normed + at, scale_to_unit(total, eps, WIDTH) * gain, inside)
+    tl.store(normed + at, rms_normalize(total, eps, WIDTH) * gain, inside)
 
 
-def terms_of(update: Tensor | ExpertOutputs) -> tuple[Tensor, Tensor | None]:
+def update_terms(update: Tensor | ExpertOutputs) -> tuple[Tensor, Tensor | None]:
     """The [T, C, D] terms of an update, and their [T, C] shares if it is a sum over experts."""
     if isinstance(update, ExpertOutputs):
         return update.results, update.weights
@@ -93,11 +93,11 @@ def terms_of(update: Tensor | ExpertOutputs) -> tuple[Tensor, Tensor | None]:
 
 
 @triton.jit
-def add_up(
+def load_update(
     results: tl.tensor, shares: tl.tensor, token: tl.tensor, channel: tl.tensor,
     WIDTH: tl.constexpr, CHOICES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A token's update in the model's dtype, from what `terms_of` returned."""
+    """A token's update in the model's dtype, from what `update_terms` returned."""
     if shares is None:
         return tl.load(results + token * WIDTH + channel, channel < WIDTH, 0.0)
     else:
@@ -111,7 +111,7 @@ def add_up(
 
 
 @triton.jit
-def scale_to_unit(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+def rms_normalize(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
     """Divides x by its root mean square.
 
     The result is float32, but has been rounded to x's dtype, as in the models' own code.
@@ -143,7 +143,7 @@ def _sum_experts(
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    total = add_up(results, shares, token, channel, WIDTH, CHOICES)
+    total = load_update(results, shares, token, channel, WIDTH, CHOICES)
     tl.store(output + token * WIDTH + channel, total, channel < WIDTH)
 
 

@@ -52,7 +52,7 @@ def linear_float32(x: Tensor, weight: Weight) -> Tensor:
 
 
 def gated_linear(x: Tensor, weight: Weight, activation: str) -> Tensor:
-    if _suits_cublas(x, weight):  # It cannot gate.
+    if _suits_cublas(x, weight):  # cuBLAS cannot apply the gate.
         return gate(linear(x, weight), activation)
     return dense_product(x, weight, x.dtype, choose_tile(x, weight), activation)
 

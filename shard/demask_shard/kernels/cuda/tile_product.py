@@ -48,7 +48,7 @@ def multiply_tile(
     x_at = x + x_row[None, :] * x_stride + channel[:, None]
     product = tl.zeros([weight_row.shape[0], x_row.shape[0]], tl.float32)
     up = tl.zeros_like(product)
-    if scales is not None:  # They are asked for first, so that the end need not wait for memory.
+    if scales is not None:  # Loading them before the loop hides their latency.
         row_scales = tl.load(scales + weight_row)[:, None]
         if GATED:
             up_scales = tl.load(scales + weight_row + OUTPUTS)[:, None]

@@ -7,6 +7,10 @@ I feed-forward width, V token ids and R rows.
 from demask_shard.kernels.reference.attention import attend, plan_attention, rotate_and_store
 from demask_shard.kernels.reference.controls import adjust_logits, cut_candidates
 from demask_shard.kernels.reference.experts import route, run_experts
+from demask_shard.kernels.reference.gemma_norms import (
+    norm_after_feed_forwards,
+    norm_before_feed_forwards,
+)
 from demask_shard.kernels.reference.logits import cap_logits, probabilities
 from demask_shard.kernels.reference.placement import place_tokens
 from demask_shard.kernels.reference.pointwise import (
@@ -27,7 +31,6 @@ from demask_shard.kernels.reference.sampling import (
     summarize_greedily,
     summarize_logits,
 )
-from demask_shard.kernels.reference.sandwich_norms import close_feed_forwards, open_feed_forwards
 
 __all__ = [
     "add_rms_norm",
@@ -35,7 +38,6 @@ __all__ = [
     "attend",
     "blend_inputs",
     "cap_logits",
-    "close_feed_forwards",
     "cut_candidates",
     "entropy",
     "expected_embeddings",
@@ -44,7 +46,8 @@ __all__ = [
     "linear",
     "linear_float32",
     "merge_summaries",
-    "open_feed_forwards",
+    "norm_after_feed_forwards",
+    "norm_before_feed_forwards",
     "place_tokens",
     "plan_attention",
     "probabilities",

@@ -269,7 +269,7 @@ def _multiply_task(
     layout: gl.constexpr = warpgroup_layout(TOKENS, depth)
     first = gl.zeros([STRIP_ROWS, TOKENS], gl.float32, layout)
     second = gl.zeros([STRIP_ROWS, TOKENS], gl.float32, layout)
-    # The scales are asked for first, so that the task's end need not wait for memory.
+    # Loading the scales before the loop hides their latency.
     first_scales = _load_scales(operands, task, strip, layout, SIZES)
     second_scales = _load_scales(operands, task, strip + 1, layout, SIZES)
     if operands.x_scales is not None:
@@ -322,7 +322,7 @@ def _load_scales(
 def _load_x_scales(
     operands: Operands, task: Task, TOKENS: gl.constexpr, layout: gl.constexpr, SIZES: gl.constexpr
 ) -> gl.tensor:
-    await_inputs()  # The previous kernel writes them.
+    await_inputs()  # The rounding kernel, which runs just before this one, writes these scales.
     place = gl.arange(0, TOKENS, gl.SliceLayout(0, layout))
     pair = gl.load(task.pairs + place, place < task.pairs_left, 0)
     x_row = pair // SIZES.choices if SIZES.gated else pair

@@ -9,58 +9,58 @@ import triton.language as tl
 from torch import Tensor
 
 from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
-from demask_shard.kernels.cuda.pointwise import add_up, scale_to_unit, terms_of
+from demask_shard.kernels.cuda.pointwise import load_update, rms_normalize, update_terms
 from demask_shard.kernels.experts import ExpertOutputs
-from demask_shard.kernels.sandwich import ClosingWeights
+from demask_shard.kernels.gemma_norms import LayerEndWeights
 
 
-def open_feed_forwards(
+def norm_before_feed_forwards(
     attended: Tensor,
     states: Tensor,
-    attended_weight: Tensor,
-    input_weights: tuple[Tensor, ...],
+    attended_norm: Tensor,
+    input_norms: tuple[Tensor, ...],
     eps: float,
 ) -> tuple[Tensor, ...]:
     tokens, width = states.shape
-    inputs = tuple(states.new_empty(tokens, width) for _ in input_weights)
-    _open_feed_forwards[(tokens,)](
-        attended, states, attended_weight, input_weights, inputs, eps,
+    inputs = tuple(states.new_empty(tokens, width) for _ in input_norms)
+    _norm_before_feed_forwards[(tokens,)](
+        attended, states, attended_norm, input_norms, inputs, eps,
         WIDTH=width, PADDED=triton.next_power_of_2(width), num_warps=8, launch_pdl=USE_PDL,
     )  # fmt: skip
     return inputs
 
 
 @triton.jit
-def _open_feed_forwards(
-    attended: tl.tensor, states: tl.tensor, attended_weight: tl.tensor, input_weights: tl.tuple,
+def _norm_before_feed_forwards(
+    attended: tl.tensor, states: tl.tensor, attended_norm: tl.tensor, input_norms: tl.tuple,
     inputs: tl.tuple, eps: float, WIDTH: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     channel = tl.arange(0, PADDED)
     at = tl.program_id(0).to(tl.int64) * WIDTH + channel
     inside = channel < WIDTH
-    gain = tl.load(attended_weight + channel, inside, 0.0)
-    input_gains = [tl.load(weight + channel, inside, 0.0) for weight in input_weights]
+    gain = tl.load(attended_norm + channel, inside, 0.0)
+    input_gains = [tl.load(weight + channel, inside, 0.0) for weight in input_norms]
     await_inputs()
 
     update = _norm(tl.load(attended + at, inside, 0.0), gain, eps, WIDTH)
     state = _add(tl.load(states + at, inside, 0.0), update)
     tl.store(states + at, state, inside)
-    unit = scale_to_unit(state, eps, WIDTH)
+    unit = rms_normalize(state, eps, WIDTH)
     for index in tl.static_range(len(inputs)):
         tl.store(inputs[index] + at, unit * input_gains[index].to(tl.float32), inside)
 
 
-def close_feed_forwards(
+def norm_after_feed_forwards(
     dense: Tensor,
     experts: Tensor | ExpertOutputs,
     states: Tensor,
     in_canvas: Tensor,
-    weights: ClosingWeights,
+    weights: LayerEndWeights,
     eps: float,
 ) -> None:
     tokens, width = states.shape
-    results, shares = terms_of(experts)
-    _close_feed_forwards[(tokens,)](
+    results, shares = update_terms(experts)
+    _norm_after_feed_forwards[(tokens,)](
         dense, results, shares, states, in_canvas, weights, eps,
         WIDTH=width, CHOICES=results.shape[1], PADDED=triton.next_power_of_2(width), num_warps=8,
         launch_pdl=USE_PDL,
@@ -68,9 +68,9 @@ def close_feed_forwards(
 
 
 @triton.jit
-def _close_feed_forwards(
+def _norm_after_feed_forwards(
     dense: tl.tensor, results: tl.tensor, shares: tl.tensor, states: tl.tensor,
-    in_canvas: tl.tensor, weights: ClosingWeights, eps: float,
+    in_canvas: tl.tensor, weights: LayerEndWeights, eps: float,
     WIDTH: tl.constexpr, CHOICES: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -87,7 +87,7 @@ def _close_feed_forwards(
     state = tl.load(states + at, inside, 0.0)
     scalar = tl.where(tl.load(in_canvas + token), decoder_scalar, encoder_scalar)
     dense_part = tl.load(dense + at, inside, 0.0)
-    experts_part = add_up(results, shares, token, channel, WIDTH, CHOICES)
+    experts_part = load_update(results, shares, token, channel, WIDTH, CHOICES)
     both = _add(
         _norm(dense_part, dense_gain, eps, WIDTH), _norm(experts_part, experts_gain, eps, WIDTH)
     )
@@ -99,7 +99,7 @@ def _close_feed_forwards(
 # rounds them.
 @triton.jit
 def _norm(x: tl.tensor, gain: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
-    return (scale_to_unit(x, eps, WIDTH) * gain.to(tl.float32)).to(x.dtype)
+    return (rms_normalize(x, eps, WIDTH) * gain.to(tl.float32)).to(x.dtype)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class ClosingWeights(NamedTuple):
+class LayerEndWeights(NamedTuple):
     dense_norm: Tensor  # [D] for the dense feed-forward's output
     experts_norm: Tensor  # [D] for the experts' output
     sum_norm: Tensor  # [D] for the sum of those two

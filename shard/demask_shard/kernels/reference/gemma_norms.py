@@ -4,31 +4,31 @@ import torch
 from torch import Tensor
 
 from demask_shard.kernels.experts import ExpertOutputs
+from demask_shard.kernels.gemma_norms import LayerEndWeights
 from demask_shard.kernels.reference.pointwise import add_rms_norm, rms_norm
-from demask_shard.kernels.sandwich import ClosingWeights
 
 
-def open_feed_forwards(
+def norm_before_feed_forwards(
     attended: Tensor,
     states: Tensor,
-    attended_weight: Tensor,
-    input_weights: tuple[Tensor, ...],
+    attended_norm: Tensor,
+    input_norms: tuple[Tensor, ...],
     eps: float,
 ) -> tuple[Tensor, ...]:
     """Normalises attention's [T, D] output, and adds it to `states` in place.
 
-    Returns the new states, normalised once for each of the input weights.
+    Returns the new states, normalised once with each weight in `input_norms`.
     """
-    states += rms_norm(attended, attended_weight, eps)
-    return tuple(rms_norm(states, weight, eps) for weight in input_weights)
+    states += rms_norm(attended, attended_norm, eps)
+    return tuple(rms_norm(states, weight, eps) for weight in input_norms)
 
 
-def close_feed_forwards(
+def norm_after_feed_forwards(
     dense: Tensor,
     experts: Tensor | ExpertOutputs,
     states: Tensor,
     in_canvas: Tensor,
-    weights: ClosingWeights,
+    weights: LayerEndWeights,
     eps: float,
 ) -> None:
     """Adds both feed-forwards' outputs to `states` in place, and applies the layer's scalar.
