@@ -14,9 +14,10 @@ from demask_shard.running.staging import ALIGNMENT, Column, StagedColumns
 from demask_shard.step.pages import pages_for
 from demask_shard.step.segments import GEOMETRY_WIDTH, NO_BLEND, StepInputs
 
-# A graph uploads this many page numbers itself: for blocks of 32, enough for contexts of 4,096.
+# A graph itself uploads this many page numbers for each token. For blocks of 32, that is enough for
+# contexts of 4,096.
 PAGES_PER_TOKEN = 4
-FEWEST_SENT_PAGES = 128  # A lone request with a shorter block may have as long a context.
+FEWEST_SENT_PAGES = 128  # The contexts of graphs below 32 tokens are no shorter.
 # Each entry is the first size of a range, its end, and the distance between its captured sizes.
 SIZE_RANGES = [
     (8, 32, 8),

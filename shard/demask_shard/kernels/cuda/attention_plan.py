@@ -40,8 +40,9 @@ def plan_attention(batch: TokenBatch, heads: int, cache: Tensor) -> AttentionWor
     """Lists the step's tasks and merges.
 
     The card has room for `shares` query tiles, with two multiprocessors for each of their programs.
-    A query tile is split if it holds more than one such share of the step's key tiles. If no query
-    tile is that long, any stragglers are split, or most of the card would wait for them.
+    A query tile is split if it has more than 1/`shares` of the step's key tiles, plus MERGE_COST.
+    If no query tile is that long, stragglers of more than MERGE_COST key tiles are split, or most
+    of the card would wait for them.
 
     Either way at most `shares` query tiles are split, and the lists have room for no more. Records
     of zeros end both lists.
@@ -116,6 +117,7 @@ def _list_tasks(
         first, count, table, begin, end = _load_query_tiles(tiles, start, tile_count, ROUND)
         key_tiles = count_key_tiles(begin, end, KEY_TILE)
         place, tiles_seen = _allot((key_tiles > 0).to(tl.int32), tiles_seen)
+        # A straggler is split as soon as that saves more than its merge costs.
         limit = tl.where(place >= first_straggler, MERGE_COST, most_unsplit)
         is_split = (key_tiles > limit) & (KV_SPLITS > 1)
         task_count = tl.minimum(key_tiles, tl.where(is_split, KV_SPLITS, 1))

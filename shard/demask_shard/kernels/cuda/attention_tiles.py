@@ -11,8 +11,8 @@ from demask_shard.kernels.cuda.tiles import H100, device_info
 FEWEST_CHANNELS = 16  # Tensor cores take no smaller operand.
 # This fixes the order of attention's sums. Changing it changes answers in their last bits.
 KV_SPLITS = 32
-# With splits, a program keeps two sums of values: the open split's and the merged ones'. Above this
-# many channels its registers have no room for both, so all the keys form one split.
+# With splits, a program keeps two sums of values: one for the current split, and one for the
+# finished ones. Above this many channels both do not fit in its registers, so there is one split.
 WIDEST_SPLIT_HEAD = 128
 
 

@@ -22,8 +22,8 @@ INTERLEAVE = tl.constexpr(8)
 # delay the loads that the first rounds wait for.
 PREFETCH_BUDGET = 4 << 20
 CACHE_LINE = 128  # bytes
-# Each thread has its own address to prefetch. With fewer addresses than threads, Triton would give
-# several threads the same one.
+# No tile's program has more threads than this. Each gets its own address to prefetch: with fewer
+# addresses, Triton would give several threads the same one.
 MOST_THREADS = tl.constexpr(256)
 
 
@@ -42,7 +42,7 @@ def dense_product(
     if multiplies_in_fp8(x, weight):
         x, x_scales = round_rows(x)
 
-    tile = fit_tile(tile, x, weight, gated=False)  # Its outputs already count both halves.
+    tile = fit_tile(tile, x, weight, gated=False)  # The tile already counts both halves.
     token_tiles = triton.cdiv(len(x), tile.tokens)
     _dense_product[(token_tiles, triton.cdiv(rows, tile.outputs))](
         x, x_scales, weight.values, weight.scales, output, len(x),

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from demask_shard.kernels.cuda.dependent_launch import USE_PDL, await_inputs
-from demask_shard.kernels.cuda.pointwise import load_update, rms_normalize, update_terms
+from demask_shard.kernels.cuda.pointwise import load_update, rms_normalize, terms_of_update
 from demask_shard.kernels.experts import ExpertOutputs
 from demask_shard.kernels.gemma_norms import LayerEndWeights
 
@@ -59,7 +59,7 @@ def norm_after_feed_forwards(
     eps: float,
 ) -> None:
     tokens, width = states.shape
-    results, shares = update_terms(experts)
+    results, shares = terms_of_update(experts)
     _norm_after_feed_forwards[(tokens,)](
         dense, results, shares, states, in_canvas, weights, eps,
         WIDTH=width, CHOICES=results.shape[1], PADDED=triton.next_power_of_2(width), num_warps=8,

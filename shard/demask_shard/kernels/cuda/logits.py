@@ -57,7 +57,7 @@ def _exp_logits(
 def temper(
     logit: tl.tensor, peaks: tl.tensor, temperatures: tl.tensor, row: tl.tensor
 ) -> tl.tensor:
-    """Applies a `Tempering` to some of a row's logits. `temperatures` is None if there is none."""
+    """Applies a `Tempering` to some of a row's logits. Without one, `temperatures` is None."""
     if temperatures is not None:
         logit = (logit - tl.load(peaks + row)) / tl.load(temperatures + row)
         logit = tl.where(logit < RULED_OUT, RULED_OUT, logit)

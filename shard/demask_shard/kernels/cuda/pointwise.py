@@ -54,7 +54,7 @@ def _blend_inputs(
 def add_rms_norm(
     update: Tensor | ExpertOutputs, residual: Tensor | None, weight: Tensor, eps: float
 ) -> Tensor:
-    results, shares = update_terms(update)
+    results, shares = terms_of_update(update)
     tokens, _, width = results.shape
     normed = results.new_empty(tokens, width)
     _add_rms_norm[(tokens,)](
@@ -85,7 +85,7 @@ def _add_rms_norm(
     tl.store(normed + at, rms_normalize(total, eps, WIDTH) * gain, inside)
 
 
-def update_terms(update: Tensor | ExpertOutputs) -> tuple[Tensor, Tensor | None]:
+def terms_of_update(update: Tensor | ExpertOutputs) -> tuple[Tensor, Tensor | None]:
     """The [T, C, D] terms of an update, and their [T, C] shares if it is a sum over experts."""
     if isinstance(update, ExpertOutputs):
         return update.results, update.weights
@@ -97,7 +97,7 @@ def load_update(
     results: tl.tensor, shares: tl.tensor, token: tl.tensor, channel: tl.tensor,
     WIDTH: tl.constexpr, CHOICES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A token's update in the model's dtype, from what `update_terms` returned."""
+    """A token's update in the model's dtype, from what `terms_of_update` returned."""
     if shares is None:
         return tl.load(results + token * WIDTH + channel, channel < WIDTH, 0.0)
     else:
