@@ -136,6 +136,7 @@ class Canvas(Loop):
         return commit
 
     def _rehearse(self) -> None:
+        """Runs the code of `_advance` on a block that it throws away, to warm the CPU's caches."""
         length = self.settings.block_length
         summaries = np.zeros((length, SUMMARY_WIDTH + DETAILS_WIDTH), np.float32)
         NoisyBlock(self.settings, None, None, answer_columns=length).step(summaries)

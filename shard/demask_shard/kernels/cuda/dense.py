@@ -86,6 +86,7 @@ def _dense_product(
     await_inputs()
 
     real = token < tokens
+    # `weight_row` already holds both halves of a gated weight, so one ungated product covers them.
     product, _ = multiply_tile(
         weights, scales, weight_row, x, x_scales, token, real, X_STRIDE,
         INPUTS, OUTPUTS, False, INPUT_TILE,
